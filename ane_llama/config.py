@@ -32,3 +32,19 @@ class ModelConfig:
     sliding_window: int | None = None  # the model was trained to see at most this many tokens
     bos_id: int | None = None  # as the config names it; the tokenizer knows whether prompts use it
     stop_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """How linears are divided by output."""
+
+    target_size: int = 1024
+    max_splits: int = 8
+
+    def edges(self, size: int) -> list[int]:
+        """Where the parts begin and end. The axis limit overrides `max_splits`."""
+        parts = max(min(-(-size // self.target_size), self.max_splits), -(-size // MAX_AXIS))
+        # The Neural Engine pads the last axis to 32 values; the host scans logits in runs of 128.
+        unit = next(unit for unit in (128, 32, 1) if size >= unit * parts)
+        units = -(-size // unit)
+        return [min(size, unit * -(-units * i // parts)) for i in range(parts + 1)]

@@ -1,0 +1,143 @@
+"""The static network: a pure function of one step, in shapes and ops that the Neural Engine accepts."""
+
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from ane_llama.config import MAX_AXIS, ModelConfig, Splitting
+from ane_llama.model.rope import rotate
+from ane_llama.model.split_linear import Linear, SplitLinear, Weight
+from ane_llama.model.weights import Head, Layer, Matrix, Weights, stack
+
+
+class Norm(nn.Module):
+    """RMSNorm up to a factor sqrt(dim), which the weights carry: x / sqrt(sum(x²) + dim * eps)."""
+
+    floor: Tensor
+    gain: Tensor | None
+
+    def __init__(self, shape: Sequence[int], eps: float, gain: Tensor | None, dtype: torch.dtype):
+        super().__init__()
+        self.dim, self.eps = shape[-1], eps
+        # 32 more columns, one line of the Neural Engine's memory, whose squares add up to dim * eps.
+        self.register_buffer("floor", torch.full((*shape[:-1], 32), (self.dim * eps / 32) ** 0.5, dtype=dtype))
+        self.register_buffer("gain", None if gain is None else gain.to(dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            y = x * torch.rsqrt((x * x).sum(-1, keepdim=True) + self.dim * self.eps)
+        else:
+            # An fp16 square overflows from 256 up, so divide by the row's peak first. With eps joined
+            # to the row it is scaled along, and the peak of an all-zero row is not zero.
+            y = torch.cat([x, self.floor], -1)
+            y = y / y.abs().amax(-1, keepdim=True)
+            y = (y / torch.linalg.vector_norm(y, dim=-1, keepdim=True))[..., : self.dim]
+        return y if self.gain is None else y * self.gain
+
+
+class Block(nn.Module):
+    def __init__(self, layer: Layer, weights: Weights, rows: int, splitting: Splitting, dtype: torch.dtype):
+        super().__init__()
+        self.config = config = weights.config
+        shape, eps = (1, rows, config.dim), config.norm_eps * weights.residual_scale**2
+        self.attention_norm = Norm(shape, eps, layer.attention_gain, dtype)
+        self.ffn_norm = Norm(shape, eps, layer.ffn_gain, dtype)
+        heads = (1, config.n_heads + config.n_kv_heads, rows, config.head_dim)
+        self.qk_norm = None if layer.qk_gain is None else Norm(heads, config.norm_eps, layer.qk_gain, dtype)
+        self.qkv = SplitLinear([layer.q, layer.k, layer.v], splitting, dtype)
+        self.o = SplitLinear([layer.o], splitting, dtype)
+        # A hidden layer wider than the axis limit runs as a sum of narrower ones.
+        self.gate, self.up, self.down = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
+        for start in range(0, config.hidden_dim, MAX_AXIS):
+            units = slice(start, start + MAX_AXIS)
+            self.gate.append(SplitLinear([layer.gate[units]], splitting, dtype))
+            self.up.append(SplitLinear([layer.up[units]], splitting, dtype))
+            self.down.append(SplitLinear([layer.down.columns(units)], splitting, dtype))
+
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, k_cache: Tensor, v_cache: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        config, rows = self.config, x.shape[1]
+        heads, kv_heads, head_dim = config.n_heads, config.n_kv_heads, config.head_dim
+
+        qkv = self.qkv(self.attention_norm(x)).reshape(1, rows, -1, head_dim).permute(0, 2, 1, 3)
+        qk, v = qkv.split([heads + kv_heads, kv_heads], 1)
+        qk = qk if self.qk_norm is None else self.qk_norm(qk)
+        q, k = rotate(qk, cos, sin).split([heads, kv_heads], 1)
+
+        # The queries that share a KV head become more rows, so K and V are not repeated and rank stays 4.
+        q = q.reshape(1, kv_heads, -1, head_dim)
+        # Written out because Core ML's fused attention gives wrong results on the Neural Engine in iOS 26.
+        scores = q @ torch.cat([k_cache, k], 2).permute(0, 1, 3, 2) + mask
+        mixed = scores.softmax(-1) @ torch.cat([v_cache, v], 2)
+        x = x + self.o(mixed.reshape(1, heads, rows, head_dim).permute(0, 2, 1, 3).reshape(1, rows, -1))
+
+        h = self.ffn_norm(x)
+        for gate, up, down in zip(self.gate, self.up, self.down, strict=True):
+            x = x + down(nn.functional.silu(gate(h)) * up(h))
+        return x, k, v
+
+
+class Layers(nn.Module):
+    """A run of blocks: x, cos, sin, mask and each block's K and V cache in; x and each new K and V out."""
+
+    def __init__(self, blocks: Sequence[Block], config: ModelConfig):
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.group = config.n_heads // config.n_kv_heads
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+        mask = torch.cat([mask] * self.group) if self.group > 1 else mask
+        new_kv = []
+        for i, block in enumerate(self.blocks):
+            x, k, v = block(x, cos, sin, mask, caches[2 * i], caches[2 * i + 1])
+            new_kv += [k, v]
+        return (x, *new_kv)
+
+
+class Embedding(nn.Module):
+    def __init__(self, table: Matrix, dtype: torch.dtype):
+        super().__init__()
+        self.table = Weight(table, dtype)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor]:
+        return (nn.functional.embedding(tokens, self.table()),)
+
+
+class Logits(nn.Module):
+    """The final norm and the head. Its parts stay apart: a whole vocabulary exceeds the axis limit."""
+
+    def __init__(self, head: Head, weights: Weights, rows: int, splitting: Splitting, dtype: torch.dtype):
+        super().__init__()
+        config = weights.config
+        self.norm = Norm((1, rows, config.dim), config.norm_eps * weights.residual_scale**2, head.gain, dtype)
+        runs = [stack(list(run)) for _, run in groupby(head.blocks, lambda block: block.bits)]
+        parts = [run[start:end] for run in runs for start, end in pairwise(splitting.edges(len(run)))]
+        self.parts = nn.ModuleList(Linear(part, dtype) for part in parts)
+        self.widths = tuple(len(part) for part in parts)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        h = self.norm(x)
+        return tuple(part(h) for part in self.parts)
+
+
+class Network(nn.Module):
+    """The pieces in a chain. They are the modules above, or what a backend lowered them to."""
+
+    def __init__(self, embedding: nn.Module, stages: Sequence[tuple[nn.Module, int]], logits: nn.Module):
+        super().__init__()
+        self.embedding, self.logits = embedding, logits
+        self.stages = nn.ModuleList(stage for stage, _ in stages)
+        self.layer_counts = [count for _, count in stages]
+
+    def forward(
+        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor
+    ) -> tuple[Tensor, ...]:
+        (x,) = self.embedding(tokens)
+        new_kv: list[Tensor] = []
+        for stage, count in zip(self.stages, self.layer_counts, strict=True):
+            x, *kv = stage(x, cos, sin, mask, *caches[len(new_kv) : len(new_kv) + 2 * count])
+            new_kv += kv
+        return (*self.logits(x), *new_kv)

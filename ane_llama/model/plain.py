@@ -1,0 +1,81 @@
+"""The model as plain float32 functions over batches of whole sequences, [batch, tokens, dim].
+
+Calibration and the checks run it a layer at a time. It shares only RoPE with the static network.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention, silu
+
+from ane_llama.config import ModelConfig
+from ane_llama.model.rope import rope_tables, rotate
+from ane_llama.model.weights import Head, Layer, Matrix, Weights
+
+Watch = Callable[[str, Tensor], object]
+
+
+def _unit(x: Tensor, eps: float, gain: Tensor | None) -> Tensor:
+    y = x * (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + x.shape[-1] * eps).rsqrt()
+    return y if gain is None else y * gain
+
+
+@dataclass(frozen=True)
+class Plain:
+    config: ModelConfig
+    residual_scale: float = 1.0
+
+    def norm(self, x: Tensor, gain: Tensor | None) -> Tensor:
+        return _unit(x, self.config.norm_eps * self.residual_scale**2, gain)
+
+    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None = None) -> Tensor:
+        """Causal attention. A cache, [2, batch, kv_heads, tokens, head_dim], takes one new token last."""
+        config = self.config
+        q, k, v = (t.unflatten(-1, (-1, config.head_dim)).transpose(1, 2) for t in (q, k, v))
+        if layer.qk_gain is not None:
+            q = _unit(q, config.norm_eps, layer.qk_gain[0])
+            k = _unit(k, config.norm_eps, layer.qk_gain[-1])
+        positions = range(q.shape[2]) if cache is None else [cache.shape[3] - 1]
+        cos, sin = rope_tables(config.rope, positions)
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        if cache is None:
+            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0, enable_gqa=True)
+            return mixed.transpose(1, 2).flatten(2)
+        cache[0, :, :, -1:], cache[1, :, :, -1:] = k, v
+        groups = q.reshape(len(q), config.n_kv_heads, -1, config.head_dim)
+        return scaled_dot_product_attention(groups, cache[0], cache[1], scale=1.0).reshape(len(q), 1, -1)
+
+    def layer(
+        self, layer: Layer, x: Tensor, cache: Tensor | None = None, watch: Watch | None = None
+    ) -> Tensor:
+        """One layer. `watch` sees each linear's input, as `<name>.in`, and its output."""
+
+        def apply(name: str, inputs: Tensor) -> Tensor:
+            outputs = getattr(layer, name)(inputs)
+            if watch:
+                watch(f"{name}.in", inputs)
+                watch(name, outputs)
+            return outputs
+
+        h = self.norm(x, layer.attention_gain)
+        x = x + apply("o", self.attend(layer, apply("q", h), apply("k", h), apply("v", h), cache))
+        h = self.norm(x, layer.ffn_gain)
+        return x + apply("down", silu(apply("gate", h)) * apply("up", h))
+
+    def logits(self, head: Head, x: Tensor) -> Tensor:
+        h = self.norm(x, head.gain)
+        return torch.cat([block(h) for block in head.blocks], -1)
+
+
+def embed(embedding: Matrix, tokens: Tensor) -> Tensor:
+    return embedding[tokens.flatten()].dense().unflatten(0, tokens.shape)
+
+
+def plain_logits(weights: Weights, tokens: Tensor) -> Tensor:
+    plain = Plain(weights.config, weights.residual_scale)
+    x = embed(weights.embedding, tokens)
+    for layer in weights.layers:
+        x = plain.layer(layer, x)
+    return plain.logits(weights.head, x)

@@ -1,0 +1,158 @@
+"""A model's weights in the form that the network uses, float or quantized.
+
+Two constants are moved into the weights so that the graph has no op for them: the norms scale rows
+to unit length and their gains carry sqrt(dim), and Q carries attention's 1 / sqrt(head_dim).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ane_llama.checkpoints import Checkpoint
+from ane_llama.config import ModelConfig
+
+LINEARS = ("q", "k", "v", "o", "gate", "up", "down")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    values: Tensor  # [out, in]: floats, or int8 codes when there are scales
+    bias: Tensor | None = None
+    scales: Tensor | None = None  # [out, groups]; one group is per channel
+    bits: int | None = None
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, rows: slice | Tensor) -> "Matrix":
+        bias, scales = (None if t is None else t[rows] for t in (self.bias, self.scales))
+        return Matrix(self.values[rows], bias, scales, self.bits)
+
+    def columns(self, columns: slice) -> "Matrix":
+        """The matrix for a run of the inputs. The run that starts at 0 keeps the bias."""
+        scales = self.scales
+        if scales is not None and scales.shape[1] > 1:
+            group = self.values.shape[1] // scales.shape[1]
+            scales = scales[:, columns.start // group : columns.stop // group].contiguous()
+        return Matrix(self.values[:, columns].contiguous(), None if columns.start else self.bias, scales, self.bits)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return linear(x, self.dense(), self.bias)
+
+    def dense(self) -> Tensor:
+        if self.scales is None:
+            return self.values.float()
+        groups = self.values.float().unflatten(1, (self.scales.shape[1], -1))
+        return groups.mul_(self.scales[..., None]).flatten(1)
+
+    def map_outputs(self, f: Callable[[Tensor], Tensor]) -> "Matrix":
+        """The matrix that gives f(self(x)), for a linear f along the last axis."""
+        return Matrix(f(self.dense().T).T.contiguous(), None if self.bias is None else f(self.bias))
+
+    def map_inputs(self, f: Callable[[Tensor], Tensor]) -> "Matrix":
+        return Matrix(f(self.dense()), self.bias)
+
+    def times(self, factor: float) -> "Matrix":
+        return Matrix(self.dense() * factor, None if self.bias is None else self.bias * factor)
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """Join matrices of one format by their outputs."""
+    first = matrices[0]
+    if len(matrices) == 1:
+        return first
+    bias = None
+    if any(m.bias is not None for m in matrices):
+        bias = torch.cat([torch.zeros(len(m)) if m.bias is None else m.bias for m in matrices])
+    scales = [m.scales for m in matrices if m.scales is not None]
+    values = torch.cat([m.values for m in matrices])
+    return Matrix(values, bias, torch.cat(scales) if scales else None, first.bits)
+
+
+@dataclass(frozen=True)
+class Layer:
+    q: Matrix
+    k: Matrix
+    v: Matrix
+    o: Matrix
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+    attention_gain: Tensor | None  # None once folded into the linears
+    ffn_gain: Tensor | None
+    qk_gain: Tensor | None  # [n_heads + n_kv_heads, 1, head_dim], in models that norm each head
+
+    def map(self, f: Callable[[str, Matrix], Matrix]) -> "Layer":
+        return replace(self, **{name: f(name, getattr(self, name)) for name in LINEARS})
+
+    def folded(self) -> "Layer":
+        attention, ffn = self.attention_gain, self.ffn_gain
+        gains = {"q": attention, "k": attention, "v": attention, "gate": ffn, "up": ffn}
+        layer = self.map(lambda name, matrix: _fold(matrix, gains.get(name)))
+        return replace(layer, attention_gain=None, ffn_gain=None)
+
+
+@dataclass(frozen=True)
+class Head:
+    blocks: tuple[Matrix, ...]  # runs of vocabulary rows, which may differ in bits
+    gain: Tensor | None
+
+    def folded(self) -> "Head":
+        return Head(tuple(_fold(block, self.gain) for block in self.blocks), None)
+
+
+@dataclass(frozen=True)
+class Weights:
+    config: ModelConfig
+    embedding: Matrix
+    layers: tuple[Layer, ...]
+    head: Head
+    residual_scale: float = 1.0  # the residual stream is this multiple of the checkpoint's
+
+
+def _fold(matrix: Matrix, gain: Tensor | None) -> Matrix:
+    return matrix if gain is None else matrix.map_inputs(lambda w: w * gain)
+
+
+def _gain(checkpoint: Checkpoint, name: str) -> Tensor:
+    weight = checkpoint.read(name).float()
+    return weight * len(weight) ** 0.5
+
+
+def read_layer(checkpoint: Checkpoint, index: int) -> Layer:
+    config, prefix = checkpoint.config, f"layers.{index}."
+    linears = {}
+    for name in LINEARS:
+        bias = f"{prefix}{name}.bias"
+        linears[name] = Matrix(
+            checkpoint.read(prefix + name).float(),
+            checkpoint.read(bias).float() if checkpoint.has(bias) else None,
+        )
+    scale, qk_gain = config.head_dim**-0.5, None
+    if checkpoint.has(prefix + "q_norm"):
+        q = (_gain(checkpoint, prefix + "q_norm") * scale).expand(config.n_heads, 1, -1)
+        k = _gain(checkpoint, prefix + "k_norm").expand(config.n_kv_heads, 1, -1)
+        qk_gain = torch.cat([q, k])
+    else:
+        linears["q"] = linears["q"].times(scale)
+    return Layer(
+        **linears,
+        attention_gain=_gain(checkpoint, prefix + "attention_norm"),
+        ffn_gain=_gain(checkpoint, prefix + "ffn_norm"),
+        qk_gain=qk_gain,
+    )
+
+
+def read_head(checkpoint: Checkpoint, block_rows: int = 2048) -> Head:
+    """The head in its stored dtype: it is the largest matrix, so it is widened a block at a time."""
+    blocks = checkpoint.read("head").split(block_rows)
+    return Head(tuple(Matrix(block) for block in blocks), _gain(checkpoint, "norm"))
+
+
+def read_weights(checkpoint: Checkpoint) -> Weights:
+    """The whole model in float32, for the eager engine. Export never calls this."""
+    layers = tuple(read_layer(checkpoint, i) for i in range(checkpoint.config.n_layers))
+    return Weights(checkpoint.config, Matrix(checkpoint.read("embedding")), layers, read_head(checkpoint))

@@ -1,0 +1,1 @@
+"""Running a model: the host's state, the engines, and generation."""

@@ -1,0 +1,117 @@
+"""Three ways to turn a step's inputs into its outputs. None keeps any state of the sequence."""
+
+import logging
+import platform
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ane_llama.coreml.contract import check_inputs
+from ane_llama.errors import AneLlamaError
+from ane_llama.model.network import Network
+from ane_llama.signature import Signature
+
+log = logging.getLogger(__name__)
+
+
+class Engine(Protocol):
+    name: str
+    signature: Signature
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]: ...
+
+
+class EagerEngine:
+    name = "eager"
+
+    def __init__(self, network: Network, signature: Signature):
+        self.signature, self._network = signature, network
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        with torch.no_grad():
+            return self._network(*inputs)
+
+
+class EmulatorEngine:
+    name = "emulator"
+
+    def __init__(self, path: Path, signature: Signature):
+        from ane_llama.coreml.emulator import Emulator  # a Mac runs a .pte without coremltools
+
+        if signature.backend != "coreml":
+            raise AneLlamaError(
+                f"the emulator runs Core ML programs, and {path} is for {signature.backend}. "
+                "Use --engine executorch."
+            )
+        self.signature, self._emulator = signature, Emulator(path)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._emulator(inputs)
+
+
+class ExecuTorchEngine:
+    name = "executorch"
+
+    def __init__(self, path: Path, signature: Signature):
+        from ane_llama.pte import open_program
+
+        self.signature, self._path = signature, path
+        if signature.backend == "coreml":
+            if problem := coreml_problem():
+                raise AneLlamaError(f"{problem}, so ExecuTorch cannot run {path}. Use --engine emulator.")
+            log.info("Loading. Core ML compiles a model on its first load, which can take minutes.")
+        dtype = torch.float16 if signature.dtype == "fp16" else torch.float32
+        self._specs = [(s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()]
+        self._program = open_program(path)  # the method borrows its memory
+        try:
+            self._method = self._program.load_method("forward")
+        except RuntimeError as error:
+            raise self._failure("load", error) from error
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        check_inputs(inputs, self._specs)
+        self._borrowed = inputs  # the runtime keeps pointers to them instead of copying the cache
+        try:
+            return self._method.call(inputs, clone_outputs=False)
+        except RuntimeError as error:
+            raise self._failure("run", error) from error
+
+    def _failure(self, action: str, error: RuntimeError) -> AneLlamaError:
+        advice = "Export it again with this release."
+        if self.signature.backend == "coreml":
+            advice = (
+                "Core ML gives one code for most faults. Check the free disk space, delete "
+                "~/Library/Caches/executorchcoreml, run `ane-llama inspect` on the file, and try an export "
+                "with --compute_units cpu_only. Console.app has Core ML's own message."
+            )
+        return AneLlamaError(f"ExecuTorch could not {action} {self._path} ({error}). {advice}")
+
+
+def coreml_problem() -> str | None:
+    """Why this machine cannot run our Core ML files, if it cannot."""
+    from executorch.extension.pybindings import portable_lib
+
+    if platform.system() != "Darwin":
+        return "Core ML runs only on Apple systems"
+    if platform.machine() != "arm64":
+        return "This is an Intel Mac, or an Intel Python under Rosetta, with no Neural Engine"
+    version = platform.mac_ver()[0]
+    if int(version.split(".")[0]) < 15:
+        return f"The model needs macOS 15 or later, and this is macOS {version}"
+    if "CoreMLBackend" not in portable_lib._get_registered_backend_names():
+        return "This build of ExecuTorch has no Core ML backend"
+    return None
+
+
+def open_engine(path: Path, signature: Signature, name: str | None = None) -> Engine:
+    if name is None and signature.backend == "coreml" and (problem := coreml_problem()):
+        log.info("%s: running on the emulator, whose speed says nothing about a device's.", problem)
+        name = "emulator"
+    if name == "emulator":
+        return EmulatorEngine(path, signature)
+    if name in (None, "executorch"):
+        return ExecuTorchEngine(path, signature)
+    raise AneLlamaError(f"a .pte runs on the engine executorch or emulator, not {name!r}.")

@@ -1,0 +1,32 @@
+"""Sessions from a checkpoint, with no export."""
+
+import torch
+
+from ane_llama.checkpoints import Checkpoint
+from ane_llama.config import Splitting
+from ane_llama.errors import AneLlamaError
+from ane_llama.model.network import Block, Embedding, Layers, Logits, Network
+from ane_llama.model.weights import Weights, read_weights
+from ane_llama.runtime.engines import EagerEngine
+from ane_llama.runtime.session import Session
+from ane_llama.shapes import check_model_fits
+from ane_llama.signature import Signature
+
+
+def eager_engine(weights: Weights, seq_length: int, cache_size: int, dtype: str = "fp32") -> EagerEngine:
+    if dtype not in ("fp16", "fp32"):
+        raise AneLlamaError(f"dtype is fp16 or fp32, not {dtype!r}.")
+    config = weights.config
+    build = (weights, seq_length, Splitting(), torch.float16 if dtype == "fp16" else torch.float32)
+    layers = Layers([Block(layer, *build) for layer in weights.layers], config)
+    logits = Logits(weights.head, *build)
+    network = Network(Embedding(weights.embedding, build[-1]), [(layers, config.n_layers)], logits)
+    sizes = (seq_length, cache_size, seq_length + cache_size)
+    return EagerEngine(network, Signature(config, *sizes, dtype, "eager", logits.widths, config.stop_ids))
+
+
+def eager_session(
+    checkpoint: Checkpoint, seq_length: int, cache_size: int, n_sinks: int | None = None, dtype: str = "fp32"
+) -> Session:
+    check_model_fits(checkpoint.config, seq_length, cache_size)
+    return Session(eager_engine(read_weights(checkpoint), seq_length, cache_size, dtype), n_sinks)

@@ -1,0 +1,105 @@
+"""The contract between the exporter and every runner, stored in the .pte as JSON.
+
+docs/runner-contract.md specifies it. Fields are only ever added, with defaults, so older files open.
+"""
+
+import json
+from dataclasses import asdict, dataclass, fields
+
+from ane_llama.config import ModelConfig, Rope
+from ane_llama.errors import AneLlamaError
+
+FORMAT_VERSION = 1
+
+# Finite because the Neural Engine's softmax mishandles -inf; small enough that adding a score cannot overflow.
+MASKED = -30000.0
+
+
+@dataclass(frozen=True)
+class Quality:
+    """The exported weights against the float model, on samples kept out of calibration."""
+
+    kl: float
+    top1: float
+    tokens: int
+
+    def __str__(self) -> str:
+        return f"KL {self.kl:.3f}, top-1 agreement {self.top1:.0%} on {self.tokens} held-out tokens"
+
+
+@dataclass(frozen=True)
+class Quantization:
+    linears: str | None = None  # c4w, b4w or c8w
+    group_size: int | None = None
+    embedding: str | None = None  # BITS,GROUP
+    rounding: str | None = None
+    calibration_tokens: int = 0
+    eight_bit: tuple[str, ...] = ()  # matrices that --max_size raised to 8 bits
+
+
+@dataclass(frozen=True)
+class Signature:
+    config: ModelConfig
+    seq_length: int
+    cache_size: int
+    max_seq_length: int
+    dtype: str
+    backend: str
+    logit_parts: tuple[int, ...]  # widths of the outputs that together hold the logits
+    stop_ids: tuple[int, ...] = ()
+    compute_units: str | None = None
+    quantization: Quantization = Quantization()  # noqa: RUF009 (frozen)
+    residual_scale: float = 1.0
+    quality: Quality | None = None
+
+    def cache_shape(self, length: int) -> tuple[int, ...]:
+        return (1, self.config.n_kv_heads, length, self.config.head_dim)
+
+    def _kv(self, kind: str, length: int) -> dict[str, tuple[int, ...]]:
+        layers = range(self.config.n_layers)
+        return {f"{kv}_{kind}_{i}": self.cache_shape(length) for i in layers for kv in "kv"}
+
+    def inputs(self) -> dict[str, tuple[int, ...]]:
+        """Names and shapes in argument order. `tokens` is int32; the rest have the signature's dtype."""
+        rows, table = self.seq_length, (self.seq_length, self.config.head_dim)
+        step = {"tokens": (1, rows), "cos": table, "sin": table, "mask": (rows, self.cache_size + rows)}
+        return step | self._kv("cache", self.cache_size)
+
+    def outputs(self) -> dict[str, tuple[int, ...]]:
+        logits = {f"logits_{i}": (1, self.seq_length, width) for i, width in enumerate(self.logit_parts)}
+        return {**logits, **self._kv("new", self.seq_length)}
+
+    def to_json(self) -> str:
+        order = {"inputs": list(self.inputs()), "outputs": list(self.outputs())}
+        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self), **order})
+
+    @staticmethod
+    def from_json(text: str) -> "Signature":
+        data = json.loads(text, object_hook=_tuples)
+        if data["format_version"] > FORMAT_VERSION:
+            raise AneLlamaError(
+                f"the file has format version {data['format_version']}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade ane-llama, or export again with this release."
+            )
+        data["config"] = ModelConfig(**data["config"] | {"rope": Rope(**data["config"]["rope"])})
+        data["quantization"] = Quantization(**data["quantization"])
+        data["quality"] = data["quality"] and Quality(**data["quality"])
+        return Signature(**{field.name: data[field.name] for field in fields(Signature)})
+
+    def summary(self) -> dict[str, str]:
+        c, q = self.config, self.quantization
+        weights = f"{q.linears}, {q.rounding}" if q.linears else self.dtype
+        if q.eight_bit:
+            weights += f", {len(q.eight_bit)} matrices in 8 bits"
+        return {
+            "model": f"{c.n_layers} layers, dim {c.dim}, {c.n_heads} heads over {c.n_kv_heads} KV heads, "
+            f"vocabulary {c.vocab_size}",
+            "shapes": f"seq_length {self.seq_length}, cache_size {self.cache_size}, "
+            f"max_seq_length {self.max_seq_length}",
+            "target": ", ".join(filter(None, (self.backend, self.dtype, self.compute_units))),
+            "weights": f"{weights}; embedding {q.embedding or self.dtype}",
+        } | ({"quality": str(self.quality)} if self.quality else {})
+
+
+def _tuples(data: dict) -> dict:
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
