@@ -1,0 +1,103 @@
+"""Read a params.json as Meta, Mistral and ExecuTorch write it, or llama2.c's `model_args`."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from ane_llama.checkpoints.keys import Keys
+from ane_llama.checkpoints.rope import RopeRecipe
+from ane_llama.checkpoints.settings import Settings
+from ane_llama.errors import AneLlamaError
+
+_SIZES = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size")
+_READ = (
+    *_SIZES,
+    *("multiple_of", "ffn_dim_multiplier", "norm_eps", "tie_word_embeddings", "sliding_window"),
+    *("rope_theta", "rope_freq_base", "use_scaled_rope", "rope_scale_factor", "high_freq_factor"),
+    *("use_hf_rope", "attention_qkv_bias", "use_qk_norm", "qk_norm_before_rope", "bos_idx", "eos_idx"),
+    "max_position_embeddings",
+)
+_ONLY: dict[str, tuple] = {
+    "act_fn": ("silu",),
+    "attention_type": ("mha", "static"),
+    "norm_type": ("rmsnorm",),
+    "moe": (False,),
+    "partial_rotary_factor": (1,),
+    "embedding_scale_factor": (1,),
+    "residual_multiplier": (1,),
+    "logits_scaling": (1,),
+    "vision_chunk_size": (-1,),
+    "vision_num_cross_attention_layers": (-1, 0),
+}
+# Training switches, and options of other runtimes.
+_HARMLESS = re.compile(
+    r"_.*|dropout|max_(batch_size|seq_len|context_len)|use_kv_cache|use_sdpa_with_kv_cache_op|device"
+    r"|generate_full_logits|enable_dynamic_shape|(bos|eos)_count|vision_max_num_chunks"
+)
+# Meta's files leave out the factor of "use_scaled_rope". By (dim, n_layers):
+_LLAMA_3_2 = ((2048, 16), (3072, 28))
+_LLAMA_3_1 = ((4096, 32), (8192, 80), (16384, 126))
+
+
+def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
+    keys = Keys(source, {key: value for key, value in values.items() if (key, value) != ("vocab_size", -1)})
+    keys.screen(_READ, _HARMLESS, _ONLY)
+    sizes = {key: keys.size(key) for key in _SIZES if key in keys or key == "n_heads"}
+    quotes = {key: keys.show(key) for key in sizes}
+    if "hidden_dim" not in keys and "multiple_of" in keys and "dim" in keys:
+        step = keys.size("multiple_of")
+        unrounded = int(keys.number("ffn_dim_multiplier", 1) * (8 * sizes["dim"] // 3))
+        sizes["hidden_dim"] = -(-unrounded // step) * step
+        quotes["hidden_dim"] = f"{keys.show('multiple_of')} (so hidden_dim {sizes['hidden_dim']})"
+
+    qk_norm = keys.flag("use_qk_norm")
+    if qk_norm and not keys.flag("qk_norm_before_rope"):
+        raise AneLlamaError(
+            f'{source} has "use_qk_norm" without "qk_norm_before_rope": true. Norms after RoPE are not '
+            "implemented; for Qwen3, add that key."
+        )
+    extras = dict.fromkeys(("q_norm", "k_norm"), qk_norm)
+    if "attention_qkv_bias" in keys:
+        extras |= dict.fromkeys(("q.bias", "k.bias", "v.bias"), keys.flag("attention_qkv_bias"))
+
+    shape = (sizes.get("dim"), sizes.get("n_layers"))
+    rope = _rope(keys, shape)
+    tied = keys.optional_flag("tie_word_embeddings")
+    return Settings(
+        source=source,
+        sizes=sizes,
+        quotes=quotes,
+        norm_eps=keys.number("norm_eps", 1e-5),
+        rope=rope,
+        extras=extras,
+        tied=True if tied is None and rope.kind == "llama3" and shape in _LLAMA_3_2 else tied,
+        half_split=keys.optional_flag("use_hf_rope"),
+        trained_length=keys.optional_size("max_position_embeddings"),
+        sliding_window=keys.optional_size("sliding_window"),
+        bos_id=next(iter(keys.ids("bos_idx")), None),
+        stop_ids=keys.ids("eos_idx"),
+    )
+
+
+def read_model_args(source: str, values: dict[str, Any]) -> Settings:
+    """llama2.c always ties its embeddings, and its training text has BOS between stories and no EOS."""
+    length = Keys(source, values).optional_size("max_seq_len")
+    return replace(
+        read_meta_params(source, values), tied=True, trained_length=length, bos_id=1, stop_ids=(1,)
+    )
+
+
+def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeRecipe:
+    theta = keys.number("rope_theta", keys.number("rope_freq_base", 10000))
+    if "rope_scale_factor" in keys and "use_scaled_rope" not in keys:
+        raise AneLlamaError(f'{keys.source} has "rope_scale_factor" but no "use_scaled_rope". Add that key.')
+    if not keys.flag("use_scaled_rope"):
+        return RopeRecipe(theta)
+    known = 32 if shape in _LLAMA_3_2 else 8 if shape in _LLAMA_3_1 else 1
+    return RopeRecipe(
+        theta,
+        "llama3",
+        keys.number("rope_scale_factor", known),
+        factor_stated="rope_scale_factor" in keys,
+        fast_turns=keys.number("high_freq_factor", 4),
+    )
