@@ -1,0 +1,54 @@
+"""Choosing the next token from one row of logits."""
+
+import random
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from ane_llama.errors import AneLlamaError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.6
+    top_p: float = 0.9
+    top_k: int = 0
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < float("inf"):
+            raise AneLlamaError(f"--temperature must be 0 (greedy) or more, not {self.temperature}.")
+        if not 0 < self.top_p <= 1:
+            raise AneLlamaError(f"--top_p must be over 0 and at most 1 (no limit), not {self.top_p}.")
+        if self.top_k < 0:
+            raise AneLlamaError(f"--top_k must be 0 (no limit) or more, not {self.top_k}.")
+
+
+class Sampler:
+    """Draws one random number per token, so a seed gives the same text however the calls were arranged."""
+
+    def __init__(self, options: Sampling, vocab_size: int | None = None):
+        self.options = options
+        self._vocab_size = vocab_size  # a head may have spare rows that the tokenizer cannot print
+        self._random = random.Random(options.seed)
+
+    def __call__(self, logits: Tensor) -> int:
+        options, row = self.options, logits.numpy()[: self._vocab_size]
+        if options.temperature < 1e-6:
+            return int(row.argmax())
+        weights = np.exp((row - row.max()) / np.float32(options.temperature))
+        # Tokens this light add up to less than top_p discards, so only the others need sorting.
+        total = weights.sum()
+        ids = np.flatnonzero(weights > (0 if options.top_k else (1 - options.top_p) * total / (2 * len(row))))
+        weights = weights[ids]
+        if options.top_k or options.top_p < 1:
+            ranked = np.sort(weights)[::-1][: options.top_k or None]
+            mass = ranked.cumsum(dtype=np.float64)
+            count = int(mass.searchsorted(options.top_p * (mass[-1] if options.top_k else total))) + 1
+            count = min(count, len(ranked))
+            keep = weights > ranked[count - 1]
+            keep[np.flatnonzero(weights == ranked[count - 1])[: count - keep.sum()]] = True  # fp16 ties
+            ids, weights = ids[keep], weights[keep]
+        mass = weights.cumsum(dtype=np.float64)
+        return int(ids[mass.searchsorted(self._random.random() * mass[-1], side="right")])

@@ -1,0 +1,87 @@
+"""The drafter's warm start: what the model tends to write after one, two or three tokens.
+
+The exporter builds it from the model's own samples, and the .pte carries it as an .npz.
+"""
+
+import io
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+WIDTH = 8  # successors kept per context
+ORDERS = (1, 2, 3)
+LONGEST = 8
+_BITS = 20
+MASKS = [(1 << _BITS * n) - 1 for n in range(LONGEST + 1)]
+
+Guesses = list[tuple[int, float]]
+
+
+def follow(context: int, token: int) -> int:
+    """A context is its last tokens packed into one integer; `context & MASKS[n]` is the last n."""
+    return (context << _BITS | token + 1) & MASKS[LONGEST]
+
+
+def likely(top_logits: Tensor) -> Tensor:
+    """Chances of being the next token. Sharper than the model's own, as decoding usually is."""
+    return (top_logits.float() / 0.6).softmax(-1)
+
+
+@dataclass(frozen=True)
+class Successors:
+    rows: dict[int, int]  # context -> row of the arrays
+    ids: np.ndarray
+    chances: np.ndarray  # out of 255
+    counts: np.ndarray
+    stand_ins: np.ndarray  # for each token, the most similar one that the samples hold
+    common: Guesses
+
+    def lookup(self, key: int) -> tuple[Guesses, int] | None:
+        row = self.rows.get(key)
+        if row is None:
+            return None
+        pairs = zip(self.ids[row].tolist(), self.chances[row].tolist(), strict=True)
+        return [(token, chance / 255) for token, chance in pairs if chance], int(self.counts[row])
+
+    @staticmethod
+    def unpack(data: bytes) -> "Successors":
+        arrays = np.load(io.BytesIO(data))
+        rows = {key: row for row, key in enumerate(arrays["contexts"].tolist())}
+        common = list(zip(arrays["common_ids"].tolist(), arrays["common_chances"].tolist(), strict=True))
+        return Successors(rows, arrays["ids"], arrays["chances"], arrays["counts"], arrays["stand_ins"], common)
+
+
+def pack_successors(tokens: Tensor, top_ids: Tensor, top_logits: Tensor, embedding: Tensor) -> bytes:
+    """Average the model's WIDTH best predictions after each token of [sequences, length] by context."""
+    totals: dict[int, Counter[int]] = defaultdict(Counter)
+    for sequence in zip(tokens.tolist(), top_ids.tolist(), likely(top_logits).tolist(), strict=True):
+        context = 0
+        for token, ids, chances in zip(*sequence, strict=True):
+            context = follow(context, token)
+            for key in {context & MASKS[n] for n in (0, *ORDERS)}:
+                totals[key].update(dict(zip(ids, chances, strict=True)))
+    anywhere = totals.pop(0)
+    common = np.array(anywhere.most_common(32))
+    counts = np.array([total.total() for total in totals.values()])
+    best = np.array([(total.most_common(WIDTH) + [(0, 0)] * WIDTH)[:WIDTH] for total in totals.values()])
+    chances = (best[..., 1] / counts[:, None] * 255).round()
+
+    seen, mean = tokens.unique(), embedding[::16].float().mean(0)
+    known = torch.nn.functional.normalize(embedding[seen].float() - mean)
+    nearest = torch.cat([((block.float() - mean) @ known.T).argmax(1) for block in embedding.split(2048)])
+
+    file = io.BytesIO()
+    np.savez_compressed(
+        file,
+        contexts=np.array(list(totals), np.int64),
+        ids=(best[..., 0] * (chances > 0)).astype(np.int32),
+        chances=chances.astype(np.uint8),
+        counts=counts.round().clip(1, 255).astype(np.uint8),
+        stand_ins=seen[nearest].numpy().astype(np.int32),
+        common_ids=common[:, 0].astype(np.int32),
+        common_chances=(common[:, 1] / anywhere.total()).astype(np.float32),
+    )
+    return file.getvalue()
