@@ -1,0 +1,1 @@
+"""Read the Core ML programs inside a .pte, and run them in torch on any system."""

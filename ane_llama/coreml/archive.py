@@ -1,0 +1,43 @@
+"""The folder that ExecuTorch's Core ML backend packs into each delegate: list it, or write it out.
+
+The files lie back to back. A JSON index follows with its bytes reversed, and then perhaps padding.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ane_llama.coreml.flatbuffer import region
+
+_INDEX_LIMIT = 1 << 20
+
+
+def list_files(archive: memoryview) -> dict[str, memoryview]:
+    """Maps each relative path to its bytes, without copying them."""
+    tail = bytes(archive[-_INDEX_LIMIT:])[::-1].decode("utf-8", "replace")
+    nodes = json.JSONDecoder().raw_decode(tail, tail.index("{"))[0]["nodes"]
+
+    def walk(folder: dict[str, Any], prefix: str) -> Iterator[tuple[str, memoryview]]:
+        for name, index in folder["children"].items():
+            if name in ("", ".", "..") or "/" in name or "\\" in name:
+                raise ValueError(f"it holds a file named {name!r}")
+            node = nodes[index]
+            if node["kind"] == 1:
+                yield from walk(node, f"{prefix}{name}/")
+            else:
+                yield prefix + name, region(archive, node["dataRegion"]["offset"], node["dataRegion"]["size"])
+
+    return dict(walk(nodes[-1], ""))
+
+
+def write_model(files: Mapping[str, memoryview], folder: Path, stem: str) -> Path:
+    """Writes `stem`.mlpackage, or `stem`.mlmodelc for a compiled model, and returns its path."""
+    model = next(name.partition("/")[0] for name in files if name.startswith("model.ml"))
+    target = folder / (stem + Path(model).suffix)
+    for name, data in files.items():
+        if name.startswith(model + "/"):
+            path = target / name.removeprefix(model + "/")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+    return target

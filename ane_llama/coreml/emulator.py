@@ -1,0 +1,191 @@
+"""Run a Core ML .pte in torch: each op in fp32, its result rounded to the dtype that the program declares.
+
+This is evidence about numbers. It says nothing about speed, or about where a device would run an op.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ane_llama.coreml.contract import check_inputs
+from ane_llama.coreml.mil import Op, Value
+from ane_llama.coreml.ops import OPS, TENSOR_PARAMETERS
+from ane_llama.coreml.overflow import find_overflow
+from ane_llama.coreml.program import Piece, Program, read_program
+from ane_llama.errors import AneLlamaError, NumericalError
+
+# Weights are expanded to fp32 at load up to this many bytes, and the rest on every call.
+EXPANDED_BYTES = 3 * 10**9
+_DTYPES = {"fp16": torch.float16, "fp32": torch.float32} | {
+    name: getattr(torch, name) for name in ("bool", "int8", "uint8", "int16", "uint16", "int32")
+}
+
+
+class Emulator:
+    def __init__(self, path: Path) -> None:
+        self.program = read_program(path)
+        if obstacle := _obstacle(self.program):
+            raise AneLlamaError(
+                f"The emulator cannot run {path}: {obstacle}. Run it with ExecuTorch on a Mac."
+            )
+        self._pieces: list[_Runner] = []
+        budget = EXPANDED_BYTES
+        for index, piece in enumerate(self.program.pieces):
+            runner = _Runner(piece, index, budget)
+            runner.warm_up()
+            budget = runner.budget
+            self._pieces.append(runner)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        program = self.program
+        check_inputs(inputs, program.inputs)
+        tensors = dict(zip(program.input_ids, inputs, strict=True))
+        for call in program.calls:
+            count = len(program.pieces[call.piece].inputs)
+            results = self._pieces[call.piece].run([tensors[index] for index in call.arguments[:count]])
+            tensors.update(zip(call.arguments[count:], results, strict=True))
+        # Copies, since a result can be a view of an input or of a weight.
+        return [
+            tensors[index].reshape(shape).to(dtype, copy=True, memory_format=torch.contiguous_format)
+            for index, (shape, dtype) in zip(program.output_ids, program.outputs, strict=True)
+        ]
+
+
+def _obstacle(program: Program) -> str | None:
+    if program.host_ops:
+        return f"it has ops outside Core ML ({', '.join(sorted(set(program.host_ops)))})"
+    for piece in program.pieces:
+        if piece.is_compiled:
+            return "its models were compiled at export"
+        if piece.states:
+            return "it uses Core ML state"
+        if any(None in value.shape for value in piece.inputs):
+            return "its inputs have dynamic shapes"
+    if unknown := {op.type for piece in program.pieces for op in piece.ops} - OPS.keys():
+        return f"it has ops that the emulator lacks ({', '.join(sorted(unknown))})"
+    known = set(program.input_ids)
+    for call in program.calls:
+        piece = program.pieces[call.piece]
+        count = len(piece.inputs)
+        if len(call.arguments) != count + len(piece.outputs) or not known >= set(call.arguments[:count]):
+            return f"piece {call.piece} takes something other than inputs and earlier results"
+        known.update(call.arguments)
+    return None if known >= set(program.output_ids) else "an output does not come from Core ML"
+
+
+@dataclass
+class _Step:
+    op: Op
+    place: str
+    constants: dict[str, Any] = field(default_factory=dict)  # by parameter
+    variables: dict[str, list[str]] = field(default_factory=dict)  # by parameter, the names to look up
+    dead: list[str] = field(default_factory=list)  # names that no later step reads
+
+    def run(self, tensors: dict[str, Tensor]) -> None:
+        op, arguments = self.op, dict(self.constants)
+        for key, names in self.variables.items():
+            value: Any = [tensors[name] for name in names] if key == "values" else tensors[names[0]]
+            arguments[key] = value if key in TENSOR_PARAMETERS else value.tolist()
+        try:
+            raw = OPS[op.type](**arguments)
+            parts = raw if isinstance(raw, tuple) else (raw,)
+            results = [part.to(_DTYPES[out.dtype]) for part, out in zip(parts, op.outputs, strict=True)]
+        except (RuntimeError, LookupError, TypeError, ValueError) as error:
+            advice = "Check the token ids" if isinstance(error, IndexError) else "Run the file on a Mac"
+            raise AneLlamaError(
+                f"The emulator cannot compute {op.type} `{op.name}` in {self.place}: {error}. {advice}."
+            ) from error
+        if not op.is_weight and (overflow := find_overflow(op.type, arguments, results)):
+            raise NumericalError(
+                f"Overflow in {op.type} `{op.name}` in {self.place}: {overflow}. "
+                "A model that outgrows fp16 needs --dtype fp32, which does not run on the Neural Engine."
+            )
+        for out, result in zip(op.outputs, results, strict=True):
+            tensors[out.name] = result
+        for name in self.dead:
+            del tensors[name]
+
+
+class _Runner:
+    """One piece as a list of steps, with its constants decoded."""
+
+    def __init__(self, piece: Piece, index: int, budget: int) -> None:
+        self.piece, self.budget = piece, budget
+        self._constants: dict[str, Tensor] = {}
+        self._steps: list[_Step] = []
+        self._compressed = {op.name: op for op in piece.ops if op.is_weight}
+        place = f"piece {index}"
+        for op in piece.ops:
+            if not op.is_weight:
+                if layer := re.match(r"layer(\d+)_", op.name):
+                    place = f"layer {layer[1]} (piece {index})"
+                self._steps.append(self._compile(op, place))
+        for value in piece.outputs:
+            self._prepare(value, place, widen=False)
+        live = {value.name for value in piece.outputs}
+        for step in reversed(self._steps):
+            used = {name for names in step.variables.values() for name in names}
+            step.dead = list((used | {value.name for value in step.op.outputs}) - live)
+            live |= used
+
+    @torch.no_grad()
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        tensors = dict(self._constants)
+        for value, tensor in zip(self.piece.inputs, inputs, strict=True):
+            # As the delegate does: int64 becomes int32, and rank 0 becomes rank 1.
+            tensors[value.name] = tensor.to(_DTYPES[value.dtype]).reshape(_shape(value))
+        for step in self._steps:
+            step.run(tensors)
+        return [tensors[value.name] for value in self.piece.outputs]
+
+    def warm_up(self) -> None:
+        """ExecuTorch calls each Core ML model once on zeros when it loads it."""
+        try:
+            self.run([torch.zeros(_shape(value), dtype=_DTYPES[value.dtype]) for value in self.piece.inputs])
+        except NumericalError as error:
+            raise NumericalError(f"The warm-up call on all-zero inputs failed. {error}") from error
+        except AneLlamaError as error:
+            # Zeros may make an index such as `length - 1` invalid, which real inputs will not.
+            if not isinstance(error.__cause__, IndexError):
+                raise
+
+    def _compile(self, op: Op, place: str) -> _Step:
+        step = _Step(op, place)
+        for key, values in op.inputs.items():
+            if key not in TENSOR_PARAMETERS and values[0].load:
+                step.constants[key] = values[0].load().tolist()
+                continue
+            step.variables[key] = [value.name for value in values]
+            for value in values:
+                self._prepare(value, place, widen=op.type == "linear" and key != "x")
+        return step
+
+    def _prepare(self, value: Value, place: str, widen: bool) -> None:
+        """Decodes a constant, or expands a compressed weight: now if it fits, else just before its use."""
+        fits = 4 * value.size <= self.budget
+        if value.load and value.name not in self._constants:
+            tensor = torch.from_numpy(value.load())
+        elif op := self._compressed.pop(value.name, None):
+            step = self._compile(op, place)
+            if not fits or not all(operand.name in self._constants for operand in op.operands):
+                self._steps.append(step)
+                return
+            step.run(self._constants)
+            for operand in op.operands:
+                if operand.load:
+                    self._constants.pop(operand.name, None)
+            tensor = self._constants[value.name]
+        else:
+            return
+        if fits and (widen or not value.load):
+            self.budget -= 4 * value.size
+        self._constants[value.name] = tensor.float() if widen and fits else tensor
+
+
+def _shape(value: Value) -> list[int]:
+    return [length or 0 for length in value.shape]
