@@ -162,7 +162,7 @@ class _Runner:
                 continue
             step.variables[key] = [value.name for value in values]
             for value in values:
-                self._prepare(value, place, widen=op.type == "linear" and key != "x")
+                self._prepare(value, place, widen=op.type in ("linear", "matmul"))
         return step
 
     def _prepare(self, value: Value, place: str, widen: bool) -> None:

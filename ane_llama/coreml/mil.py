@@ -62,6 +62,16 @@ class Op:
         """Whether this op only expands a compressed constant."""
         return self.type.startswith("constexpr_")
 
+    @property
+    def block_size(self) -> int | None:
+        """How many weights share a scale, if that is less than a whole channel."""
+        if self.type != "constexpr_blockwise_shift_scale":
+            return None
+        (data,), (scale,) = self.inputs["data"], self.inputs["scale"]
+        per_channel = scale.size in (1, *data.shape) and scale.size in scale.shape
+        whole_axes = all(count in (1, length) for count, length in zip(scale.shape, data.shape, strict=True))
+        return None if per_channel and whole_axes else data.size // scale.size
+
 
 def read_function(files: Mapping[str, memoryview], name: str) -> tuple[dict[str, Value], list[Op]]:
     """Every value of a function by name, inputs first, and its ops in order without the `const` ones."""

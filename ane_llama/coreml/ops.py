@@ -64,12 +64,6 @@ def _gather(
     return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
 
 
-def _gather_nd(x: Tensor, indices: Tensor, batch_dims: int = 0, validate_indices: bool = False) -> Tensor:
-    if batch_dims:
-        raise NotImplementedError("the emulator has no batched gather")
-    return x[indices.long().unbind(-1)]
-
-
 def _concat(values: Sequence[Tensor], axis: int, interleave: bool = False) -> Tensor:
     if interleave:
         axis %= values[0].ndim
@@ -128,7 +122,6 @@ BOUNDED: dict[str, Callable[..., Any]] = {
     "equal": lambda x, y: x == y,
     "expand_dims": _expand_dims,
     "gather": _gather,
-    "gather_nd": _gather_nd,
     "greater": lambda x, y: x > y,
     "greater_equal": lambda x, y: x >= y,
     "identity": lambda x: x,

@@ -32,7 +32,7 @@ def find_overflow(op_type: str, arguments: Mapping[str, Any], results: Sequence[
         # An infinite operand, such as a mask of -inf, was put there on purpose or by the caller.
         operands = (value for value in arguments.values() if isinstance(value, Tensor))
         if all(value.isfinite().all() for value in operands):
-            return f"finite inputs give {peak} in {'fp16, which ends at 65504' if half else 'fp32'}"
+            return f"finite inputs give {peak} in {'fp16' if half else 'fp32'}"
     elif half and peak >= _PRODUCT_CEILING and op_type in ("linear", "matmul"):
         return (
             f"its result reaches {peak:g}, and the Neural Engine of M1 chips is reported to turn "
