@@ -1,0 +1,291 @@
+"""Find what would push a Core ML program off the Neural Engine, slow it, or spoil its results.
+
+The rules come from Apple's documentation and from others' measurements. None was checked on a device here.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ane_llama.config import MAX_AXIS
+from ane_llama.coreml.mil import Op, Value
+from ane_llama.coreml.program import Piece, Program
+
+MAX_PIECE_BYTES = 10**9
+_PRODUCTS = {"linear", "matmul", "conv", "einsum", "scaled_dot_product_attention"}
+_MASK_READERS = {"add", "select", "fill", "slice_by_index", "gather", "scaled_dot_product_attention"}
+_LARGEST_MASK = 4096 * 4096  # larger constants are taken for weights, and never decoded
+
+Severity = Literal["error", "warning", "note"]
+Check = Callable[[Piece], int]
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    severity: Severity
+    count: int
+    basis: str  # how well the rule is founded
+    message: str
+    fix: str
+
+
+_RULES: list[tuple[Finding, Check]] = []
+_HOST_OPS = Finding(
+    "host-ops",
+    "warning",
+    0,
+    "read from the file",
+    "Ops outside Core ML: they never reach the Neural Engine, and they cut the model into more pieces.",
+    "Rewrite them as ops that Core ML supports, or move them to the caller.",
+)
+
+
+def lint(*programs: Program) -> list[Finding]:
+    """The rules that the methods break, errors first."""
+    pieces = [piece for program in programs for piece in program.pieces]
+    findings = [replace(rule, count=sum(map(check, pieces))) for rule, check in _RULES]
+    findings.append(replace(_HOST_OPS, count=sum(len(program.host_ops) for program in programs)))
+    found = (finding for finding in findings if finding.count)
+    return sorted(found, key=lambda finding: ("error", "warning", "note").index(finding.severity))
+
+
+def _rule(rule: str, severity: Severity, *, basis: str, message: str, fix: str) -> Callable[[Check], None]:
+    return lambda check: _RULES.append((Finding(rule, severity, 0, basis, message, fix), check))
+
+
+def _layer_ops(piece: Piece) -> list[Op]:
+    """The ops meant for the Neural Engine. A piece that only looks up rows belongs on the CPU."""
+    types = {op.type for op in piece.ops}
+    if "gather" in types and not types & _PRODUCTS:
+        return []
+    return [op for op in piece.ops if not op.is_weight]
+
+
+def _activations(piece: Piece) -> list[Value]:
+    ops = _layer_ops(piece)
+    return [*piece.inputs, *(value for op in ops for value in op.outputs)] if ops else []
+
+
+@_rule(
+    "fp32",
+    "error",
+    basis="documented by Apple",
+    message="Ops in fp32: the Neural Engine has no fp32, so they run on the CPU or GPU.",
+    fix="Export with --dtype fp16, and keep constants within 65504.",
+)
+def _fp32(piece: Piece) -> int:
+    return sum(
+        op.type != "cast" and any(out.dtype == "fp32" for out in op.outputs) for op in _layer_ops(piece)
+    )
+
+
+@_rule(
+    "integer-ops",
+    "warning",
+    basis="measured by others",
+    message="Integer ops in a piece with layers: they run on the CPU and interrupt the Neural Engine.",
+    fix="Give the embedding lookup its own piece, and compute positions and masks in the caller.",
+)
+def _integer_ops(piece: Piece) -> int:
+    weights = {op.name for op in piece.ops if op.is_weight}
+    return sum(
+        any(
+            value.dtype.endswith(("int32", "int16")) and not value.load and value.name not in weights
+            for value in (*op.operands, *op.outputs)
+        )
+        for op in _layer_ops(piece)
+    )
+
+
+@_rule(
+    "rank-5",
+    "warning",
+    basis="Apple documents rank 5 as the limit; the cost was measured by others",
+    message="Tensors of rank 5: attention without them was reported 10-15% faster.",
+    fix="Pass one rank-4 cache per layer, and fold grouped queries into rows instead of repeating K and V.",
+)
+def _rank_5(piece: Piece) -> int:
+    return sum(len(value.shape) >= 5 for value in _activations(piece))
+
+
+@_rule(
+    "long-axis",
+    "error",
+    basis="measured by others; chips from M4 on appear to allow 65536",
+    message=f"Activations with an axis over {MAX_AXIS}: before M4 their ops can fall back to the CPU.",
+    fix=f"Split wide linears and the head, and keep cache_size + seq_length within {MAX_AXIS}.",
+)
+def _long_axis(piece: Piece) -> int:
+    return sum(any((length or 0) > MAX_AXIS for length in value.shape) for value in _activations(piece))
+
+
+@_rule(
+    "unaligned-axis",
+    "note",
+    basis="documented by Apple",
+    message="Activations whose last axis is not a multiple of 32: its padding wastes memory and time.",
+    fix="Make seq_length and cache_size + seq_length multiples of 32. The model fixes the other widths.",
+)
+def _unaligned_axis(piece: Piece) -> int:
+    # No norm can avoid the last axis of 1 that its reduction leaves.
+    lengths = (value.shape[-1] for value in _activations(piece) if value.shape and value.dtype == "fp16")
+    return sum(length != 1 and length % 32 != 0 for length in lengths if length)
+
+
+@_rule(
+    "dynamic-shape",
+    "error",
+    basis="documented by Apple",
+    message="Inputs with a range of shapes: Core ML runs such a model on the CPU or GPU.",
+    fix="Export with fixed or enumerated shapes, and pad the inputs.",
+)
+def _dynamic_shape(piece: Piece) -> int:
+    enumerated = "enumerated_shapes" in piece.compile_specs
+    return 0 if enumerated else sum(None in value.shape for value in piece.inputs)
+
+
+@_rule(
+    "computed-shape",
+    "warning",
+    basis="others found no dynamic slice on M1; Core ML's choice on later chips is unconfirmed",
+    message="Tensors whose shape depends on input values: their ops may run on the CPU.",
+    fix="Slice in the caller and pass the result, such as the RoPE rows, as an input.",
+)
+def _computed_shape(piece: Piece) -> int:
+    if any(None in value.shape for value in piece.inputs):
+        return 0
+    return sum(None in value.shape for value in _activations(piece))
+
+
+@_rule(
+    "blockwise-weights",
+    "error",
+    basis="measured by others",
+    message="Weights with a scale per block, as b4w makes: Core ML runs their layers on the CPU.",
+    fix="Use one scale per output channel: --coreml-quantize c4w or c8w.",
+)
+def _blockwise_weights(piece: Piece) -> int:
+    used = {value.name for op in _layer_ops(piece) if op.type != "gather" for value in op.operands}
+    return sum(op.name in used and op.block_size is not None for op in piece.ops)
+
+
+@_rule(
+    "fused-attention",
+    "error",
+    basis="reported by others on iOS 26; later systems are untested",
+    message="Fused attention ops: they gave wrong results on the Neural Engine.",
+    fix="Write attention as matmul, softmax, matmul.",
+)
+def _fused_attention(piece: Piece) -> int:
+    return sum(op.type == "scaled_dot_product_attention" for op in piece.ops)
+
+
+@_rule(
+    "infinite-mask",
+    "warning",
+    basis="documented by Apple; one outside test saw no difference",
+    message="Mask constants that are -inf in fp16: the Neural Engine's softmax mishandles them.",
+    fix="Mask with -30000, which stays finite even when added twice.",
+)
+def _infinite_mask(piece: Piece) -> int:
+    loaders = {
+        value.name: value.load
+        for op in _layer_ops(piece)
+        if op.type in _MASK_READERS
+        for value in op.operands
+        if value.load and value.dtype in ("fp16", "fp32") and value.size <= _LARGEST_MASK
+    }
+    return sum(bool((load() < -65504).any()) for load in loaders.values())
+
+
+@_rule(
+    "unguarded-norm",
+    "warning",
+    basis="follows from the range of fp16; whether it strikes depends on the model",
+    message="Norms that square their input in fp16: a value of 256 or more overflows and spoils the output.",
+    fix="Divide each row by its largest magnitude before squaring. Lowering undoes an upcast in PyTorch.",
+)
+def _unguarded_norm(piece: Piece) -> int:
+    producers = {value.name: op for op in piece.ops for value in op.outputs}
+
+    def ancestors(value: Value, depth: int) -> Iterator[Op]:
+        if depth and (op := producers.get(value.name)) and op.type not in _PRODUCTS:
+            yield op
+            for operand in op.operands:
+                yield from ancestors(operand, depth - 1)
+
+    def is_unguarded(op: Op | None) -> bool:
+        if op and op.type == "cast":
+            return is_unguarded(producers.get(op.inputs["x"][0].name))
+        if op is None or op.outputs[0].dtype != "fp16" or not _squares(op):
+            return False
+        return all(earlier.type != "reduce_max" for earlier in ancestors(op.inputs["x"][0], 4))
+
+    sums = (op for op in piece.ops if op.type in ("reduce_mean", "reduce_sum"))
+    fused = (op for op in piece.ops if op.type == "reduce_sum_square")
+    return sum(map(is_unguarded, [*fused, *(producers.get(op.inputs["x"][0].name) for op in sums)]))
+
+
+def _squares(op: Op) -> bool:
+    if op.type == "mul":
+        return op.inputs["x"] == op.inputs["y"]
+    if op.type == "pow":
+        exponent = op.inputs["y"][0].load
+        return exponent is not None and bool((exponent() == 2).all())
+    return op.type in ("square", "reduce_sum_square")
+
+
+@_rule(
+    "large-piece",
+    "error",
+    basis="documented by Apple for iPhone; measured by others on macOS 27",
+    message="Pieces over 1 GB: the whole piece runs on the CPU, and Core ML does not say so.",
+    fix="Divide the layers among more pieces, or quantize the weights.",
+)
+def _large_piece(piece: Piece) -> int:
+    return piece.nbytes > MAX_PIECE_BYTES and (piece.is_compiled or bool(_layer_ops(piece)))
+
+
+@_rule(
+    "state",
+    "warning",
+    basis="seen in ExecuTorch's macOS wheel; others report that state is fragile on devices",
+    message="Core ML state: the macOS wheel of ExecuTorch 1.5.1 cannot run it.",
+    fix="Pass caches as inputs, and lower with take_over_mutable_buffer=False.",
+)
+def _state(piece: Piece) -> int:
+    return len(piece.states)
+
+
+@_rule(
+    "shared-weights",
+    "warning",
+    basis="seen in ExecuTorch's macOS wheel",
+    message="Pieces shared between methods: the macOS wheel of ExecuTorch 1.5.1 cannot load them.",
+    fix="Export one method, or set the weight sharing strategy to disabled.",
+)
+def _shared_weights(piece: Piece) -> int:
+    return piece.function != "main"
+
+
+@_rule(
+    "compute-units",
+    "note",
+    basis="read from the file",
+    message="Pieces not set to cpu_and_ne: Core ML may use the GPU, or may not use the Neural Engine at all.",
+    fix="Export with --compute_units cpu_and_ne.",
+)
+def _compute_units(piece: Piece) -> int:
+    return piece.compile_specs.get("compute_units") != "cpu_and_ne"
+
+
+@_rule(
+    "compiled-model",
+    "warning",
+    basis="read from the file",
+    message="Pieces compiled at export: their ops cannot be read, so most rules were not checked.",
+    fix="Export with the model type MODEL instead of COMPILED_MODEL, and inspect that file.",
+)
+def _compiled_model(piece: Piece) -> int:
+    return piece.is_compiled

@@ -1,0 +1,70 @@
+"""Show what a Core ML .pte holds, and what would keep it off the Neural Engine."""
+
+import argparse
+import dataclasses
+import json
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ane_llama.analysis.inspection import Inspection
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-m", "--model", type=Path, required=True, help="any Core ML .pte")
+    parser.add_argument("--extract", type=Path, metavar="DIR", help="write the .mlpackages here, for Xcode")
+
+
+def main(args: argparse.Namespace) -> int:
+    from ane_llama.analysis.inspection import extract, inspect
+    from ane_llama.pte import find_signature
+
+    report = inspect(args.model)
+    signature = find_signature(args.model)
+    extracted = [str(path) for path in extract(args.model, args.extract)] if args.extract else []
+    if args.json:
+        rest = {"signature": signature and dataclasses.asdict(signature), "extracted": extracted}
+        print(json.dumps({"ok": report.ok} | dataclasses.asdict(report) | rest))
+    else:
+        _section(
+            str(args.model), signature.summary() if signature else {"signature": "none (another exporter)"}
+        )
+        _show(report)
+        for path in extracted:
+            print(f"Wrote {path}")
+    return 0 if report.ok else 1
+
+
+def _show(report: "Inspection") -> None:
+    for piece in report.pieces:
+        rows = {
+            "weights": _listing(piece.weights, _size),
+            "per step": f"{_size(piece.bytes_per_step)} of weights, inputs and outputs",
+            "ops": _listing(piece.ops),
+            "placement": _listing(piece.placement or {}),
+        }
+        _section(f"{piece.method}, piece {piece.index}: {_size(piece.bytes)}, {piece.compute_units}", rows)
+    for finding in report.findings:
+        rows = {"found": finding.message, "fix": finding.fix, "basis": finding.basis}
+        _section(f"{finding.severity}: {finding.rule} ({finding.count})", rows)
+    print("No errors." if report.ok else "Errors found.")
+    if all(piece.placement is None for piece in report.pieces):
+        print("These are static checks. On a Mac, inspect also shows where Core ML places the ops.")
+
+
+def _section(title: str, rows: dict[str, str]) -> None:
+    print(title)
+    for label, text in rows.items():
+        if text:
+            print(textwrap.fill(text, 100, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13))
+    print()
+
+
+def _listing(amounts: dict[str, int], show: Callable[[int], str] = str) -> str:
+    return ", ".join(f"{name}: {show(amount)}" for name, amount in amounts.items())
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
