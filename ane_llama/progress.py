@@ -1,6 +1,10 @@
 """Progress of long steps. The library is silent until the command line installs a display."""
 
-from collections.abc import Callable, Iterable
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -13,3 +17,22 @@ display: ContextVar[Display | None] = ContextVar("display", default=None)
 def track(items: Iterable[T], label: str, total: int) -> Iterable[T]:
     show = display.get()
     return items if show is None else show(items, label, total)
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """Drop other libraries' warnings, bars and graph dumps, unless our logger is at DEBUG (--verbose)."""
+    if logging.getLogger("ane_llama").isEnabledFor(logging.DEBUG):
+        yield
+        return
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,8 +1,17 @@
+import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from tiny_models import hf_model, save_tokenizer
+
+import ane_llama
+from ane_llama.cli import main
+from ane_llama.passage import PASSAGE
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+# On the CPU, so that a Mac runs the same tests with or without a Neural Engine.
+SMALL = {"seq_length": 8, "max_seq_length": 64, "compute_units": "cpu_only"}
 
 
 @pytest.fixture(scope="session")
@@ -10,3 +19,58 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("needs the public test data in ../shared/data")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A random two-layer Llama with a tokenizer and a chat template."""
+    folder = tmp_path_factory.mktemp("tiny")
+    save_tokenizer(folder)
+    return SimpleNamespace(folder=folder, model=hf_model(folder))
+
+
+@pytest.fixture(scope="session")
+def fp32_pte(tiny, tmp_path_factory):
+    return ane_llama.export(tiny.folder, tmp_path_factory.mktemp("pte") / "fp32.pte", dtype="fp32", **SMALL).path
+
+
+@pytest.fixture(scope="session")
+def c4w_pte(tiny, tmp_path_factory):
+    path = tmp_path_factory.mktemp("pte") / "c4w.pte"
+    return ane_llama.export(tiny.folder, path, coreml_quantize="c4w", calibration_tokens=1024, **SMALL).path
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text("\n".join([PASSAGE] * 4))
+    return path
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. The result has status, out, err, and json where it was asked for."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        out, err = capsys.readouterr()
+        data = json.loads(out) if "--json" in arguments and out else None
+        return SimpleNamespace(status=status, out=out, err=err, json=data)
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Run a command that must end in one message and status 2, and return the message."""
+
+    def run(*arguments):
+        result = cli(*arguments)
+        assert (result.status, result.out, result.err.count("error: ")) == (2, "", 1), result.err
+        return result.err
+
+    return run

@@ -1,6 +1,6 @@
 """The static network: a pure function of one step, in shapes and ops that the Neural Engine accepts."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby, pairwise
 
 import torch
@@ -26,14 +26,13 @@ class Norm(nn.Module):
         self.register_buffer("gain", None if gain is None else gain.to(dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == torch.float32:
-            y = x * torch.rsqrt((x * x).sum(-1, keepdim=True) + self.dim * self.eps)
-        else:
-            # An fp16 square overflows from 256 up, so divide by the row's peak first. With eps joined
-            # to the row it is scaled along, and the peak of an all-zero row is not zero.
-            y = torch.cat([x, self.floor], -1)
-            y = y / y.abs().amax(-1, keepdim=True)
-            y = (y / torch.linalg.vector_norm(y, dim=-1, keepdim=True))[..., : self.dim]
+        # An fp16 square overflows from 256 up, so divide by the row's peak first. With eps joined to the
+        # row it is scaled along, and the peak of an all-zero row is not zero.
+        y = torch.cat([x, self.floor], -1)
+        y = y / y.abs().amax(-1, keepdim=True)
+        y = (y / torch.linalg.vector_norm(y, dim=-1, keepdim=True))[..., : self.dim]
+        # coremltools widens a division to fp32, and with an fp32 input would not emit `linear` after it.
+        y = y.to(x.dtype, copy=True)
         return y if self.gain is None else y * self.gain
 
 
@@ -83,15 +82,15 @@ class Block(nn.Module):
 class Layers(nn.Module):
     """A run of blocks: x, cos, sin, mask and each block's K and V cache in; x and each new K and V out."""
 
-    def __init__(self, blocks: Sequence[Block], config: ModelConfig):
+    def __init__(self, blocks: Mapping[int, Block], config: ModelConfig):
         super().__init__()
-        self.blocks = nn.ModuleList(blocks)
+        self.blocks = nn.ModuleDict({f"layer{index}": block for index, block in blocks.items()})
         self.group = config.n_heads // config.n_kv_heads
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
         mask = torch.cat([mask] * self.group) if self.group > 1 else mask
         new_kv = []
-        for i, block in enumerate(self.blocks):
+        for i, block in enumerate(self.blocks.values()):
             x, k, v = block(x, cos, sin, mask, caches[2 * i], caches[2 * i + 1])
             new_kv += [k, v]
         return (x, *new_kv)
@@ -132,9 +131,7 @@ class Network(nn.Module):
         self.stages = nn.ModuleList(stage for stage, _ in stages)
         self.layer_counts = [count for _, count in stages]
 
-    def forward(
-        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
         (x,) = self.embedding(tokens)
         new_kv: list[Tensor] = []
         for stage, count in zip(self.stages, self.layer_counts, strict=True):

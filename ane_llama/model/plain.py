@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 
 from ane_llama.config import ModelConfig
 from ane_llama.model.rope import rope_tables, rotate
-from ane_llama.model.weights import Head, Layer, Matrix, Weights
+from ane_llama.model.weights import Head, Layer, Matrix
 
 Watch = Callable[[str, Tensor], object]
 
@@ -26,6 +26,7 @@ def _unit(x: Tensor, eps: float, gain: Tensor | None) -> Tensor:
 class Plain:
     config: ModelConfig
     residual_scale: float = 1.0
+    mask: Tensor | None = None  # which tokens each token sees; by default all up to itself
 
     def norm(self, x: Tensor, gain: Tensor | None) -> Tensor:
         return _unit(x, self.config.norm_eps * self.residual_scale**2, gain)
@@ -41,15 +42,15 @@ class Plain:
         cos, sin = rope_tables(config.rope, positions)
         q, k = rotate(q, cos, sin), rotate(k, cos, sin)
         if cache is None:
-            mixed = scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0, enable_gqa=True)
+            mixed = scaled_dot_product_attention(
+                q, k, v, self.mask, is_causal=self.mask is None, scale=1.0, enable_gqa=True
+            )
             return mixed.transpose(1, 2).flatten(2)
         cache[0, :, :, -1:], cache[1, :, :, -1:] = k, v
         groups = q.reshape(len(q), config.n_kv_heads, -1, config.head_dim)
         return scaled_dot_product_attention(groups, cache[0], cache[1], scale=1.0).reshape(len(q), 1, -1)
 
-    def layer(
-        self, layer: Layer, x: Tensor, cache: Tensor | None = None, watch: Watch | None = None
-    ) -> Tensor:
+    def layer(self, layer: Layer, x: Tensor, cache: Tensor | None = None, watch: Watch | None = None) -> Tensor:
         """One layer. `watch` sees each linear's input, as `<name>.in`, and its output."""
 
         def apply(name: str, inputs: Tensor) -> Tensor:
@@ -71,11 +72,3 @@ class Plain:
 
 def embed(embedding: Matrix, tokens: Tensor) -> Tensor:
     return embedding[tokens.flatten()].dense().unflatten(0, tokens.shape)
-
-
-def plain_logits(weights: Weights, tokens: Tensor) -> Tensor:
-    plain = Plain(weights.config, weights.residual_scale)
-    x = embed(weights.embedding, tokens)
-    for layer in weights.layers:
-        x = plain.layer(layer, x)
-    return plain.logits(weights.head, x)

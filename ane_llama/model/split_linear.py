@@ -15,19 +15,21 @@ class Weight(nn.Module):
 
     values: Tensor
     scales: Tensor | None
+    zero_points: Tensor | None
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype):
         super().__init__()
         self.bits = matrix.bits
         self.register_buffer("values", matrix.values if matrix.bits else matrix.values.to(dtype))
         self.register_buffer("scales", None if matrix.scales is None else matrix.scales.to(dtype))
+        self.register_buffer("zero_points", None)  # XNNPACK wants them spelled out, as zeros
 
     def forward(self) -> Tensor:
         if self.scales is None or self.bits is None:
             return self.values
         block, top = [1, self.values.shape[1] // self.scales.shape[1]], 2 ** (self.bits - 1)
         return torch.ops.torchao.dequantize_affine(
-            self.values, block, self.scales, None, torch.int8, -top, top - 1, self.scales.dtype
+            self.values, block, self.scales, self.zero_points, torch.int8, -top, top - 1, self.scales.dtype
         )
 
 

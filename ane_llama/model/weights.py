@@ -6,6 +6,7 @@ to unit length and their gains carry sqrt(dim), and Q carries attention's 1 / sq
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig
 
 LINEARS = ("q", "k", "v", "o", "gate", "up", "down")
+BLOCK_ROWS = 2048  # the head and the embedding are the largest matrices, and are widened in blocks
 
 
 @dataclass(frozen=True)
@@ -40,13 +42,23 @@ class Matrix:
         return Matrix(self.values[:, columns].contiguous(), None if columns.start else self.bias, scales, self.bits)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return linear(x, self.dense(), self.bias)
+        if self.scales is None or self.scales.shape[1] > 1:
+            return linear(x, self.dense(), self.bias)
+        y = linear(x, self.values.float()).mul_(self.scales.T)  # when sampling, far fewer outputs than weights
+        return y if self.bias is None else y.add_(self.bias)
 
     def dense(self) -> Tensor:
         if self.scales is None:
             return self.values.float()
         groups = self.values.float().unflatten(1, (self.scales.shape[1], -1))
         return groups.mul_(self.scales[..., None]).flatten(1)
+
+    def widened(self) -> "Matrix":
+        return Matrix(self.dense(), self.bias)
+
+    def stored_bytes(self, float_bits: int) -> int:
+        scales = 0 if self.scales is None else self.scales.numel()
+        return (self.values.numel() * (self.bits or float_bits) + scales * float_bits) // 8
 
     def map_outputs(self, f: Callable[[Tensor], Tensor]) -> "Matrix":
         """The matrix that gives f(self(x)), for a linear f along the last axis."""
@@ -86,7 +98,8 @@ class Layer:
     qk_gain: Tensor | None  # [n_heads + n_kv_heads, 1, head_dim], in models that norm each head
 
     def map(self, f: Callable[[str, Matrix], Matrix]) -> "Layer":
-        return replace(self, **{name: f(name, getattr(self, name)) for name in LINEARS})
+        linears: dict[str, Any] = {name: f(name, getattr(self, name)) for name in LINEARS}
+        return replace(self, **linears)
 
     def folded(self) -> "Layer":
         attention, ffn = self.attention_gain, self.ffn_gain
@@ -146,9 +159,8 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer:
     )
 
 
-def read_head(checkpoint: Checkpoint, block_rows: int = 2048) -> Head:
-    """The head in its stored dtype: it is the largest matrix, so it is widened a block at a time."""
-    blocks = checkpoint.read("head").split(block_rows)
+def read_head(checkpoint: Checkpoint) -> Head:
+    blocks = checkpoint.read("head").split(BLOCK_ROWS)
     return Head(tuple(Matrix(block) for block in blocks), _gain(checkpoint, "norm"))
 
 

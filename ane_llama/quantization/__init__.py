@@ -1,0 +1,1 @@
+"""Choosing the integers and scales. docs/quantization.md explains the method."""

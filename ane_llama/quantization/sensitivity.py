@@ -1,0 +1,96 @@
+"""Which errors matter: one backward pass over a few samples, a layer at a time.
+
+With labels drawn from the model itself, the gradient's second moment is the Hessian of the KL.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ane_llama.model.weights import BLOCK_ROWS, LINEARS, read_head
+from ane_llama.progress import track
+from ane_llama.quantization.samples import draw
+from ane_llama.quantization.source import Source
+
+_CHUNK_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    # Each token's mean probability.
+    token_shares: Tensor
+    # By matrix or block of the head: the KL of rounding it, up to one constant.
+    costs: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    # By matrix: what a sequence's first token counts for, against any other.
+    first_token: dict[str, float] = field(default_factory=dict)
+    # By matrix, where it is of use: the second moment of the gradient at its outputs.
+    outputs: dict[str, Tensor] = field(default_factory=dict)
+
+
+@torch.no_grad()
+def measure_sensitivity(source: Source, tokens: Tensor, seed: int) -> Sensitivity:
+    config = source.checkpoint.config
+    states = [list(source.embed(tokens).split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))]
+    for index in range(config.n_layers):
+        layer = source.layer(index)
+        states.append([source.plain.layer(layer, x) for x in states[-1]])
+    found = Sensitivity(torch.zeros(config.vocab_size))
+    gradients = _through_head(source, states.pop(), torch.Generator().manual_seed(seed), found)
+    for index in track(reversed(range(config.n_layers)), "Weighing", config.n_layers):
+        gradients = _through_layer(source, index, states.pop(), gradients, found)
+    return found
+
+
+def _spread(inputs: Tensor) -> Tensor:
+    """Each token's squared distance from the mean. Rounding spares the mean direction almost for free."""
+    inputs = inputs.flatten(0, 1)
+    return (inputs - inputs.mean(0)).square().mean(1)
+
+
+def _through_head(source: Source, states: list[Tensor], generator: torch.Generator, found: Sensitivity) -> list[Tensor]:
+    plain, head = source.plain, read_head(source.checkpoint)
+    assert source.rotation and head.gain is not None
+    back = source.rotation.residual.T  # turning the states back is cheaper than turning the head
+    gradients, row_costs = [], torch.zeros_like(found.token_shares)
+    for x in states:
+        logits = plain.logits(head, x @ back)
+        chances = logits.softmax(-1)
+        found.token_shares.add_(chances.sum((0, 1)))
+        row_costs += _spread(plain.norm(x, None)) @ (chances * (1 - chances)).flatten(0, 1)
+        # Cross-entropy's gradient: the chances, less 1 at the label.
+        chances.scatter_add_(2, draw(logits, generator)[..., None], -torch.ones_like(x[..., :1]))
+        gradient = torch.zeros_like(x)
+        for part, block in zip(chances.split(BLOCK_ROWS, -1), head.blocks, strict=True):
+            gradient += part @ block.dense()
+        with torch.enable_grad():
+            gradients.append(torch.autograd.grad(plain.norm(x.requires_grad_() @ back, head.gain), x, gradient)[0])
+    found.token_shares.div_(found.token_shares.sum())
+    for number, (costs, block) in enumerate(zip(row_costs.split(BLOCK_ROWS), head.blocks, strict=True)):
+        found.costs[f"head.{number}"] = (costs @ (block.dense() * head.gain).square().sum(1)).item()
+    return gradients
+
+
+def _through_layer(
+    source: Source, index: int, states: list[Tensor], gradients: list[Tensor], found: Sensitivity
+) -> list[Tensor]:
+    layer, earlier, tokens = source.layer(index), [], sum(x.shape[:2].numel() for x in states)
+    by_position: dict[str, Tensor] = defaultdict(lambda: torch.zeros(states[0].shape[1]))
+    for x, gradient in zip(states, gradients, strict=True):
+        seen: dict[str, Tensor] = {}
+        with torch.enable_grad():
+            y = source.plain.layer(layer, x.requires_grad_(), watch=seen.__setitem__)
+        at_input, *at_linears = torch.autograd.grad(y, [x, *(seen[name] for name in LINEARS)], gradient)
+        earlier.append(at_input)
+        for name, at_linear in zip(LINEARS, at_linears, strict=True):
+            key, later = f"layers.{index}.{name}", at_linear[:, 1:].flatten(0, 1)
+            by_position[key] += at_linear.square().sum((0, 2))
+            per_row = _spread(seen[f"{name}.in"][:, 1:]) @ later.square()
+            found.costs[key] += (per_row @ getattr(layer, name).values.square().sum(1)).item()
+            # The hidden units' gradients are nearly independent, and too few samples would mislead.
+            if name not in ("gate", "up") and tokens >= 2 * later.shape[1]:
+                found.outputs[key] = later.T @ later + found.outputs.get(key, 0)
+    for key, total in by_position.items():
+        found.first_token[key] = (total[0] / total[1:].mean().clamp(min=1e-30)).item()
+    return earlier

@@ -1,0 +1,101 @@
+import pytest
+import torch
+from references import hf_logits, random_ids
+from tiny_models import hf_model
+
+from ane_llama.checkpoints import open_checkpoint
+from ane_llama.model.weights import LINEARS, Matrix
+from ane_llama.quantization import recipe
+from ane_llama.quantization.budget import Budget
+from ane_llama.quantization.gptq import Feedback, _sweep, round_matrix
+from ane_llama.quantization.grid import Grid
+from ane_llama.quantization.headroom import Headroom
+from ane_llama.quantization.rotation import Rotation
+from ane_llama.quantization.samples import fixed, openings, sample
+from ane_llama.quantization.sensitivity import measure_sensitivity
+from ane_llama.quantization.source import Source
+from ane_llama.runtime.loading import eager_engine
+from ane_llama.runtime.session import Session
+from ane_llama.tokenizers import load_tokenizer
+
+
+def correlated(size, seed):
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(size, size, generator=generator) * torch.logspace(0, -1.5, size)
+    return x @ x.T + 0.01 * torch.eye(size)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}), ("qwen2", {}), ("qwen3", {})],
+)
+def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, settings):
+    model, ids = hf_model(tmp_path, family, **settings), random_ids(30)
+    checkpoint = open_checkpoint(tmp_path)
+    peaks = {(i, name): 1e5 for i in range(2) for name in ("v", "up", "down.in", "residual")}
+    source = Source(checkpoint, Headroom(peaks), Rotation.random(checkpoint.config, 0))
+    weights = recipe.unquantized(source, recipe.embedding_table(source, None, torch.float32), torch.float32)
+    assert weights.residual_scale == 1 / 16
+    torch.testing.assert_close(
+        Session(eager_engine(weights, 8, 32)).logits(ids), hf_logits(model, ids), atol=1e-4, rtol=0
+    )
+
+
+def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding():
+    moment, weight = correlated(40, 0), torch.randn(40, 5, generator=torch.Generator().manual_seed(1))
+    feedback = Feedback.of(moment)
+    codes, losses = _sweep(weight, torch.full((40, 5), 0.3), feedback, 8)
+    h, expected = moment[feedback.order][:, feedback.order].double(), torch.zeros(40, 5).double()
+    for j in range(40):
+        best = weight[j:] + torch.linalg.solve(h[j:, j:], h[j:, :j] @ (weight[:j] - 0.3 * expected[:j]))
+        expected[j] = (best[0] / 0.3).round().clamp(-8, 7)
+    assert torch.equal(codes.double(), expected)
+    error = weight - 0.3 * expected
+    torch.testing.assert_close(losses.double(), (error * (h @ error)).sum(0), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("grid", [Grid(4), Grid(4, 32), Grid(8)])
+def test_each_kind_of_feedback_lowers_the_loss(grid):
+    matrix = Matrix(torch.randn(96, 64, generator=torch.Generator().manual_seed(0)))
+    inputs, outputs = correlated(64, 1), correlated(96, 2)
+
+    def loss(rounded):
+        assert torch.equal(rounded.scales, rounded.scales.half().float())
+        assert -grid.top <= int(rounded.values.min()) < int(rounded.values.max()) < grid.top
+        error = rounded.dense() - matrix.values
+        return torch.trace(outputs @ error @ inputs @ error.T)
+
+    one_side, two_sides = (round_matrix(matrix, Feedback.of(inputs), grid, 4, g) for g in (None, outputs))
+    assert loss(two_sides) < 0.8 * loss(one_side) < 0.4 * loss(grid.nearest(matrix))
+
+
+def test_a_row_of_zeros_stays_zero():
+    matrix = Matrix(torch.zeros(2, 8))
+    for rounded in (Grid(4).nearest(matrix), round_matrix(matrix, Feedback.of(torch.eye(8)), Grid(4), 2)):
+        assert torch.equal(rounded.dense(), matrix.values)
+
+
+def test_samples_follow_their_scripts_and_record_the_models_predictions(tiny):
+    checkpoint, tokenizer = open_checkpoint(tiny.folder), load_tokenizer(tiny.folder)
+    samples = sample(checkpoint, [fixed([5, 6, 7]), *openings(checkpoint.config, tokenizer, 2, 0)], 64, 0)
+    plain, _, dialogue = samples.tokens.tolist()
+    assert plain[:3] == [5, 6, 7]
+    assert tokenizer.decode(dialogue).startswith("user\n") and "\nassistant\n" in tokenizer.decode(dialogue)
+    torch.testing.assert_close(samples.top_logits[0], hf_logits(tiny.model, plain).topk(8).values, atol=0.1, rtol=0)
+
+
+def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
+    model = hf_model(tmp_path)
+    model.model.layers[0].mlp.down_proj.weight *= 1e-3  # this MLP now adds nothing
+    model.save_pretrained(tmp_path)
+    checkpoint = open_checkpoint(tmp_path)
+    source = Source(checkpoint, None, Rotation.random(checkpoint.config, 0))
+    costs = measure_sensitivity(source, torch.tensor(random_ids(256)).view(8, 32), 0).costs
+    assert len(costs) == 2 * len(LINEARS) + 1
+    assert set(sorted(costs, key=costs.get)[:3]) == {f"layers.0.{name}" for name in ("gate", "up", "down")}
+
+
+def test_the_budget_buys_the_most_per_byte_and_fills_up():
+    shapes, costs = {"a": (10, 10), "b": (10, 20), "c": (10, 2), "d": (10, 10)}, {"a": 5, "b": 8, "c": 0.1, "d": 1}
+    assert Budget(65).choose(shapes, costs) == ["a", "c"]
+    assert Budget(150).choose(shapes, costs) == ["a", "b"]
