@@ -1,0 +1,22 @@
+"""Export static-shape Llama models for Apple's Neural Engine, and run them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ane_llama.errors import AneLlamaError
+
+if TYPE_CHECKING:
+    from ane_llama.exporting.pipeline import export
+    from ane_llama.runtime.input_manager import InputManager
+    from ane_llama.runtime.model import load
+
+__all__ = ["AneLlamaError", "InputManager", "export", "load"]
+
+# Imported on first use: --help must not wait for torch, nor running for the export stack.
+_MODULES = {"export": "exporting.pipeline", "load": "runtime.model", "InputManager": "runtime.input_manager"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

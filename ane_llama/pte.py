@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import torch
-from executorch.extension.pybindings import portable_lib
+import torch  # isort: split
+
+# The runtime itself, after torch, whose libraries it needs. Its wrapper imports the whole export stack.
+from executorch.extension.pybindings import _C as runtime
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.signature import Signature
@@ -71,9 +73,13 @@ def open_program(path: Path) -> Any:
     if header[8:16] == b"eh00\x20\0\0\0" and path.stat().st_size < segments + size:
         raise _damaged(path, f"it is cut off at {path.stat().st_size:,} of {segments + size:,} bytes")
     try:
-        return portable_lib._load_program(str(path))
+        return runtime._load_program(str(path))
     except RuntimeError as error:
         raise _damaged(path, "ExecuTorch cannot read its program") from error
+
+
+def has_backend(name: str) -> bool:
+    return name in runtime._get_registered_backend_names()
 
 
 def _read(path: Path) -> Contents | None:
@@ -100,7 +106,7 @@ def _read(path: Path) -> Contents | None:
 
 def find_signature(path: Path) -> Signature | None:
     contents = _read(path)
-    return contents and contents.signature
+    return contents.signature if contents else None
 
 
 def read_contents(path: Path) -> Contents:

@@ -46,6 +46,5 @@ def check_model_fits(config: ModelConfig, seq_length: int, cache_size: int) -> N
     width = max(config.dim + 32, (config.n_heads + 2 * config.n_kv_heads) * config.head_dim)
     if width > MAX_AXIS:
         raise AneLlamaError(
-            f"the model's layers are {width} wide, and the Neural Engine's limit is {MAX_AXIS}. "
-            "Use a smaller model."
+            f"the model's layers are {width} wide, and the Neural Engine's limit is {MAX_AXIS}. Use a smaller model."
         )

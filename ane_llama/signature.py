@@ -48,9 +48,10 @@ class Signature:
     logit_parts: tuple[int, ...]  # widths of the outputs that together hold the logits
     stop_ids: tuple[int, ...] = ()
     compute_units: str | None = None
-    quantization: Quantization = Quantization()  # noqa: RUF009 (frozen)
+    quantization: Quantization = Quantization()
     residual_scale: float = 1.0
     quality: Quality | None = None
+    fingerprint: tuple[float, ...] = ()  # of the checkpoint's weights, for `verify`
 
     def cache_shape(self, length: int) -> tuple[int, ...]:
         return (1, self.config.n_kv_heads, length, self.config.head_dim)

@@ -27,23 +27,28 @@ _DTYPES = {"fp16": torch.float16, "fp32": torch.float32} | {
 
 
 class Emulator:
-    def __init__(self, path: Path) -> None:
+    """With `exact`, fp32 takes the place of fp16 everywhere: the file's weights, without its rounding."""
+
+    def __init__(self, path: Path, exact: bool = False) -> None:
         self.program = read_program(path)
         if obstacle := _obstacle(self.program):
-            raise AneLlamaError(
-                f"The emulator cannot run {path}: {obstacle}. Run it with ExecuTorch on a Mac."
-            )
+            raise AneLlamaError(f"The emulator cannot run {path}: {obstacle}. Run it with ExecuTorch on a Mac.")
+        dtypes = _DTYPES | {"fp16": torch.float32} if exact else _DTYPES
+        self._inputs, self._outputs = (
+            [(shape, dtypes["fp16"] if dtype == torch.float16 else dtype) for shape, dtype in specs]
+            for specs in (self.program.inputs, self.program.outputs)
+        )
         self._pieces: list[_Runner] = []
         budget = EXPANDED_BYTES
         for index, piece in enumerate(self.program.pieces):
-            runner = _Runner(piece, index, budget)
+            runner = _Runner(piece, index, budget, dtypes)
             runner.warm_up()
             budget = runner.budget
             self._pieces.append(runner)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         program = self.program
-        check_inputs(inputs, program.inputs)
+        check_inputs(inputs, self._inputs)
         tensors = dict(zip(program.input_ids, inputs, strict=True))
         for call in program.calls:
             count = len(program.pieces[call.piece].inputs)
@@ -52,7 +57,7 @@ class Emulator:
         # Copies, since a result can be a view of an input or of a weight.
         return [
             tensors[index].reshape(shape).to(dtype, copy=True, memory_format=torch.contiguous_format)
-            for index, (shape, dtype) in zip(program.output_ids, program.outputs, strict=True)
+            for index, (shape, dtype) in zip(program.output_ids, self._outputs, strict=True)
         ]
 
 
@@ -82,6 +87,7 @@ def _obstacle(program: Program) -> str | None:
 class _Step:
     op: Op
     place: str
+    dtypes: list[torch.dtype]  # of the results
     constants: dict[str, Any] = field(default_factory=dict)  # by parameter
     variables: dict[str, list[str]] = field(default_factory=dict)  # by parameter, the names to look up
     dead: list[str] = field(default_factory=list)  # names that no later step reads
@@ -94,7 +100,7 @@ class _Step:
         try:
             raw = OPS[op.type](**arguments)
             parts = raw if isinstance(raw, tuple) else (raw,)
-            results = [part.to(_DTYPES[out.dtype]) for part, out in zip(parts, op.outputs, strict=True)]
+            results = [part.to(dtype) for part, dtype in zip(parts, self.dtypes, strict=True)]
         except (RuntimeError, LookupError, TypeError, ValueError) as error:
             advice = "Check the token ids" if isinstance(error, IndexError) else "Run the file on a Mac"
             raise AneLlamaError(
@@ -103,7 +109,7 @@ class _Step:
         if not op.is_weight and (overflow := find_overflow(op.type, arguments, results)):
             raise NumericalError(
                 f"Overflow in {op.type} `{op.name}` in {self.place}: {overflow}. "
-                "A model that outgrows fp16 needs --dtype fp32, which does not run on the Neural Engine."
+                "Export with --calibration on text like this one, or with --dtype fp32 (not for the Neural Engine)."
             )
         for out, result in zip(op.outputs, results, strict=True):
             tensors[out.name] = result
@@ -114,8 +120,8 @@ class _Step:
 class _Runner:
     """One piece as a list of steps, with its constants decoded."""
 
-    def __init__(self, piece: Piece, index: int, budget: int) -> None:
-        self.piece, self.budget = piece, budget
+    def __init__(self, piece: Piece, index: int, budget: int, dtypes: dict[str, torch.dtype]) -> None:
+        self.piece, self.budget, self._dtypes = piece, budget, dtypes
         self._constants: dict[str, Tensor] = {}
         self._steps: list[_Step] = []
         self._compressed = {op.name: op for op in piece.ops if op.is_weight}
@@ -138,7 +144,7 @@ class _Runner:
         tensors = dict(self._constants)
         for value, tensor in zip(self.piece.inputs, inputs, strict=True):
             # As the delegate does: int64 becomes int32, and rank 0 becomes rank 1.
-            tensors[value.name] = tensor.to(_DTYPES[value.dtype]).reshape(_shape(value))
+            tensors[value.name] = tensor.to(self._dtypes[value.dtype]).reshape(_shape(value))
         for step in self._steps:
             step.run(tensors)
         return [tensors[value.name] for value in self.piece.outputs]
@@ -146,7 +152,7 @@ class _Runner:
     def warm_up(self) -> None:
         """ExecuTorch calls each Core ML model once on zeros when it loads it."""
         try:
-            self.run([torch.zeros(_shape(value), dtype=_DTYPES[value.dtype]) for value in self.piece.inputs])
+            self.run([torch.zeros(_shape(value), dtype=self._dtypes[value.dtype]) for value in self.piece.inputs])
         except NumericalError as error:
             raise NumericalError(f"The warm-up call on all-zero inputs failed. {error}") from error
         except AneLlamaError as error:
@@ -155,7 +161,7 @@ class _Runner:
                 raise
 
     def _compile(self, op: Op, place: str) -> _Step:
-        step = _Step(op, place)
+        step = _Step(op, place, [self._dtypes[out.dtype] for out in op.outputs])
         for key, values in op.inputs.items():
             if key not in TENSOR_PARAMETERS and values[0].load:
                 step.constants[key] = values[0].load().tolist()

@@ -51,9 +51,7 @@ def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _gather(
-    x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
-) -> Tensor:
+def _gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False) -> Tensor:
     if batch_dims:
         raise NotImplementedError("the emulator has no batched gather")
     axis %= x.ndim

@@ -124,9 +124,7 @@ def _read_method(root: Table, plan: Table) -> Program:
 
     inputs, outputs = tensors(plan.integers(3)), tensors(plan.integers(4))
     pieces = tuple(_read_piece(root, delegates[index]) for index in ours)
-    return Program(
-        plan.text(0), specs(inputs), specs(outputs), inputs, outputs, pieces, tuple(calls), tuple(host_ops)
-    )
+    return Program(plan.text(0), specs(inputs), specs(outputs), inputs, outputs, pieces, tuple(calls), tuple(host_ops))
 
 
 def _read_piece(root: Table, delegate: Table) -> Piece:

@@ -31,13 +31,13 @@ class Chat:
 
     def reset(self) -> None:
         self._runner.restart(self._sampling, self._speculation, self._n_sinks)
-        self.last: Generation | None = None
+        self._last: Generation | None = None
 
-    def reply(self, user: str) -> Iterator[str]:
-        if self.last is None:
+    def reply(self, user: str) -> tuple[Generation, Iterator[str]]:
+        if self._last is None:
             ids = self._template.first_turn(self._system, user)[0]
         else:
-            unfed = [] if self.last.stop_reason == "stop_token" else self.last.token_ids[-1:]
+            unfed = [] if self._last.stop_reason == "stop_token" else self._last.token_ids[-1:]
             ids = unfed + self._template.next_turn(user)
-        self.last, pieces = self._runner.continue_with(ids, self._limits)
-        return pieces
+        self._last, pieces = self._runner.continue_with(ids, self._limits)
+        return self._last, pieces

@@ -1,17 +1,23 @@
 """Three ways to turn a step's inputs into its outputs. None keeps any state of the sequence."""
 
 import logging
+import os
 import platform
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import IO, Protocol
 
 import torch
 from torch import Tensor
 
 from ane_llama.coreml.contract import check_inputs
+from ane_llama.coreml.emulator import Emulator
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.network import Network
+from ane_llama.pte import has_backend, open_program
 from ane_llama.signature import Signature
 
 log = logging.getLogger(__name__)
@@ -38,26 +44,35 @@ class EagerEngine:
 class EmulatorEngine:
     name = "emulator"
 
-    def __init__(self, path: Path, signature: Signature):
-        from ane_llama.coreml.emulator import Emulator  # a Mac runs a .pte without coremltools
-
+    def __init__(self, path: Path, signature: Signature, exact: bool = False):
         if signature.backend != "coreml":
             raise AneLlamaError(
-                f"the emulator runs Core ML programs, and {path} is for {signature.backend}. "
-                "Use --engine executorch."
+                f"the emulator runs Core ML programs, and {path} is for {signature.backend}. Use --engine executorch."
             )
-        self.signature, self._emulator = signature, Emulator(path)
+        self.signature = replace(signature, dtype="fp32") if exact else signature
+        self._emulator = Emulator(path, exact)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._emulator(inputs)
+
+
+@contextmanager
+def _stderr_into(file: IO[bytes]) -> Iterator[None]:
+    """The runtime logs from C++: chatter when a load works, and the only details when it does not."""
+    saved = os.dup(2)
+    try:
+        if not log.isEnabledFor(logging.DEBUG):
+            os.dup2(file.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 class ExecuTorchEngine:
     name = "executorch"
 
     def __init__(self, path: Path, signature: Signature):
-        from ane_llama.pte import open_program
-
         self.signature, self._path = signature, path
         if signature.backend == "coreml":
             if problem := coreml_problem():
@@ -66,10 +81,13 @@ class ExecuTorchEngine:
         dtype = torch.float16 if signature.dtype == "fp16" else torch.float32
         self._specs = [(s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()]
         self._program = open_program(path)  # the method borrows its memory
-        try:
-            self._method = self._program.load_method("forward")
-        except RuntimeError as error:
-            raise self._failure("load", error) from error
+        with tempfile.TemporaryFile() as native_log:
+            try:
+                with _stderr_into(native_log):
+                    self._method = self._program.load_method("forward")
+            except RuntimeError as error:
+                native_log.seek(0)
+                raise self._failure("load", f"{error}; {native_log.read().decode(errors='replace')[-600:]}") from error
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         check_inputs(inputs, self._specs)
@@ -79,7 +97,7 @@ class ExecuTorchEngine:
         except RuntimeError as error:
             raise self._failure("run", error) from error
 
-    def _failure(self, action: str, error: RuntimeError) -> AneLlamaError:
+    def _failure(self, action: str, error: object) -> AneLlamaError:
         advice = "Export it again with this release."
         if self.signature.backend == "coreml":
             advice = (
@@ -92,8 +110,6 @@ class ExecuTorchEngine:
 
 def coreml_problem() -> str | None:
     """Why this machine cannot run our Core ML files, if it cannot."""
-    from executorch.extension.pybindings import portable_lib
-
     if platform.system() != "Darwin":
         return "Core ML runs only on Apple systems"
     if platform.machine() != "arm64":
@@ -101,7 +117,7 @@ def coreml_problem() -> str | None:
     version = platform.mac_ver()[0]
     if int(version.split(".")[0]) < 15:
         return f"The model needs macOS 15 or later, and this is macOS {version}"
-    if "CoreMLBackend" not in portable_lib._get_registered_backend_names():
+    if not has_backend("CoreMLBackend"):
         return "This build of ExecuTorch has no Core ML backend"
     return None
 

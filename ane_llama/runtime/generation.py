@@ -40,7 +40,12 @@ class Limits:
 
 
 def decode(
-    session: Session, result: Generation, sampler: Sampler, drafter: Drafter | None, limits: Limits, stop_ids: Collection[int]
+    session: Session,
+    result: Generation,
+    sampler: Sampler,
+    drafter: Drafter | None,
+    limits: Limits,
+    stop_ids: Collection[int],
 ) -> Iterator[int]:
     """Feed the result's prompt after what the session holds, then fill in the result and yield its ids.
 

@@ -21,6 +21,11 @@ def default_sinks(cache_size: int) -> int:
     return min(4, cache_size // 4)
 
 
+def check_sinks(n_sinks: int, cache_size: int) -> None:
+    if not 0 <= n_sinks < cache_size:
+        raise AneLlamaError(f"n_sinks {n_sinks} does not fit cache_size {cache_size}: use 0 to {cache_size - 1}.")
+
+
 class InputManager:
     """Prepares the inputs of one step, and commits the rows that the caller keeps. Never calls a model.
 
@@ -49,11 +54,7 @@ class InputManager:
     def reset(self, *, n_sinks: int | None = None) -> None:
         """Forget every token, and optionally pin another number of them from now on."""
         if n_sinks is not None:
-            if not 0 <= n_sinks < self.cache_size:
-                raise AneLlamaError(
-                    f"n_sinks {n_sinks} does not fit cache_size {self.cache_size}: "
-                    f"use 0 to {self.cache_size - 1}."
-                )
+            check_sinks(n_sinks, self.cache_size)
             self.n_sinks = n_sinks
         self.position = 0
         self.slot_positions = np.full(self._signature.cache_size, EMPTY, np.int64)

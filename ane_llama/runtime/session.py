@@ -52,3 +52,10 @@ class Session:
 
     def logits(self, ids: Sequence[int]) -> Tensor:
         return torch.cat([step.logits() for step in self.feed(ids)])
+
+    def logits_after(self, ids: Sequence[int], skip: int) -> Tensor:
+        """From an empty cache, the logits of all but the first `skip` ids."""
+        self.manager.reset()
+        for _ in self.feed(ids[:skip]):
+            pass
+        return self.logits(ids[skip:])

@@ -54,6 +54,11 @@ class Successors:
         return Successors(rows, arrays["ids"], arrays["chances"], arrays["counts"], arrays["stand_ins"], common)
 
 
+def most_bytes(tokens: int, vocab_size: int) -> int:
+    """A bound on the packed size, for a table built from that many tokens."""
+    return 4000 + 56 * tokens + 2 * vocab_size
+
+
 def pack_successors(tokens: Tensor, top_ids: Tensor, top_logits: Tensor, embedding: Tensor) -> bytes:
     """Average the model's WIDTH best predictions after each token of [sequences, length] by context."""
     totals: dict[int, Counter[int]] = defaultdict(Counter)

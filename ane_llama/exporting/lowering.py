@@ -1,0 +1,83 @@
+"""Divide the network into pieces, lower each, and write the program that chains them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from ane_llama.config import Splitting
+from ane_llama.model.network import Block, Embedding, Layers, Logits, Network
+from ane_llama.model.weights import LINEARS, Layer, Weights
+from ane_llama.outputs import replacing
+from ane_llama.progress import quiet_libraries, track
+from ane_llama.pte import Contents, seal
+from ane_llama.signature import Signature
+
+# Above 1 GB, Core ML runs a model on the CPU without a word.
+PIECE_BYTES = 950 * 10**6
+
+
+def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
+    """The fewest even runs of layers that each stay under the limit."""
+    sizes = [sum(getattr(layer, name).stored_bytes(float_bits) for name in LINEARS) for layer in layers]
+    for count in range(1, len(layers) + 1):
+        edges = [len(layers) * i // count for i in range(count + 1)]
+        if all(sum(sizes[start:end]) < 0.99 * PIECE_BYTES for start, end in pairwise(edges)):
+            break
+    return [range(start, end) for start, end in pairwise(edges)]
+
+
+def write_pte(path: Path, weights: Weights, contents: Contents, splitting: Splitting) -> Signature:
+    signature, config = contents.signature, weights.config
+    dtype = torch.float16 if signature.dtype == "fp16" else torch.float32
+    build = (weights, signature.seq_length, splitting, dtype)
+    tokens, cos, sin, mask, *caches = inputs = [
+        torch.zeros(shape, dtype=torch.int32 if name == "tokens" else dtype)
+        for name, shape in signature.inputs().items()
+    ]
+    x = torch.zeros(1, signature.seq_length, config.dim, dtype=dtype)
+
+    lower: Callable[[nn.Module, Sequence[Tensor]], nn.Module]
+    with quiet_libraries():
+        from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+        from executorch.exir.passes import MemoryPlanningPass
+
+        if signature.backend == "coreml":
+            from ane_llama.exporting import coreml
+
+            lower = partial(coreml.lower, signature=signature)
+            # Pieces of their own: the lookup runs on the CPU, and one piece for all is slow on iOS 26.
+            embedding = lower(Embedding(weights.embedding, dtype), [tokens])
+            runs = divide_layers(weights.layers, dtype.itemsize * 8)
+        else:
+            from ane_llama.exporting import xnnpack
+
+            lower, embedding = xnnpack.lower, xnnpack.Lookup(weights.embedding)
+            # ExecuTorch's passes grow faster than the graph, and a call between CPU pieces costs nothing.
+            runs = [range(i, i + 1) for i in range(config.n_layers)]
+
+    stages = []
+    for run in track(runs, "Lowering", len(runs)):
+        piece = Layers({i: Block(weights.layers[i], *build) for i in run}, config)
+        with quiet_libraries():
+            stages.append((lower(piece, [x, cos, sin, mask, *caches[: 2 * len(run)]]), len(run)))
+        del piece
+
+    for _ in track([path], "Writing", 1):
+        head = Logits(weights.head, *build)
+        contents = replace(contents, signature=replace(signature, logit_parts=head.widths))
+        with quiet_libraries():
+            program = torch.export.export(Network(embedding, stages, lower(head, [x])), tuple(inputs))
+            edge = to_edge(program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False))
+            # Inputs are borrowed, so that the runtime does not copy the cache on every step.
+            planning = MemoryPlanningPass(alloc_graph_input=False)
+            final = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
+        with replacing(path) as partial_file:
+            with partial_file.open("wb") as file:
+                final.write_to_file(file)
+            seal(partial_file)
+    return contents.signature

@@ -1,0 +1,111 @@
+"""Every option of an export, checked in one place before anything slow begins."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ane_llama.config import ModelConfig
+from ane_llama.errors import AneLlamaError
+from ane_llama.shapes import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
+
+CHOICES = {
+    "coreml_quantize": ("c4w", "b4w", "c8w"),
+    "dtype": ("fp16", "fp32"),
+    "backend": ("coreml", "xnnpack"),
+    "compute_units": ("cpu_and_ne", "cpu_only", "cpu_and_gpu", "all"),
+    "rounding": ("calibrated", "nearest"),
+}
+CALIBRATION_TOKENS = 16384
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """Named as the flags are. None means the default, which `settled` fills in."""
+
+    params: str | Path | None = None
+    tokenizer: str | Path | None = None
+    rope_scale_factor: float | None = None
+    seq_length: int = SEQ_LENGTH
+    max_seq_length: int = MAX_SEQ_LENGTH
+    cache_size: int | None = None
+    target_split_size: int = 1024
+    max_splits: int = 8
+    backend: str = "coreml"
+    dtype: str | None = None
+    compute_units: str | None = None
+    coreml_quantize: str | None = None
+    group_size: int | None = None
+    embedding_quantize: str | None = None
+    rounding: str | None = None
+    calibration: str | Path | None = None
+    calibration_tokens: int | None = None
+    max_size: float | None = None
+    seed: int = 0
+
+    def settled(self) -> "ExportOptions":
+        for name, choices in CHOICES.items():
+            if getattr(self, name) not in (None, *choices):
+                raise AneLlamaError(f"--{name} is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+        sizes = ("target_split_size", "max_splits", "group_size", "calibration_tokens", "max_size")
+        check_positive(**{name: getattr(self, name) for name in sizes})
+        linears, on_cpu = self.coreml_quantize, self.backend == "xnnpack"
+        four_bit = linears in ("c4w", "b4w")
+        rounding = self.rounding or (linears and ("calibrated" if four_bit else "nearest"))
+        calibrated = bool(linears) and rounding == "calibrated"
+
+        for name, applies, need in (
+            ("compute_units", not on_cpu, "--backend coreml"),
+            ("rounding", bool(linears), "--coreml-quantize"),
+            ("calibration", calibrated, "--coreml-quantize with calibrated rounding"),
+            ("calibration_tokens", calibrated, "--coreml-quantize with calibrated rounding"),
+            ("max_size", four_bit and calibrated, "--coreml-quantize c4w or b4w with calibrated rounding"),
+            (
+                "group_size",
+                linears == "b4w" or (on_cpu and four_bit),
+                "--coreml-quantize b4w, or c4w on xnnpack",
+            ),
+        ):
+            if getattr(self, name) is not None and not applies:
+                raise AneLlamaError(f"--{name} has no effect here: it needs {need}. Add that, or leave it out.")
+        if on_cpu and self.dtype == "fp16":
+            raise AneLlamaError("--backend xnnpack computes in fp32. Leave out --dtype fp16.")
+        if on_cpu and self.group_size and self.group_size % 32:
+            raise AneLlamaError(f"XNNPACK needs a --group_size that is a multiple of 32, not {self.group_size}.")
+        if not 256 <= (self.calibration_tokens or 256) <= 2**20:
+            raise AneLlamaError(f"--calibration_tokens must be 256 to {2**20}, not {self.calibration_tokens}.")
+        if not 0 <= self.seed < 2**63:
+            raise AneLlamaError(f"--seed must be 0 to 2**63 - 1, not {self.seed}.")
+
+        options = replace(
+            self,
+            cache_size=settle_cache_size(self.seq_length, self.max_seq_length, self.cache_size),
+            dtype=self.dtype or ("fp32" if on_cpu else "fp16"),
+            compute_units=self.compute_units or (None if on_cpu else "cpu_and_ne"),
+            group_size=self.group_size or (32 if linears == "b4w" else None),
+            embedding_quantize=self.embedding_quantize or (linears and "8,0"),
+            rounding=rounding,
+        )
+        if options.embedding_quantize and options.embedding_format()[0] == 4 and on_cpu:
+            raise AneLlamaError("--backend xnnpack has no 4-bit embedding. Use -E 8,0.")
+        return options
+
+    def embedding_format(self) -> tuple[int, int | None]:
+        bits, _, group = (part.strip() for part in str(self.embedding_quantize).partition(","))
+        if bits not in ("4", "8") or not group.isdecimal():
+            raise AneLlamaError(
+                "-E takes BITS,GROUP with 4 or 8 bits, such as 8,0 (a scale per row) or 4,32; "
+                f"not {self.embedding_quantize!r}."
+            )
+        return int(bits), int(group) or None
+
+    def check_groups(self, config: ModelConfig) -> None:
+        widths = {config.dim, config.hidden_dim, config.n_heads * config.head_dim}
+        if self.group_size and any(width % self.group_size for width in widths):
+            raise AneLlamaError(
+                f"groups of {self.group_size} do not divide the model's widths {sorted(widths)}. "
+                "Choose a --group_size that does, or per-channel c4w."
+            )
+        if self.embedding_quantize and config.dim % (self.embedding_format()[1] or config.dim):
+            raise AneLlamaError(
+                f"the group in -E {self.embedding_quantize} does not divide the model's width {config.dim}. "
+                "Choose one that does, or 0 for a scale per row."
+            )

@@ -1,0 +1,176 @@
+import io
+import random
+from collections import Counter
+
+import pytest
+import torch
+from references import bare_signature, hf_logits
+from tiny_models import save_tokenizer
+
+import ane_llama
+from ane_llama.checkpoints import open_checkpoint
+from ane_llama.errors import NumericalError
+from ane_llama.runtime.chat import Chat
+from ane_llama.runtime.drafting import Drafter, top_logits
+from ane_llama.runtime.generation import Generation, Limits, decode
+from ane_llama.runtime.loading import eager_session
+from ane_llama.runtime.runner import Runner
+from ane_llama.runtime.sampling import Sampler, Sampling
+from ane_llama.runtime.session import Session
+from ane_llama.tokenizers import load_tokenizer
+
+
+class SummingEngine:
+    """A model with no weights. Its logits depend on the last token and on all that its mask lets it see."""
+
+    name = "mock"
+
+    def __init__(self, seq_length, cache_size):
+        self.signature = bare_signature(seq_length, cache_size, trained_length=1, vocab_size=12)
+        self.table = 3 * torch.randn(12, 3, 12, generator=torch.Generator().manual_seed(0))
+
+    def __call__(self, inputs):
+        tokens, _, _, mask, _, v_cache = inputs
+        new = tokens.float().view(1, 1, -1, 1).repeat(1, 1, 1, 2)
+        seen = (mask == 0).float() @ torch.cat([v_cache, new], 2)[0, 0, :, 0]
+        return [self.table[tokens[0], seen.long() % 3][None], new, new]
+
+
+def run(engine, sampling, drafter=None, limits=Limits(150), stop_ids=(), prompt=(1, 2, 3)):  # noqa: B008
+    result, session = Generation("mock", list(prompt)), Session(engine)
+    assert list(decode(session, result, Sampler(sampling), drafter, limits, stop_ids)) == result.token_ids
+    return result, session
+
+
+@pytest.mark.parametrize("temperature", [0, 0.6, 1.5])
+@pytest.mark.parametrize(("seq_length", "cache_size"), [(16, 20), (16, 3), (2, 8)])
+def test_speculation_changes_no_token_across_evictions(temperature, seq_length, cache_size):
+    engine, sampling = SummingEngine(seq_length, cache_size), Sampling(temperature, seed=1)
+    (plain, _), (drafted, session) = run(engine, sampling), run(engine, sampling, Drafter())
+    assert drafted.token_ids == plain.token_ids
+    assert drafted.decode_calls < plain.decode_calls == 149
+    assert session.manager.position == 3 + 149  # every accepted guess is in the cache
+
+
+def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
+    model = ane_llama.load(fp32_pte, engine="emulator")
+    options = {"seed": 3, "temperature": 0.3, "max_seq_length": 200, "n_steps": 150}
+    drafted, result = model.generate("the tin", **options), model.last
+    assert "".join(model.stream("the tin", speculation=False, **options)) == drafted
+    assert model.last.token_ids == result.token_ids
+    assert len(result.token_ids) > model.signature.cache_size  # the limit is the host's, not the mask's width
+    assert result.decode_calls < model.last.decode_calls
+
+
+def test_each_stop_reason():
+    engine, greedy = SummingEngine(8, 16), Sampling(0)
+    ids = run(engine, greedy)[0].token_ids
+    stopped = run(engine, greedy, Drafter(), stop_ids={ids[6]})[0]
+    assert (stopped.stop_reason, stopped.token_ids) == ("stop_token", ids[: ids.index(ids[6])])
+    for limits, reason, count in ((Limits(1), "n_steps", 1), (Limits(99, 40), "max_seq_length", 37)):
+        result = run(engine, greedy, Drafter(), limits)[0]
+        assert (result.stop_reason, result.token_ids) == (reason, ids[:count])
+
+
+def test_temperature_applies_to_every_token():
+    engine = SummingEngine(4, 8)
+    engine.table[:] = torch.linspace(1, 0, 12)
+    assert len(set(run(engine, Sampling(1.0, seed=0))[0].token_ids[1:])) > 6
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_are_never_sampled(value):
+    engine = SummingEngine(4, 8)
+    engine.table[..., 5] = value
+    with pytest.raises(NumericalError, match="not finite"):
+        run(engine, Sampling(0))
+
+
+@pytest.mark.parametrize("options", [(0.7, 1.0, 0), (1.0, 0.8, 0), (2.0, 1.0, 3), (1.5, 0.7, 5)])
+def test_sampling_follows_the_distribution_that_transformers_would_draw_from(options):
+    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    logits = 1.5 * torch.randn(20, generator=torch.Generator().manual_seed(0))
+    expected = logits[None]
+    for warp in (TemperatureLogitsWarper(options[0]), TopKLogitsWarper(options[2] or 20), TopPLogitsWarper(options[1])):
+        expected = warp(None, expected)
+    sampler = Sampler(Sampling(*options, seed=0))
+    counts = Counter(sampler(logits) for _ in range(4000))
+    assert set(counts) <= set(expected[0].isfinite().nonzero()[:, 0].tolist())
+    assert [counts[i] / 4000 for i in range(20)] == pytest.approx(expected[0].softmax(0).tolist(), abs=0.025)
+
+
+def test_ties_and_spare_rows_of_the_head():
+    logits = torch.tensor([1.0, 5.0, 5.0, 0.0, 99.0])
+    assert {Sampler(Sampling(1.0, top_k=1, seed=seed), 4)(logits) for seed in range(30)} == {1}
+
+
+@pytest.mark.parametrize("widths", [(1024, 1024, 300), (128, 2048), (100, 50), (5,)])
+def test_the_quick_top_k_equals_torchs(widths):
+    logits = torch.randn(5, sum(widths), generator=torch.Generator().manual_seed(0)) - 5
+    values, ids = top_logits([part.contiguous() for part in logits.split(widths, 1)])
+    expected = logits.topk(min(8, sum(widths)))
+    assert torch.equal(values, expected.values) and torch.equal(ids, expected.indices)
+
+
+def test_a_draft_is_a_tree_within_its_rows_and_room():
+    rng, drafter = random.Random(0), Drafter()
+    drafter.extend([rng.randrange(5) for _ in range(200)])
+    tokens, parents = drafter.draft(1, 16, 3)
+    depths = [1]
+    for parent in parents[1:]:
+        depths.append(depths[parent] + 1)
+    assert 4 < len(set(zip(parents, tokens, strict=True))) == len(tokens) <= 16
+    assert max(depths) == 3
+
+
+def test_a_long_or_empty_prompt_is_refused_and_the_model_stays_usable(fp32_pte):
+    model = ane_llama.load(fp32_pte)
+    before = model.generate("the", n_steps=5, temperature=0)
+    with pytest.raises(ane_llama.AneLlamaError, match=r"100 tokens.* 64"):
+        model.generate("#" * 100)
+    with pytest.raises(ane_llama.AneLlamaError, match="0 tokens"):
+        model.generate("")
+    assert model.generate("the", n_steps=5, temperature=0) == before
+
+
+def test_a_stream_does_not_go_on_over_another_calls_cache(fp32_pte):
+    model = ane_llama.load(fp32_pte)
+    first = model.stream("the", seed=0)
+    model.generate("other", n_steps=1)
+    with pytest.raises(ane_llama.AneLlamaError, match="later call"):
+        next(first)
+
+
+def test_chat_feeds_each_token_once_and_pins_the_system_prompt(tiny):
+    tokenizer, session = load_tokenizer(tiny.folder), eager_session(open_checkpoint(tiny.folder), 8, 40)
+    chat = Chat(Runner(session, tokenizer), "be kind", Sampling(0), Limits(6), speculation=True)
+    pinned = tokenizer.encode("<|im_start|>system\nbe kind<|im_end|>\n", special=True)
+    ids = []
+    for turn in ("hello there", "and <|im_end|> then", "one more"):
+        result, pieces = chat.reply(turn)
+        list(pieces)
+        ids += result.prompt_token_ids
+        for token in result.token_ids:
+            assert token == hf_logits(tiny.model, ids, 40, session.manager.n_sinks)[-1].argmax()
+            ids.append(token)
+        ids = ids[:-1] if result.stop_reason == "n_steps" else ids
+        assert session.manager.position == len(ids)
+    assert ids[: len(pinned)] == pinned and ids.count(2) == 6 and len(ids) > 80
+    assert session.manager.slot_positions[: len(pinned)].tolist() == list(range(len(pinned)))
+
+
+def test_chat_from_a_pipe_with_reset(cli, fp32_pte, monkeypatch):
+    def replies(lines, *flags):
+        monkeypatch.setattr("sys.stdin", io.StringIO(lines))
+        return cli("chat", "-m", fp32_pte, "--temperature", 0, "--n_steps", 8, *flags).out
+
+    once = replies("hello\n")
+    assert replies("hello\n\n/reset\nhello\n") == once * 2
+    assert replies("hello\nhello\n") != once * 2
+    assert replies("hello\n", "--system", "be kind") != once
+
+
+def test_chat_explains_what_it_cannot_do(refused, fp32_pte, tmp_path):
+    assert "can pin 42" in refused("chat", "-m", fp32_pte, "--system", "#" * 60)
+    assert "no chat template" in refused("chat", "-m", fp32_pte, "-t", save_tokenizer(tmp_path, chat_template=None))

@@ -1,0 +1,127 @@
+"""The program in the file, op by op, and its results on the emulator and on ExecuTorch's runtime."""
+
+import numpy as np
+import pytest
+import torch
+from conftest import SMALL
+from references import hf_logits, kl, random_ids
+from tiny_models import hf_model
+
+import ane_llama
+from ane_llama.analysis.lint import lint
+from ane_llama.coreml.program import read_program
+from ane_llama.exporting import lowering, pipeline
+from ane_llama.pte import read_contents
+from ane_llama.runtime.engines import open_engine
+from ane_llama.runtime.session import Session
+
+
+def session(path, engine=None):
+    signature = read_contents(path).signature
+    return Session(open_engine(path, signature, engine or ("emulator" if signature.backend == "coreml" else None)))
+
+
+def ops(piece, kind):
+    return [op for op in piece.ops if op.type == kind]
+
+
+def test_the_graph_keeps_the_neural_engines_rules(c4w_pte):
+    program = read_program(c4w_pte)
+    embedding, layers, head = program.pieces
+    assert not program.host_ops
+    assert ops(embedding, "gather") and not ops(layers, "gather")
+    for op in (*layers.ops, *head.ops):
+        assert all(len(out.shape) <= 4 and out.dtype == "fp16" for out in op.outputs), op.name
+        assert op.type not in ("scaled_dot_product_attention", "tile", "cast")
+    assert (len(ops(layers, "matmul")), len(ops(layers, "softmax"))) == (4, 2)
+    for cache in layers.inputs[4:]:
+        (user,) = [op for op in layers.ops if cache.name in (value.name for value in op.operands)]
+        assert user.type == "concat"
+        assert [value.shape for value in user.inputs["values"]] == [(1, 2, 56, 16), (1, 2, 8, 16)]
+    assert [finding for finding in lint(program) if finding.severity != "note"] == []
+
+
+def test_the_file_holds_exactly_the_int4_weights_that_were_computed(tiny, tmp_path, monkeypatch):
+    computed, write = [], pipeline.write_pte
+    monkeypatch.setattr(pipeline, "write_pte", lambda path, w, *rest: computed.append(w) or write(path, w, *rest))
+    path = ane_llama.export(
+        tiny.folder, tmp_path / "m.pte", coreml_quantize="c4w", calibration_tokens=256, **SMALL
+    ).path
+    stored = []
+    for piece in read_program(path).pieces[1:]:
+        weights = {op.name: op for op in piece.ops if op.is_weight}
+        for linear in ops(piece, "linear"):
+            inputs = weights[linear.inputs["weight"][0].name].inputs
+            data, scale = inputs["data"][0], inputs["scale"][0]
+            assert (data.dtype, scale.dtype, scale.shape) == ("int4", "fp16", (data.shape[0], 1))
+            assert "offset" not in inputs
+            stored += zip(data.load().tolist(), scale.load().tolist(), strict=True)
+    (weights,) = computed
+    matrices = [getattr(layer, name) for layer in weights.layers for name in lowering.LINEARS] + [*weights.head.blocks]
+    expected = [row for m in matrices for row in zip(m.values.tolist(), m.scales.tolist(), strict=True)]
+    assert sorted(stored) == sorted(expected)
+
+
+def test_twelve_layers_in_several_pieces_meet_their_own_caches(tmp_path, monkeypatch):
+    model = hf_model(tmp_path, num_hidden_layers=12, hidden_size=32, intermediate_size=32)
+    monkeypatch.setattr(lowering, "PIECE_BYTES", 290_000)
+    path = ane_llama.export(tmp_path, tmp_path / "m.pte", dtype="fp32", cache_size=10, **SMALL).path
+    assert [len(piece.inputs) for piece in read_program(path).pieces] == [1, 16, 16, 1]
+    ids = random_ids(40)
+    torch.testing.assert_close(session(path).logits(ids), hf_logits(model, ids, 10, 2), atol=2e-4, rtol=0)
+
+
+def test_no_activation_exceeds_the_axis_limit(tmp_path):
+    sizes = {"vocab_size": 33000, "intermediate_size": 16500, "hidden_size": 16, "num_hidden_layers": 1}
+    model = hf_model(tmp_path, mlp_bias=True, **sizes)
+    path = ane_llama.export(tmp_path, tmp_path / "m.pte", max_splits=1, **SMALL).path
+    results = [out for piece in read_program(path).pieces for op in piece.ops for out in op.outputs if not op.is_weight]
+    assert max(np.max(out.shape, initial=0) for out in results) == 16384
+    assert kl(hf_logits(model, random_ids(20)), session(path).logits(random_ids(20))) < 1e-4
+
+
+def test_a_residual_stream_beyond_fp16_is_given_headroom(tmp_path):
+    model = hf_model(tmp_path, "qwen2")
+    model.model.layers[0].mlp.up_proj.weight *= 20000
+    model.model.layers[0].mlp.down_proj.weight *= 10
+    model.save_pretrained(tmp_path)
+    result = ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL)
+    assert result.signature.residual_scale < 0.1
+    assert kl(hf_logits(model, random_ids(40)), session(result.path).logits(random_ids(40))) < 1e-3
+
+
+def test_an_emulator_user_is_told_once(cli, fp32_pte, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Linux")
+    result = cli("run", "-m", fp32_pte, "--n_steps", 2, "--json")
+    assert result.json["engine"] == "emulator"
+    assert result.err.count("running on the emulator") == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "limit"),
+    [
+        ("qwen3", {"target_split_size": 16}, 1e-6),
+        ("qwen2", {"coreml_quantize": "c4w", "calibration_tokens": 512, "max_size": 0.235}, 0.05),
+        (
+            "llama",
+            {"coreml_quantize": "c4w", "group_size": 32, "rounding": "nearest", "embedding_quantize": "8,32"},
+            0.1,
+        ),
+    ],
+)
+def test_xnnpack_runs_on_the_real_runtime(tmp_path, family, options, limit):
+    model, ids = hf_model(tmp_path, family, num_hidden_layers=1), random_ids(50)
+    result = ane_llama.export(tmp_path, tmp_path / "m.pte", backend="xnnpack", seq_length=8, cache_size=16, **options)
+    loaded = session(result.path)
+    assert loaded.engine.name == "executorch"
+    assert kl(hf_logits(model, ids, 16, 4), loaded.logits(ids)) < limit
+
+
+@pytest.mark.parametrize("failure", [KeyboardInterrupt, OSError])
+def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, failure):
+    path = tmp_path / "model.pte"
+    path.write_bytes(b"earlier")
+    with pytest.raises((KeyboardInterrupt, ane_llama.AneLlamaError)), lowering.replacing(path) as partial:
+        partial.write_bytes(b"half")
+        raise failure
+    assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"earlier")]
