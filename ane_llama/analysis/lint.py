@@ -75,9 +75,7 @@ def _activations(piece: Piece) -> list[Value]:
     fix="Export with --dtype fp16, and keep constants within 65504.",
 )
 def _fp32(piece: Piece) -> int:
-    return sum(
-        op.type != "cast" and any(out.dtype == "fp32" for out in op.outputs) for op in _layer_ops(piece)
-    )
+    return sum(op.type != "cast" and any(out.dtype == "fp32" for out in op.outputs) for op in _layer_ops(piece))
 
 
 @_rule(

@@ -28,9 +28,7 @@ def main(args: argparse.Namespace) -> int:
         rest = {"signature": signature and dataclasses.asdict(signature), "extracted": extracted}
         print(json.dumps({"ok": report.ok} | dataclasses.asdict(report) | rest))
     else:
-        _section(
-            str(args.model), signature.summary() if signature else {"signature": "none (another exporter)"}
-        )
+        _section(str(args.model), signature.summary() if signature else {"signature": "none (another exporter)"})
         _show(report)
         for path in extracted:
             print(f"Wrote {path}")

@@ -1,0 +1,1 @@
+"""Checks and measurements. Each returns data, and prints nothing."""

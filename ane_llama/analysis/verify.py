@@ -1,0 +1,211 @@
+"""Follow a model from its checkpoint to the device, and name the first stage that loses it."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ane_llama.checkpoints import Checkpoint
+from ane_llama.errors import AneLlamaError, NumericalError
+from ane_llama.model.layerwise import fingerprint, float_logits, text_loss, wrong_qk_order
+from ane_llama.model.plain import Plain, embed
+from ane_llama.model.scoring import Score
+from ane_llama.model.weights import read_weights
+from ane_llama.passage import PASSAGE
+from ane_llama.progress import quiet_libraries
+from ane_llama.pte import read_contents
+from ane_llama.quantization.quality import POOR_KL, advice
+from ane_llama.quantization.samples import Samples, openings, sample
+from ane_llama.runtime.engines import EmulatorEngine, Engine, ExecuTorchEngine, coreml_problem
+from ane_llama.runtime.loading import eager_engine
+from ane_llama.runtime.session import Session
+from ane_llama.runtime.tokenizer_choice import tokenizer_beside, tokenizer_difference
+from ane_llama.tokenizers import load_tokenizer, unpack_tokenizer
+
+_EXACT_KL = 1e-4  # two float32 computations of one model
+_FP16_KL = 0.02  # several times what fp16 costs a healthy model
+_ARCHITECTURE = (
+    "dim",
+    "hidden_dim",
+    "n_layers",
+    "n_heads",
+    "n_kv_heads",
+    "head_dim",
+    "vocab_size",
+    "norm_eps",
+)
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    ok: bool
+    detail: str
+
+
+class _Lost(Exception):
+    """A stage's failure: its figures, and the fix to try."""
+
+
+def _compare(ours: Tensor, reference: Tensor, against: str, limit: float, fix: str) -> str:
+    score = Score().add(ours, reference=reference)
+    figures = f"KL {score.kl:.2g} to {against} (limit {limit:g}), top-1 agreement {score.top1:.0%}"
+    if not score.kl <= limit:
+        raise _Lost(f"{figures}. {fix}")
+    return figures
+
+
+class Verification:
+    def __init__(self, path: Path, checkpoint: Checkpoint, tokenizer: str | Path | None):
+        contents = read_contents(path)
+        self._path, self._checkpoint, self._signature = path, checkpoint, contents.signature
+        found = {
+            "-t": None if tokenizer is None else load_tokenizer(tokenizer),
+            "the .pte": unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None,
+            "the checkpoint's folder": tokenizer_beside(checkpoint),
+        }
+        self._tokenizers = {origin: tokenizer for origin, tokenizer in found.items() if tokenizer}
+        self._tokenizer = next(iter(self._tokenizers.values()), None)
+
+    def stages(self) -> Iterator[Stage]:
+        """Run the stages in order, up to the first that fails."""
+        checks = [
+            self.tokenizer,
+            self.checkpoint,
+            self.static_graph,
+            self.quantized_weights,
+            self.lowered_program,
+        ]
+        if self._signature.backend == "coreml" and not coreml_problem():
+            checks.append(self.device)
+        for check in checks:
+            try:
+                with torch.no_grad():
+                    stage = Stage(check.__name__, True, check())
+            except (_Lost, NumericalError) as error:
+                yield Stage(check.__name__, False, str(error))
+                return
+            yield stage
+
+    @cached_property
+    def _passage(self) -> list[int]:
+        ids = self._tokenizer.encode_prompt(PASSAGE)[:160] if self._tokenizer else []
+        return ids if max(ids, default=0) < self._checkpoint.config.vocab_size else []
+
+    @cached_property
+    def _samples(self) -> Samples:
+        tokenizer = self._tokenizer if self._passage else None
+        return sample(self._checkpoint, openings(self._checkpoint.config, tokenizer, 4, 0), 48, 0)
+
+    @cached_property
+    def _texts(self) -> list[list[int]]:
+        """The passage and the model's own samples, cut so that the file's cache evicts nothing."""
+        texts = [self._passage, *self._samples.tokens.tolist()]
+        return [text[: self._signature.cache_size + 1] for text in texts if text]
+
+    @cached_property
+    def _float(self) -> Tensor:
+        return torch.cat([float_logits(self._checkpoint, text) for text in self._texts])
+
+    @cached_property
+    def _qk_advice(self) -> str | None:
+        return wrong_qk_order(self._checkpoint, self._passage) if self._passage else None
+
+    def _run(self, engine: Engine) -> Tensor:
+        session = Session(engine)
+        return torch.cat([session.logits_after(text, 0) for text in self._texts])
+
+    def tokenizer(self) -> str:
+        if self._tokenizer is None:
+            return "not checked: there is none in the .pte or beside the checkpoint. Name one with -t."
+        origin, fix = next(iter(self._tokenizers)), "Export and run with the model's own tokenizer (-t)."
+        try:
+            self._tokenizer.check_fits(self._signature.config.vocab_size)
+        except AneLlamaError as error:
+            raise _Lost(str(error)) from error
+        for other, tokenizer in self._tokenizers.items():
+            if difference := tokenizer_difference(self._tokenizer, tokenizer):
+                raise _Lost(f"the tokenizers from {origin} and from {other} differ: {difference}. {fix}")
+        if not self._passage or self._checkpoint.config.vocab_size != self._signature.config.vocab_size:
+            return f"from {origin}; it fits the .pte"
+        loss, chance = text_loss(self._checkpoint, self._passage), math.log(self._tokenizer.vocab_size)
+        own = Score()
+        for text in self._samples.tokens:
+            own.add(float_logits(self._checkpoint, text[:-1].tolist()), targets=text[1:])
+        figures = f"perplexity {math.exp(loss):.1f} on a test passage, {own.perplexity:.1f} on the model's own text"
+        # A trained model is sure of its own text. If plain English is noise to it, the ids are not its ids.
+        if loss > 0.8 * chance and own.loss < 0.5 * chance and not self._qk_advice:
+            raise _Lost(f"the model cannot read the ids of the tokenizer from {origin}: {figures}. {fix}")
+        return f"from {origin}; {figures}"
+
+    def checkpoint(self) -> str:
+        checkpoint, exported = self._checkpoint, self._signature.config
+        fix = "Give -c and -p the files that the .pte was exported from, or export again."
+        ours, theirs = asdict(checkpoint.config), asdict(exported)
+        for key in _ARCHITECTURE:
+            if not math.isclose(ours[key], theirs[key], rel_tol=1e-6):
+                raise _Lost(f"{key} is {ours[key]} in the checkpoint and {theirs[key]} in the .pte. {fix}")
+        ropes = [(*config.rope.frequencies, config.rope.amplitude) for config in (checkpoint.config, exported)]
+        if not np.allclose(ropes[0], ropes[1], rtol=1e-6, atol=0):
+            raise _Lost(
+                f"RoPE's slowest frequency is {ropes[0][-2]:.3g} in the checkpoint and {ropes[1][-2]:.3g} in the "
+                f".pte. Check rope_theta, the scaling keys and --rope_scale_factor. {fix}"
+            )
+        if self._qk_advice:
+            raise _Lost(self._qk_advice)
+        distance = np.abs(np.subtract(fingerprint(checkpoint), self._signature.fingerprint))
+        if distance.max() > 0.02:
+            only_qk = np.delete(distance, [1, 2]).max() <= 0.02
+            cause = "Q and K in another row order (use_hf_rope)" if only_qk else "a different checkpoint"
+            raise _Lost(f"the .pte was made from {cause}: fingerprints differ by {distance.max():.2f}. {fix}")
+        if checkpoint.hf_folder is None or not find_spec("transformers"):
+            why = "it is not installed" if checkpoint.hf_folder else "this is not its format"
+            return f"the weights that the .pte was made from; not compared with transformers: {why}"
+        with quiet_libraries():
+            from transformers import AutoModelForCausalLM
+
+            model = AutoModelForCausalLM.from_pretrained(checkpoint.hf_folder, dtype=torch.float32)
+            expected = torch.cat([model(torch.tensor([text])).logits[0] for text in self._texts])
+        return _compare(self._float, expected, "transformers", _EXACT_KL, "Please report this with the config.json.")
+
+    def static_graph(self) -> str:
+        """The static network against the plain one, on a cache small enough to wrap several times."""
+        ids, cache_size, n_sinks = self._samples.tokens[:1, :40], 12, 2
+        weights = read_weights(self._checkpoint)
+        query, key = torch.arange(ids.shape[1])[:, None], torch.arange(ids.shape[1])
+        plain = Plain(weights.config, mask=(key <= query) & ((key < n_sinks) | (query - key <= cache_size - n_sinks)))
+        x = embed(weights.embedding, ids)
+        for layer in weights.layers:
+            x = plain.layer(layer, x)
+        session = Session(eager_engine(weights, min(self._signature.seq_length, 7), cache_size), n_sinks)
+        ours, expected = session.logits(ids[0].tolist()), plain.logits(weights.head, x)[0]
+        return _compare(ours, expected, "the plain model, with eviction", _EXACT_KL, "Please report this.")
+
+    def quantized_weights(self) -> str:
+        signature = self._signature
+        if signature.backend == "coreml":
+            self._stored = self._run(EmulatorEngine(self._path, signature, exact=True))
+        else:
+            self._stored = self._run(ExecuTorchEngine(self._path, signature))
+        return _compare(self._stored, self._float, "the float model", POOR_KL, advice(signature.quantization))
+
+    def lowered_program(self) -> str:
+        if self._signature.backend != "coreml":
+            return "the stage above ran the lowered program on ExecuTorch's runtime"
+        self._emulated = self._run(EmulatorEngine(self._path, self._signature))
+        fix = "fp16 loses this model. Use --dtype fp32, which runs on the CPU or GPU."
+        return _compare(self._emulated, self._stored, "the same weights in fp32, on the emulator", _FP16_KL, fix)
+
+    def device(self) -> str:
+        fix = "Export with --compute_units cpu_only to see whether the Neural Engine is the cause, and report it."
+        try:
+            logits = self._run(ExecuTorchEngine(self._path, self._signature))
+        except AneLlamaError as error:
+            raise _Lost(str(error)) from error
+        return _compare(logits, self._emulated, "the emulator", _FP16_KL, fix)

@@ -1,0 +1,52 @@
+"""ane-llama chat"""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator
+
+from ane_llama.cli import generating
+from ane_llama.errors import AneLlamaError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    generating.add_arguments(parser)
+    parser.add_argument("--system", help="a system prompt; it is never evicted")
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def main(args: argparse.Namespace) -> int:
+    from ane_llama.runtime.chat import Chat
+    from ane_llama.runtime.generation import Limits
+
+    sampling, runner = generating.sampling(args), generating.open_runner(args)
+    # A conversation slides on for ever unless the user limits it; each reply has an end.
+    limits = Limits(args.n_steps or runner.session.signature.max_seq_length, args.max_seq_length)
+    chat, status = Chat(runner, args.system, sampling, limits, not args.no_speculation), 0
+    if sys.stdin.isatty():
+        log.info("/reset starts again, and Ctrl-D ends.")
+    for turn in _turns():
+        if turn.strip() == "/reset":
+            chat.reset()
+            log.info("The conversation is forgotten.")
+            continue
+        try:
+            result, pieces = chat.reply(turn)
+        except AneLlamaError as error:  # the turn was refused before it touched the cache
+            print(f"error: {error} /reset starts again.", file=sys.stderr)
+            status = 2
+            continue
+        generating.print_reply(pieces)
+        generating.report(result)
+    return status

@@ -1,0 +1,80 @@
+"""ane-llama export"""
+
+import argparse
+import json
+import logging
+from dataclasses import asdict, fields
+
+from ane_llama.cli import flags
+from ane_llama.exporting.options import CALIBRATION_TOKENS, CHOICES, ExportOptions
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_checkpoint(parser, required=True)
+    add = parser.add_argument
+    add("-n", "--output_name", default="model.pte", help="the file to write (default: %(default)s)")
+    add("--seq_length", type=int, help="tokens per model call (default: %(default)s)")
+    add("--max_seq_length", type=int, help="the default limit on prompt plus output (default: %(default)s)")
+    add("--cache_size", type=int, help="tokens in the KV cache (default: max_seq_length - seq_length)")
+    add(
+        "--coreml-quantize",
+        choices=CHOICES["coreml_quantize"],
+        help="per channel 4-bit, blockwise 4-bit, per channel 8-bit",
+    )
+    add(
+        "-E",
+        "--embedding-quantize",
+        metavar="BITS,GROUP",
+        help="group 0 is per row (default: 8,0 when quantizing)",
+    )
+    add("--rounding", choices=CHOICES["rounding"], help="default: calibrated for 4 bits, nearest for 8")
+    add("--calibration", metavar="FILE", help="calibrate on this text, not on the model's own samples")
+    add(
+        "--calibration_tokens",
+        type=int,
+        metavar="N",
+        help=f"more is slower and better (default: {CALIBRATION_TOKENS})",
+    )
+    add(
+        "--max_size",
+        type=float,
+        metavar="MB",
+        help="spend up to this size on 8 bits for the most sensitive matrices",
+    )
+    add("--group_size", type=int, help="weights per scale, for b4w (default: 32) and for xnnpack")
+    add("--seed", type=int, help="for the samples and rotations (default: %(default)s)")
+    add("--target_split_size", type=int, help="outputs per part of a split linear (default: %(default)s)")
+    add("--max_splits", type=int, help="parts per linear at most (default: %(default)s)")
+    add("--backend", choices=CHOICES["backend"], help="default: %(default)s")
+    add("--dtype", choices=CHOICES["dtype"], help="default: fp16 for coreml, fp32 for xnnpack")
+    add("--compute_units", choices=CHOICES["compute_units"], type=str.lower, help="default: cpu_and_ne")
+    add("--use_cache_list", action="store_true", help="accepted; the caches are always one tensor per layer")
+    parser.set_defaults(**asdict(ExportOptions()))
+
+
+def main(args: argparse.Namespace) -> int:
+    options = {field.name: getattr(args, field.name) for field in fields(ExportOptions)}
+    ExportOptions(**options).settled()  # refuse bad flags without waiting for torch
+    if args.use_cache_list:
+        log.info("--use_cache_list changes nothing: the caches are always one tensor per layer.")
+    from ane_llama.exporting.pipeline import export
+
+    result = export(args.checkpoint, args.output_name, **options)
+    if result.signature.backend == "coreml":
+        from ane_llama.analysis.lint import lint
+        from ane_llama.coreml.program import read_program
+
+        for finding in lint(read_program(result.path)):
+            if finding.severity != "note":
+                log.warning("%s %s", finding.message, finding.fix)
+    quality = result.signature.quality
+    if quality:
+        log.info("Against the float model: %s.", quality)
+    if args.json:
+        figures = {"path": str(result.path), "bytes": result.bytes, "seconds": result.seconds}
+        print(json.dumps(figures | {"quality": quality and asdict(quality)}))
+    else:
+        print(f"Wrote {result.path}: {result.bytes / 1e6:.1f} MB in {result.seconds:.0f} s")
+    return 0

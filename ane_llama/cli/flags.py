@@ -1,0 +1,39 @@
+"""Flags that several commands share."""
+
+import argparse
+from pathlib import Path
+
+from ane_llama.errors import AneLlamaError
+
+
+def add_model(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    parser.add_argument("-m", "--model", type=Path, required=required, help="a .pte")
+
+
+def add_checkpoint(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    parser.add_argument("-c", "--checkpoint", required=required, help="a file, a folder or a Hugging Face id")
+    parser.add_argument("-p", "--params", help="params.json or config.json (default: the one beside the weights)")
+    parser.add_argument("-t", "--tokenizer", help="a tokenizer file, folder or Hugging Face id (default: the model's)")
+    parser.add_argument("--rope_scale_factor", type=float, help="for params that say use_scaled_rope and omit it")
+
+
+def add_engine(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--engine",
+        choices=("executorch", "emulator", "eager"),
+        help="default: executorch where it can run the .pte, else the emulator; eager runs -c",
+    )
+
+
+def check_source(args: argparse.Namespace) -> None:
+    """For commands that take a .pte or a checkpoint."""
+    if (args.model is None) == (args.checkpoint is None):
+        raise AneLlamaError("give either -m with a .pte or -c with a checkpoint.")
+    if args.engine and (args.engine == "eager") != (args.model is None):
+        raise AneLlamaError(f"--engine {args.engine} needs {'-c' if args.model else '-m'}.")
+
+
+def refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(args, name) is not None:
+            raise AneLlamaError(f"--{name} has no effect {reason}. Leave it out.")

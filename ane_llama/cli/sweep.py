@@ -1,0 +1,179 @@
+"""ane-llama sweep"""
+
+import argparse
+import csv
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib.util import find_spec
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ane_llama.cli import flags
+from ane_llama.config import MAX_AXIS
+from ane_llama.errors import AneLlamaError
+from ane_llama.outputs import check_writable
+from ane_llama.shapes import SEQ_LENGTH, check_model_fits, settle_cache_size
+
+if TYPE_CHECKING:
+    from ane_llama.analysis.sweep import Row, Setting
+    from ane_llama.runtime.engines import Engine
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_checkpoint(parser)
+    flags.add_engine(parser)
+    add = parser.add_argument
+    add("--text", type=Path, required=True, metavar="FILE", help="a UTF-8 text")
+    add(
+        "--tokens",
+        type=int,
+        default=2048,
+        metavar="N",
+        help="the second half is scored (default: %(default)s)",
+    )
+    add("--cache_size", type=int, nargs="+", metavar="N", help="default: five sizes, each half the next")
+    add("--n_sinks", type=int, nargs="+", metavar="N", help="default: 4, fewer for a tiny cache")
+    add("--seq_length", type=int, nargs="+", metavar="N", help=f"default: {SEQ_LENGTH}, or that of the .pte")
+    add(
+        "--tolerance",
+        type=float,
+        default=5,
+        metavar="PERCENT",
+        help="name the smallest cache this close to the best (default: 5)",
+    )
+    add(
+        "--plot",
+        type=Path,
+        nargs="?",
+        const=Path("sweep.png"),
+        metavar="FILE",
+        help="write a .png, .svg or .pdf",
+    )
+    add("--csv", type=Path, nargs="?", const=Path("sweep.csv"), metavar="FILE", help="write the rows")
+
+
+def _check(args: argparse.Namespace) -> None:
+    flags.check_source(args)
+    if args.tokens < 4:
+        raise AneLlamaError(f"--tokens must be 4 or more, not {args.tokens}.")
+    if not args.tolerance >= 0:
+        raise AneLlamaError(f"--tolerance is a percentage of 0 or more, not {args.tolerance}.")
+    for seq_length, cache_size in product(args.seq_length or [SEQ_LENGTH], args.cache_size or [1]):
+        settle_cache_size(seq_length, MAX_AXIS, cache_size)
+    for path in filter(None, (args.plot, args.csv)):
+        check_writable(path)
+    if args.plot and args.plot.suffix not in (".png", ".svg", ".pdf"):
+        raise AneLlamaError(f"--plot writes a .png, .svg or .pdf, not {args.plot.name}.")
+    if args.plot and not find_spec("matplotlib"):
+        raise AneLlamaError("--plot needs matplotlib. Run `pip install matplotlib`.")
+
+
+def _settings(args: argparse.Namespace, largest: int, seq_length: int) -> list["Setting"]:
+    """What the flags ask for, and last the baseline: the largest cache."""
+    from ane_llama.analysis.sweep import Setting
+    from ane_llama.runtime.input_manager import check_sinks, default_sinks
+
+    top = min(largest, args.tokens // 2)
+    sizes = args.cache_size or sorted({max(top >> i, 1) for i in range(5)})
+    settings = [
+        Setting(size, n_sinks, rows)
+        for size in sizes
+        for n_sinks in args.n_sinks or [default_sinks(size)]
+        for rows in args.seq_length or [seq_length]
+    ]
+    for setting in settings:
+        check_sinks(setting.n_sinks, setting.cache_size)
+    return [*settings, Setting(largest, default_sinks(largest), settings[0].seq_length)]
+
+
+def _pte(args: argparse.Namespace) -> tuple[Callable[["Setting"], "Engine"], list["Setting"], list[int]]:
+    from ane_llama.checkpoints import check_params
+    from ane_llama.pte import read_contents
+    from ane_llama.runtime.engines import open_engine
+    from ane_llama.runtime.tokenizer_choice import pte_tokenizer
+    from ane_llama.texts import windows
+
+    flags.refuse(args, ("rope_scale_factor",), "on a .pte")
+    contents = read_contents(args.model)
+    signature = contents.signature
+    if args.params:
+        check_params(args.params, signature.config)
+    settings = _settings(args, signature.cache_size, signature.seq_length)
+    for setting in settings:
+        if setting.cache_size > signature.cache_size or setting.seq_length != signature.seq_length:
+            raise AneLlamaError(
+                f"{args.model} has cache_size {signature.cache_size} and seq_length {signature.seq_length}, so it "
+                f"cannot run {setting.cache_size} and {setting.seq_length}. Sweep the checkpoint with -c."
+            )
+    ids = next(windows(args.text, pte_tokenizer(args.model, contents, args.tokenizer), args.tokens))
+    engine = open_engine(args.model, signature, args.engine)
+    log.info(
+        "Smaller caches are masked down, so each step time is that of the exported size, %d.",
+        signature.cache_size,
+    )
+    return lambda _: engine, settings, ids
+
+
+def _checkpoint(
+    args: argparse.Namespace,
+) -> tuple[Callable[["Setting"], "Engine"], list["Setting"], list[int]]:
+    from ane_llama.checkpoints import open_checkpoint
+    from ane_llama.model.weights import read_weights
+    from ane_llama.runtime.loading import eager_engine
+    from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer
+    from ane_llama.texts import windows
+
+    checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
+    config = checkpoint.config
+    largest = min(args.tokens, config.trained_length or MAX_AXIS, config.sliding_window or MAX_AXIS) - 1
+    settings = _settings(args, largest, SEQ_LENGTH)
+    for setting in settings:
+        check_model_fits(config, setting.seq_length, setting.cache_size)
+    ids = next(windows(args.text, checkpoint_tokenizer(checkpoint, args.tokenizer), args.tokens))
+    weights = read_weights(checkpoint)
+    return lambda setting: eager_engine(weights, setting.seq_length, setting.cache_size), settings, ids
+
+
+def _print_table(rows: Sequence["Row"], baseline: "Row") -> None:
+    print(f"cache_size  n_sinks  seq_length  perplexity  vs baseline  cache MB (fp16)  step ms ({baseline.engine})")
+    for row in rows:
+        print(
+            f"{row.cache_size:>10}{row.n_sinks:>9}{row.seq_length:>12}{row.perplexity:>12.2f}"
+            f"{row.perplexity / baseline.perplexity - 1:>+13.1%}{row.cache_bytes / 1e6:>17.2f}{row.step_ms:>9.1f}"
+        )
+
+
+def main(args: argparse.Namespace) -> int:
+    _check(args)
+    from ane_llama.analysis.sweep import smallest_within, sweep
+
+    *rows, baseline = sweep(*(_pte if args.model else _checkpoint)(args))
+    full = baseline.cache_size >= args.tokens - 2
+    label = "full context" if full else f"the model's largest cache, {baseline.cache_size}"
+    scored = f"tokens {args.tokens - args.tokens // 2} to {args.tokens - 1}"
+    pick = smallest_within(rows, args.tolerance / 100)
+    if args.json:
+        extras = {"baseline": asdict(baseline) | {"full_context": full}, "recommended": asdict(pick)}
+        print(json.dumps({"rows": [asdict(row) for row in rows], **extras}))
+    else:
+        _print_table(rows, baseline)
+        print(f"Baseline on {scored}: perplexity {baseline.perplexity:.2f} with {label}.")
+        print(
+            f"Smallest within {args.tolerance:g}% of the best row: cache_size {pick.cache_size}, n_sinks {pick.n_sinks}."
+        )
+    if args.csv:
+        with args.csv.open("w", newline="") as file:
+            writer = csv.DictWriter(file, list(asdict(baseline)))
+            writer.writeheader()
+            writer.writerows(map(asdict, rows))
+    if args.plot:
+        from ane_llama.analysis.plot import plot
+
+        plot(rows, baseline, label, f"{Path(args.model or args.checkpoint).name}, {scored}", args.plot)
+    return 0

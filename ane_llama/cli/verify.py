@@ -1,0 +1,32 @@
+"""ane-llama verify"""
+
+import argparse
+import json
+from dataclasses import asdict
+
+from ane_llama.cli import flags
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser, required=True)
+    flags.add_checkpoint(parser, required=True)
+
+
+def main(args: argparse.Namespace) -> int:
+    from ane_llama.analysis.verify import Verification
+    from ane_llama.checkpoints import open_checkpoint
+
+    checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
+    stages = []
+    for stage in Verification(args.model, checkpoint, args.tokenizer).stages():
+        stages.append(stage)
+        if not args.json:
+            print(f"{'ok' if stage.ok else 'FAILED':<7}{stage.name:<19}{stage.detail}", flush=True)
+    last = stages[-1]
+    if args.json:
+        print(json.dumps({"ok": last.ok, "stages": [asdict(stage) for stage in stages]}))
+    elif not last.ok:
+        print(f"The model is lost at the stage {last.name}. Later stages were not run.")
+    else:
+        print("Every stage passed." + ("" if last.name == "device" else " None ran on an Apple device."))
+    return 0 if last.ok else 1

@@ -1,0 +1,56 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ane_llama
+
+PACKAGE = Path(ane_llama.__file__).parent
+# A package may import those after it. The modules at the top of ane_llama are shared, and come last.
+ORDER = [
+    "cli",
+    "analysis",
+    "exporting",
+    "runtime",
+    "quantization",
+    "coreml",
+    "model",
+    "checkpoints",
+    "texts",
+    "tokenizers",
+]
+FILES = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]
+
+
+def rank(name):
+    return ORDER.index(name) if name in ORDER else len(ORDER)
+
+
+def test_imports_point_downward_and_only_the_cli_prints():
+    for path in FILES:
+        own = path.relative_to(PACKAGE).with_suffix("").parts[0]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                assert not node.module.startswith("executorch.examples"), path
+                if node.module.startswith("ane_llama."):
+                    assert rank(node.module.split(".")[1]) >= rank(own), f"{path} imports {node.module}"
+            if isinstance(node, ast.Call) and own != "cli":
+                assert ast.unparse(node.func) not in ("print", "sys.exit"), path
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent"),
+    [(["--help"], {"torch"}), (["run", "--n_steps", "2", "-m"], {"coremltools", "executorch.exir", "transformers"})],
+)
+def test_what_a_command_leaves_unimported(c4w_pte, arguments, absent):
+    code = "import atexit, sys, ane_llama.cli; atexit.register(lambda: print(*sys.modules)); sys.exit(ane_llama.cli.main())"
+    done = subprocess.run([sys.executable, "-c", code, *arguments, c4w_pte], capture_output=True, errors="replace")
+    assert done.returncode == 0 and "ane_llama.cli.run" in done.stdout
+    assert not absent & set(done.stdout.split())
+
+
+def test_the_public_names():
+    assert sorted(ane_llama.__all__) == ["AneLlamaError", "InputManager", "export", "load"]
+    assert all(callable(getattr(ane_llama, name)) for name in ane_llama.__all__)

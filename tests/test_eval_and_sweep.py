@@ -1,0 +1,128 @@
+import csv
+import math
+
+import pytest
+import torch
+from references import hf_logits, kl
+from tiny_models import hf_model, save_tokenizer
+
+from ane_llama import texts
+from ane_llama.tokenizers import load_tokenizer
+
+
+def ids_of(tiny, text):
+    return load_tokenizer(tiny.folder).encode(text.read_text())
+
+
+def perplexity(logits, targets):
+    return math.exp(torch.nn.functional.cross_entropy(logits, torch.tensor(targets)))
+
+
+def test_eval_follows_the_protocol(cli, tiny, text, tmp_path):
+    other, ids = hf_model(tmp_path, seed=1), ids_of(tiny, text)
+    ours, theirs = (
+        torch.cat([hf_logits(model, ids[i : i + 32])[16:31] for i in (0, 32, 64)]) for model in (tiny.model, other)
+    )
+    result = cli(
+        "eval",
+        "-c",
+        tiny.folder,
+        "--text",
+        text,
+        "--reference",
+        tmp_path,
+        "--windows",
+        3,
+        "--window_size",
+        32,
+        "--json",
+    )
+    assert result.json == {
+        "perplexity": pytest.approx(perplexity(ours, ids[17:32] + ids[49:64] + ids[81:96]), rel=1e-4),
+        "kl": pytest.approx(kl(theirs, ours), rel=1e-3),
+        "top1": pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item()),
+        "tokens": 45,
+        "engine": "eager",
+    }
+
+
+def test_eval_of_a_pte_agrees_with_the_figure_stored_in_it(cli, c4w_pte, tiny, text):
+    result = cli("eval", "-m", c4w_pte, "--text", text, "--reference", tiny.folder, "--window_size", 48, "--json")
+    stored = cli("inspect", "-m", c4w_pte, "--json").json["signature"]["quality"]["kl"]
+    assert stored / 2 < result.json["kl"] < stored * 2 < 0.2
+
+
+def test_eval_says_when_the_text_or_the_cache_is_short(cli, refused, fp32_pte, text):
+    err = cli("eval", "-m", fp32_pte, "--text", text, "--window_size", 900).err
+    assert "of the 16 windows" in err and "eviction" in err
+    assert "9000 are needed" in refused("eval", "-m", fp32_pte, "--text", text, "--window_size", 9000)
+
+
+@pytest.mark.parametrize("name", ["llama2/tokenizer.model", "llama2-hf", "llama3/tokenizer.model"])
+def test_a_text_read_in_blocks_gives_the_ids_of_the_whole(shared, tmp_path, monkeypatch, name):
+    whole = (shared / "wikitext2" / "wiki.test.raw").read_text()[:20000] + "日本語 の 文 123456 7 x_y  z\n\n" * 20
+    (tmp_path / "t.txt").write_text(whole)
+    monkeypatch.setattr(texts, "_BLOCK", 97)
+    tokenizer = load_tokenizer(shared / "tokenizers" / name)
+    assert list(texts.file_ids(tmp_path / "t.txt", tokenizer)) == tokenizer.encode(whole)
+
+
+def test_windows_start_with_bos_and_a_windows_file_reads_the_same(text, tmp_path):
+    tokenizer, copy = load_tokenizer(save_tokenizer(tmp_path, bos=True)), tmp_path / "t.txt"
+    copy.write_text(text.read_text(), encoding="utf-8-sig", newline="\r\n")
+    ids = tokenizer.encode(text.read_text())
+    found = list(texts.windows(copy, tokenizer, 300))
+    assert found[:3] == [[3, *ids[:299]], [3, *ids[300:599]], [3, *ids[600:899]]]
+
+
+def test_a_text_in_another_encoding_is_refused(refused, tiny, text, tmp_path):
+    (tmp_path / "t.txt").write_text(text.read_text(), encoding="utf-16")
+    assert "UTF-8" in refused("eval", "-c", tiny.folder, "--text", tmp_path / "t.txt")
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "pte"])
+def test_every_row_of_a_sweep_scores_the_same_tokens_as_transformers(cli, tiny, fp32_pte, text, tmp_path, source):
+    model = ("-c", tiny.folder, "--seq_length", 3, 16) if source == "checkpoint" else ("-m", fp32_pte)
+    files = ("--csv", tmp_path / "rows.csv", "--plot", tmp_path / "plot.png")
+    result = cli(
+        "sweep", *model, "--text", text, "--tokens", 50, "--cache_size", 6, 20, "--n_sinks", 0, 2, *files, "--json"
+    )
+    ids, rows = ids_of(tiny, text)[:50], result.json["rows"]
+    assert len(rows) == (8 if source == "checkpoint" else 4)
+    for row in [*rows, result.json["baseline"]]:
+        logits = hf_logits(tiny.model, ids, row["cache_size"], row["n_sinks"])
+        assert row["perplexity"] == pytest.approx(perplexity(logits[24:49], ids[25:]), rel=1e-3)
+        assert row["cache_bytes"] == 2 * 2 * 2 * row["cache_size"] * 16 * 2 and row["step_ms"] > 0
+    assert result.json["baseline"]["full_context"]
+    assert ("exported size" in result.err) == (source == "pte")
+    with (tmp_path / "rows.csv").open() as file:
+        assert [float(row["perplexity"]) for row in csv.DictReader(file)] == [row["perplexity"] for row in rows]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_tolerance_decides_which_cache_is_named(cli, tiny, text):
+    flags = ("sweep", "-c", tiny.folder, "--text", text, "--tokens", 64)
+    result = cli(*flags, "--tolerance", 0, "--json").json
+    assert result["recommended"] == min(result["rows"], key=lambda row: row["perplexity"])
+    assert "cache_size 2, n_sinks 0" in cli(*flags, "--tolerance", 1000).out
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("sweep --cache_size 57", "with -c"),
+        ("sweep --seq_length 4", "with -c"),
+        ("sweep --cache_size 0", "--cache_size"),
+        ("sweep --cache_size 4 --n_sinks 4", "n_sinks 4"),
+        ("sweep --plot x.doc", ".png"),
+        ("sweep --csv no/such/x.csv", "does not exist"),
+        ("sweep --tokens 99999", "99999"),
+        ("sweep -c x", "either"),
+        ("eval --windows 0", "--windows"),
+        ("eval --window_size 1", "--window_size"),
+        ("eval --engine eager", "-c"),
+        ("eval --rope_scale_factor 8", "no effect"),
+    ],
+)
+def test_refusals(refused, fp32_pte, text, flags, words):
+    assert words in refused(*flags.split(), "-m", fp32_pte, "--text", text)

@@ -1,0 +1,134 @@
+"""Every flag of `run` changes the result or is refused, and bad files get their own messages."""
+
+import json
+from pathlib import Path
+
+import pytest
+from tiny_models import hf_model, save_meta, save_tokenizer
+
+import ane_llama
+from ane_llama.runtime.session import Session
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.fixture
+def run(cli, fp32_pte):
+    return lambda *flags: cli("run", "-m", fp32_pte, "--seed", 5, "--max_seq_length", 90, *flags, "--json").json
+
+
+def test_the_json_and_the_plain_output_agree(cli, run, fp32_pte):
+    result, plain = run("--n_steps", 9), cli("run", "-m", fp32_pte, "--seed", 5, "--n-steps", 9)
+    assert plain.out == f"Once upon a time,{result['text']}\n"
+    assert (len(result["token_ids"]), result["stop_reason"]) == (9, "n_steps")
+    assert result["prefill_seconds"] > 0 < result["decode_seconds"]
+    assert "prefill" in plain.err and "tokens/s" in plain.err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--seed 2",
+        "--temperature 1.5",
+        "--top_p 0.3",
+        "--top_k 2",
+        "--prompt other",
+        "--n_sinks 30",
+        "--max_seq_length 30",
+    ],
+)
+def test_a_flag_changes_the_tokens(run, flags):
+    assert run(*flags.split())["token_ids"] != run()["token_ids"]
+
+
+def test_no_speculation_makes_one_call_per_token(run):
+    result = run("--no_speculation", "--n_steps", 10)
+    assert result["decode_calls"] == 9
+
+
+def test_special_tokens_typed_in_a_prompt_are_special(run):
+    assert run("--prompt", "<|im_start|>", "--n_steps", 1)["prompt_token_ids"] == [1]
+
+
+def test_eager_gives_the_files_tokens(cli, run, tiny):
+    flags = ("run", "--use_eager", "-c", tiny.folder, "--seed", 5, "--max_seq_length", 90, "--seq_length", 5, "--json")
+    result = cli(*flags, "--cache_size", 56).json
+    assert (result["engine"], result["token_ids"]) == ("eager", run()["token_ids"])
+    assert cli(*flags, "--cache_size", 6).json["token_ids"] != result["token_ids"]
+
+
+def test_eager_in_fp16_shows_an_overflow_that_fp32_does_not_have(cli, tmp_path):
+    model = hf_model(tmp_path)
+    model.model.layers[0].mlp.down_proj.weight *= 1e5
+    model.save_pretrained(tmp_path)
+    flags = ("run", "--use_eager", "-c", tmp_path, "-t", save_tokenizer(tmp_path), "--n_steps", 1)
+    assert [cli(*flags, "--dtype", dtype).status for dtype in ("fp32", "fp16")] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--seq_length 9", ("9", "8")),
+        ("--cache_size 57", ("57", "56")),
+        ("--dtype fp16", ("fp16", "fp32")),
+        ("--n_sinks 56", ("56", "55")),
+        ("--n_steps 0", ("--n_steps",)),
+        ("--max_seq_length 4", ("4", "prompt")),
+        ("--temperature -1", ("--temperature",)),
+        ("--top_p 0", ("--top_p",)),
+        ("--top_k -1", ("--top_k",)),
+        ("-c somewhere", ("--use_eager",)),
+        ("--use_eager", ("-c",)),
+        ("--use_eager --engine emulator", ("contradicts",)),
+    ],
+)
+def test_refusals(refused, fp32_pte, flags, words):
+    message = refused("run", "-m", fp32_pte, *flags.split())
+    assert all(word in message for word in words)
+
+
+def test_params_are_checked_against_the_file(cli, refused, fp32_pte, tiny, tmp_path):
+    assert cli("run", "-m", fp32_pte, "--n_steps", 1, "-p", save_meta(tiny.model, tmp_path)[1]).status == 0
+    message = refused("run", "-m", fp32_pte, "-p", save_meta(tiny.model, tmp_path, n_layers=7)[1])
+    assert "7" in message and "2" in message
+
+
+def test_flags_without_effect_get_a_word(cli, fp32_pte, tmp_path):
+    other = save_tokenizer(tmp_path, bos=True)
+    err = cli("run", "-m", fp32_pte, "--n_steps", 1, "--temperature", 0, "--top_k", 3, "-t", other).err
+    assert "--top_k has no effect" in err and "is not the tokenizer" in err
+
+
+def test_ctrl_c_ends_cleanly(cli, fp32_pte, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Session, "step", interrupt)
+    result = cli("run", "-m", fp32_pte)
+    assert result.status == 130 and result.err.endswith("Interrupted.\n")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "not an ExecuTorch"),
+        (lambda data: b"<!DOCTYPE html>" * 9, "not an ExecuTorch"),
+        (lambda data: data[: len(data) // 2], "cut off"),
+        (lambda data: data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:], "checksum"),
+        (lambda data: data[:48] + bytes(4000) + data[4048:], "damaged"),
+        (lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "format version 9"),
+        (lambda data: data.replace(b"ane_llama_signature", b"some_other_metadata"), "no ane-llama signature"),
+    ],
+)
+def test_each_kind_of_bad_file_has_its_message(refused, fp32_pte, tmp_path, damage, words):
+    path = tmp_path / "bad.pte"
+    path.write_bytes(damage(fp32_pte.read_bytes()))
+    message = refused("run", "-m", path)
+    assert words in message and "bad.pte" in message
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.pte")), ids=lambda path: path.name)
+def test_files_of_released_formats_still_run(path):
+    expected, model = json.loads(path.with_suffix(".json").read_text()), ane_llama.load(path, engine="emulator")
+    model.generate(expected["prompt"], temperature=0, n_steps=len(expected["token_ids"]))
+    assert model.last.token_ids == expected["token_ids"]

@@ -1,0 +1,91 @@
+"""A small trained model: the golden story, and checks that need real language."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import ane_llama
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.fixture(scope="module")
+def stories(shared):
+    return shared / "stories260K"
+
+
+def source(stories):
+    return ["-c", stories / "stories260K.pt", "-p", stories / "params.json", "-t", stories / "tok512.model"]
+
+
+@pytest.mark.parametrize("engine", ["eager", "emulator", "executorch"])
+def test_the_golden_story(cli, stories, tmp_path, engine):
+    model = source(stories)
+    if engine != "eager":
+        backend = "coreml" if engine == "emulator" else "xnnpack"
+        assert cli("export", *model, "-n", tmp_path / "m.pte", "--dtype", "fp32", "--backend", backend).status == 0
+        model = ["-m", tmp_path / "m.pte"]
+    result = cli("run", *model, "--engine", engine, "--prompt", "", "--temperature", 0, "--n_steps", 200)
+    assert result.out == (stories / "greedy_200.txt").read_text() + "\n"
+    assert float(result.err.split(" per call")[0].split()[-1]) > 1.2  # speculation was at work
+
+
+def test_the_two_commands_of_the_readme(stories, tmp_path):
+    for name, copy in (("stories260K.pt", "model.pth"), ("params.json",) * 2, ("tok512.model", "tokenizer.model")):
+        shutil.copy(stories / name, tmp_path / copy)
+
+    def script(line):
+        name, *words = line.split()
+        done = subprocess.run([sys.executable, ROOT / name, *words], cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0 and "warning" not in done.stderr.lower() and "torch" not in done.stderr, done.stderr
+        return done
+
+    shapes = "-p params.json --seq_length 64 --max_seq_length 1024"
+    done = script(f"export.py -n model.pte -c model.pth {shapes} --coreml-quantize c4w --calibration_tokens 4096")
+    assert float(done.stderr.split("KL ")[1].split(",")[0]) < 0.1
+    done = script(f"run.py -m model.pte -t tokenizer.model {shapes} --n_steps 40 --temperature 0 --engine emulator")
+    assert done.stdout.startswith("Once upon a time, there was a little")
+
+
+def test_calibration_beats_rounding_to_nearest(stories, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "ane_llama.exporting.pipeline.write_pte", lambda path, _, contents, __: path.touch() or contents.signature
+    )
+    options = {"tokenizer": stories / "tok512.model", "coreml_quantize": "c4w"}
+    nearest, calibrated = (
+        ane_llama.export(stories / "stories260K.pt", tmp_path / "m.pte", **options, **more).signature.quality.kl
+        for more in ({"rounding": "nearest"}, {"calibration_tokens": 4096})
+    )
+    assert calibrated < nearest / 2
+
+
+def test_the_wrong_qk_order_is_named_by_export_and_by_verify(cli, stories, tmp_path):
+    state = torch.load(stories / "stories260K.pt", weights_only=True)["model"]
+    for name, weight in state.items():
+        if name.endswith(("wq.weight", "wk.weight")):
+            state[name] = weight.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 2)
+    torch.save(state, tmp_path / "model.pth")
+    shutil.copy(stories / "params.json", tmp_path)
+    model, pte = ["-c", tmp_path / "model.pth", "-t", stories / "tok512.model"], tmp_path / "m.pte"
+    assert '"use_hf_rope": true' in cli("export", *model, "-n", pte, "--compute_units", "cpu_only").err
+
+    failed = cli("verify", "-m", pte, *model, "--json").json["stages"][-1]
+    assert (failed["name"], failed["ok"]) == ("checkpoint", False) and '"use_hf_rope": true' in failed["detail"]
+
+    params = tmp_path / "fixed.json"
+    params.write_text(json.dumps(json.loads((stories / "params.json").read_text()) | {"use_hf_rope": True}))
+    assert "another row order" in cli("verify", "-m", pte, *model, "-p", params).out
+
+
+def test_a_wrong_tokenizer_of_the_right_size_is_found_with_nothing_to_compare_it_to(cli, stories, tmp_path):
+    from tiny_models import save_tokenizer
+
+    model, pte = ["-c", stories / "stories260K.pt"], tmp_path / "m.pte"
+    cli("export", *model, "-t", save_tokenizer(tmp_path / "other", 512), "-n", pte)
+    stages = cli("verify", "-m", pte, *model, "--json").json["stages"]
+    assert [(stage["name"], stage["ok"]) for stage in stages] == [("tokenizer", False)]
