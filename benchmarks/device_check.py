@@ -1,0 +1,97 @@
+"""Check the whole path on this machine, and write a report to paste into a bug report. `make device-check`
+
+Without Core ML the emulator stands in, and the report says that it holds no device figure.
+"""
+
+import argparse
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from importlib.metadata import version
+from pathlib import Path
+
+from harness import CLI, hub
+
+import ane_llama
+from ane_llama.pte import read_contents
+from ane_llama.runtime.engines import coreml_problem, open_engine
+from ane_llama.runtime.session import Session
+
+
+def command(*arguments: object) -> tuple[bool, str]:
+    """Run in a process of its own, so that the report survives a crash inside Core ML."""
+    words = list(map(str, arguments))
+    print("ane-llama", *words, file=sys.stderr)
+    done = subprocess.run([*CLI, *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    return done.returncode == 0, f"## {words[0]} (exit status {done.returncode})\n\n```\n{done.stdout}```\n"
+
+
+def speed(path: Path) -> str:
+    start = time.perf_counter()
+    session = Session(open_engine(path, read_contents(path).signature))
+    loaded, signature, times = time.perf_counter() - start, session.signature, []
+    for _ in range(10):
+        start = time.perf_counter()
+        session.step([0])
+        times.append(time.perf_counter() - start)
+    call, model = statistics.median(times), ane_llama.load(path)
+    model.generate("Once upon a time,", n_steps=32, seed=0)
+    decode = (len(model.last.token_ids) - 1) / model.last.decode_seconds if model.last.decode_calls else 0
+    cells = [signature.seq_length, signature.cache_size, session.engine.name, f"{loaded:.1f}", f"{1000 * call:.1f}"]
+    return f"| {' | '.join(map(str, cells))} | {signature.seq_length / call:.0f} | {decode:.1f} |"
+
+
+def sections(args: argparse.Namespace, folder: Path) -> Iterator[tuple[bool, str]]:
+    chip = platform.processor() or platform.machine()
+    if sys.platform == "darwin":
+        chip = subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    packages = ", ".join(f"{name} {version(name)}" for name in ("ane-llama", "executorch", "coremltools", "torch"))
+    problem = coreml_problem()
+    where = f"**Not a device run.** {problem}: the emulator stood in." if problem else "Core ML ran the model."
+    yield True, f"# ane-llama device check\n\n{where}\n\n{chip}, {platform.platform()}, {packages}\n"
+
+    rows = []
+    for shape in args.shapes:
+        seq_length, cache_size = shape.split(",")
+        path = folder / f"{seq_length}-{cache_size}.pte"
+        flags = ["--seq_length", seq_length, "--cache_size", cache_size, "--compute_units", args.compute_units]
+        flags += ["--coreml-quantize", "c4w", "--calibration_tokens", args.calibration_tokens]
+        ok, text = command("export", "-c", args.checkpoint, "-n", path, *flags)
+        yield ok, text
+        if not ok:
+            return
+        if not rows:
+            yield command("inspect", "-m", path)
+            yield command("verify", "-m", path, "-c", args.checkpoint)
+            yield command("run", "-m", path, "--n_steps", 32, "--temperature", 0)
+        try:
+            rows.append(speed(path))
+        except ane_llama.AneLlamaError as error:
+            yield False, f"## speed at {shape}\n\n{error}\n"
+            return
+    header = "| seq_length | cache_size | Engine | First load, s | Call, ms | Prefill tokens/s | Decode tokens/s |"
+    yield True, "\n".join(["## speed\n", header, "|---" * 7 + "|", *rows, ""])
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checkpoint", default=hub("135M-Instruct"))
+    parser.add_argument("--compute_units", default="cpu_and_ne")
+    parser.add_argument("--calibration_tokens", default=4096)
+    parser.add_argument("--shapes", nargs="+", default=["32,992", "16,496", "64,960", "32,2016"], metavar="SEQ,CACHE")
+    parser.add_argument("--report", type=Path, default=Path("device-report.md"))
+    args, passed = parser.parse_args(argv), True
+    with tempfile.TemporaryDirectory() as folder, args.report.open("w") as report:
+        for ok, text in sections(args, Path(folder)):
+            print(text, file=report, flush=True)
+            passed &= ok
+    print(f"{'Passed' if passed else 'FAILED'}. The report is in {args.report}.")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,113 @@
+"""The table of docs/quantization.md: python benchmarks/quality.py wiki.test.raw [ROW...]"""
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+from harness import ane_llama, exported, hub, remembered, table
+
+from ane_llama.checkpoints import open_checkpoint
+from ane_llama.model.layerwise import final_states
+from ane_llama.model.plain import Plain, embed
+from ane_llama.model.scoring import Score
+from ane_llama.model.weights import LINEARS, Head, Matrix, read_head, read_weights
+from ane_llama.quantization.samples import openings, sample
+from ane_llama.texts import windows
+from ane_llama.tokenizers import load_tokenizer
+
+C4W = "--coreml-quantize c4w --seq_length 64"
+
+
+def ours(model: str, flags: str, text: Path) -> dict:
+    path, _ = exported(model, flags)
+    return ane_llama("eval", "-m", path, "--text", text, "--reference", hub(model)) | {"bytes": path.stat().st_size}
+
+
+@cache
+def _reference(text: Path) -> tuple[torch.Tensor, torch.Tensor]:
+    ids = torch.tensor(list(islice(windows(text, load_tokenizer(hub("135M")), 512), 16)))
+    return ids, final_states(open_checkpoint(hub("135M")), ids)
+
+
+def _score(logits_of: Callable[[torch.Tensor], torch.Tensor], text: Path) -> dict:
+    """The protocol of `ane-llama eval`, for a peer."""
+    checkpoint, score = open_checkpoint(hub("135M")), Score()
+    head = read_head(checkpoint)
+    for ids, states in zip(*_reference(text), strict=True):
+        reference = Plain(checkpoint.config).logits(head, states[256:-1])
+        score.add(logits_of(ids)[256:-1], targets=ids[257:], reference=reference)
+    return {"perplexity": score.perplexity, "kl": score.kl, "top1": score.top1}
+
+
+def llama_cpp(kind: str, text: Path) -> dict:
+    from llama_cpp_peer import load
+
+    model, path = load("135M", kind, logits_all=True)
+
+    def logits_of(ids: torch.Tensor) -> torch.Tensor:
+        model.reset()
+        model.eval(ids.tolist())
+        return torch.tensor(model.scores[: len(ids)])
+
+    return _score(logits_of, text) | {"bytes": path.stat().st_size}
+
+
+def coremltools_gptq(text: Path) -> dict:
+    """Its GPTQ, per channel with activation order, on as many of the model's own samples as we use."""
+    from coremltools.optimize.torch.layerwise_compression.algorithms import GPTQ, ModuleGPTQConfig
+
+    settings = ModuleGPTQConfig(weight_dtype="uint4", granularity="per_channel", use_activation_order_heuristic=True)
+
+    def compress(matrix: Matrix, inputs: torch.Tensor) -> Matrix:
+        linear = torch.nn.Linear(*reversed(matrix.values.shape), bias=False)
+        linear.weight.data = matrix.dense().clone()
+        gptq = GPTQ(linear, settings)
+        gptq.add_batch(inputs, inputs)
+        gptq.compress()
+        return Matrix(linear.weight.data)
+
+    checkpoint = open_checkpoint(hub("135M"))
+    tokens = sample(checkpoint, openings(checkpoint.config, load_tokenizer(hub("135M")), 64, 0), 256, 0).tokens
+    plain, weights, layers = Plain(checkpoint.config), read_weights(checkpoint), []
+    x = embed(weights.embedding, tokens)
+    for layer in weights.layers:
+        seen = {}
+        plain.layer(layer, x, watch=seen.__setitem__)
+        rounded = {name: compress(getattr(layer, name), seen[f"{name}.in"]) for name in LINEARS}
+        layers.append(layer.map(lambda name, _, rounded=rounded: rounded[name]))
+        x = plain.layer(layers[-1], x)
+    gain = weights.head.gain
+    head = Head((compress(Matrix(checkpoint.read("head")), plain.norm(x, gain)),), gain)
+
+    def logits_of(ids: torch.Tensor) -> torch.Tensor:
+        x = embed(weights.embedding, ids[None])
+        for layer in layers:
+            x = plain.layer(layer, x)
+        return plain.logits(head, x[0])
+
+    return _score(logits_of, text)
+
+
+ROWS = {
+    "fp16": partial(ours, "135M", "--seq_length 64"),
+    "c4w": partial(ours, "135M", C4W),
+    "max_size": partial(ours, "135M", f"{C4W} --max_size 120"),
+    "nearest": partial(ours, "135M", f"{C4W} --rounding nearest --max_splits 1"),
+    "coremltools": coremltools_gptq,
+    "Q4_0": partial(llama_cpp, "Q4_0"),
+    "Q4_K_M": partial(llama_cpp, "Q4_K_M"),
+    "360M": partial(ours, "360M", C4W),
+    "360M-nearest": partial(ours, "360M", f"{C4W} --rounding nearest"),
+}
+
+if __name__ == "__main__":
+    torch.set_grad_enabled(False)
+    rows = []
+    for name in sys.argv[2:] or ROWS:
+        row = remembered(f"quality-{name}", partial(ROWS[name], Path(sys.argv[1])))
+        size = f"{row['bytes'] / 1e6:.1f}" if "bytes" in row else "-"
+        rows.append([name, size, f"{row['perplexity']:.2f}", f"{row['kl']:.4f}", f"{row['top1']:.1%}"])
+    table("Method | MB | Perplexity | KL | Top-1", rows)
