@@ -4,9 +4,11 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from ane_llama import progress
 from ane_llama.errors import AneLlamaError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -84,10 +86,11 @@ def local_path(source: str | Path) -> Path | None:
 
 def download(repo: str, patterns: Iterable[str]) -> Path:
     """Fetch the matching top-level files of a Hugging Face model, and return their folder."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
 
     try:
-        return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns="*/*"))
+        with nullcontext() if progress.display.get() else utils.disable_progress_bars():
+            return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns="*/*"))
     except errors.GatedRepoError as error:
         raise AneLlamaError(
             f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then run `hf auth login`."

@@ -70,9 +70,9 @@ class Keys:
     def ids(self, key: str) -> tuple[int, ...]:
         value = self.values[key] if key in self else []
         ids = value if isinstance(value, list) else [value]
-        if any(type(id_) is not int for id_ in ids):
+        if any(type(id_) not in (int, float) or id_ % 1 for id_ in ids):
             raise self._invalid(key, "a token id or a list of them")
-        return tuple(id_ for id_ in ids if id_ >= 0)
+        return tuple(int(id_) for id_ in ids if id_ >= 0)
 
     def _invalid(self, key: str, expected: str) -> AneLlamaError:
         return AneLlamaError(f"{self.source} has {self.show(key)}. It must be {expected}.")

@@ -82,9 +82,7 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
 def read_model_args(source: str, values: dict[str, Any]) -> Settings:
     """llama2.c always ties its embeddings, and its training text has BOS between stories and no EOS."""
     length = Keys(source, values).optional_size("max_seq_len")
-    return replace(
-        read_meta_params(source, values), tied=True, trained_length=length, bos_id=1, stop_ids=(1,)
-    )
+    return replace(read_meta_params(source, values), tied=True, trained_length=length, bos_id=1, stop_ids=(1,))
 
 
 def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeRecipe:

@@ -21,9 +21,7 @@ def read_settings(path: Path) -> Settings:
         return read_hf_config(path, values)
     if values.keys() & {"dim", "n_heads"}:
         return read_meta_params(str(path), values)
-    raise AneLlamaError(
-        f'{path} has neither "n_heads" nor "num_attention_heads". Give the params.json or config.json.'
-    )
+    raise AneLlamaError(f'{path} has neither "n_heads" nor "num_attention_heads". Give the params.json or config.json.')
 
 
 def check_params(path: str | Path, config: ModelConfig) -> None:
@@ -44,9 +42,7 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
 
     recipe = settings.rope if settings.rope.factor_stated else _with_exported_factor(settings.rope, config)
     stated, exported = recipe.build(config.head_dim), config.rope
-    if not np.allclose(
-        (*stated.frequencies, stated.amplitude), (*exported.frequencies, exported.amplitude), atol=0
-    ):
+    if not np.allclose((*stated.frequencies, stated.amplitude), (*exported.frequencies, exported.amplitude), atol=0):
         # Scaling leaves the ratio of the two fastest channels alone.
         theta = (exported.frequencies[0] / exported.frequencies[:2][-1]) ** (config.head_dim / 2)
         raise mismatch(

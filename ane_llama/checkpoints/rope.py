@@ -34,8 +34,7 @@ class RopeRecipe:
             return np.interp(base * turns_of_first, (self.slow_turns, self.fast_turns), (0, 1))
         if self.kind == "yarn":
             start, end = (
-                len(base) * math.log(turns_of_first / turns, self.theta)
-                for turns in (self.fast_turns, self.slow_turns)
+                len(base) * math.log(turns_of_first / turns, self.theta) for turns in (self.fast_turns, self.slow_turns)
             )
             if self.whole_channels:
                 start, end = math.floor(start), math.ceil(end)

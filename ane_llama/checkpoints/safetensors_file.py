@@ -16,9 +16,7 @@ def list_safetensors(path: Path) -> list[StoredTensor]:
         with safe_open(path, "pt") as file:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             return [
-                StoredTensor(
-                    name, path, tuple(view.get_shape()), view.get_dtype(), partial(_load, path, name)
-                )
+                StoredTensor(name, path, tuple(view.get_shape()), view.get_dtype(), partial(_load, path, name))
                 for name, view in views.items()
             ]
     except SafetensorError as error:

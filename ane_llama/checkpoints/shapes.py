@@ -38,9 +38,7 @@ def check_names(tensors: dict[str, StoredTensor], settings: Settings, style: int
             advice = "Check that the file is complete and goes with"
             if name == "head":
                 advice = 'If the model reuses its embedding as the head, set "tie_word_embeddings": true in'
-            raise AneLlamaError(
-                f"Tensor {spell(name, style)} is missing from {files}. {advice} {settings.source}."
-            )
+            raise AneLlamaError(f"Tensor {spell(name, style)} is missing from {files}. {advice} {settings.source}.")
     if surplus := sorted(tensors.keys() - set(expected)):
         raise AneLlamaError(
             f"{files} holds tensor {tensors[surplus[0]].name}, which {settings.source} does not provide "

@@ -15,9 +15,7 @@ if TYPE_CHECKING:
     from ane_llama.tokenizers.tokenizer import Tokenizer
 
 # Stand-ins for messages, to find where the template puts them. U+FDD0 is reserved for such private use.
-_SYSTEM, _QUESTION, _REPLY, _USER = (
-    f"\ufdd0{name}\ufdd0" for name in ("system", "question", "reply", "user")
-)
+_SYSTEM, _QUESTION, _REPLY, _USER = (f"\ufdd0{name}\ufdd0" for name in ("system", "question", "reply", "user"))
 # These tags mark the assistant's text for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 

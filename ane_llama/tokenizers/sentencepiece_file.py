@@ -6,13 +6,15 @@ from sentencepiece import SentencePieceProcessor
 
 from ane_llama.tokenizers.vocabulary import Special, added_tokens, sentencepiece_bytes, spaces_after_special
 
+# Protobuf merges appended fields into a message. These bytes are normalizer_spec { add_dummy_prefix: false }.
+_NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
+
 
 class SentencePieceVocabulary:
     def __init__(self, data: bytes, config: dict[str, Any]) -> None:
         self._model = self._continuing = model = SentencePieceProcessor(model_proto=data)
         if not spaces_after_special(config):
-            self._continuing = SentencePieceProcessor(model_proto=data)
-            self._continuing.override_normalizer_spec(add_dummy_prefix=False)
+            self._continuing = SentencePieceProcessor(model_proto=data + _NO_LEADING_SPACE)
         count = model.vocab_size()
         controls = (id_ for id_ in range(count) if model.is_control(id_) or model.is_unknown(id_))
         self.specials = {model.id_to_piece(id_): Special(id_) for id_ in controls}

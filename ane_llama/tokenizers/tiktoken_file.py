@@ -33,9 +33,7 @@ _NAMED = {
 
 class TiktokenVocabulary:
     def __init__(self, data: bytes, config: dict[str, Any]) -> None:
-        ranks = {
-            base64.b64decode(token): int(rank) for token, rank in map(bytes.split, data.strip().splitlines())
-        }
+        ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, data.strip().splitlines())}
         if sorted(ranks.values()) != list(range(_RANKS)):
             raise ValueError(f"{len(ranks)} tiktoken ranks; only Llama 3's {_RANKS} have known split rules")
         self._encoding = tiktoken.Encoding("llama3", pat_str=_SPLIT, mergeable_ranks=ranks, special_tokens={})

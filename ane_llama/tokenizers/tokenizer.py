@@ -73,9 +73,7 @@ class Tokenizer:
         for before, part, after in zip([None, *specials], parts[::2], [*specials, None], strict=True):
             part = part.lstrip() if before and before.rstrip else part
             part = part.rstrip() if after and after.lstrip else part
-            ids += self._vocabulary.encode(
-                part.replace(_ESCAPE, ""), after_special=continuing or bool(before)
-            )
+            ids += self._vocabulary.encode(part.replace(_ESCAPE, ""), after_special=continuing or bool(before))
             ids += [after.id] if after else []
         return ids
 
