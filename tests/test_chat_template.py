@@ -1,0 +1,120 @@
+"""Chat turns against transformers' `apply_chat_template` and Meta's published dialog."""
+
+import json
+import shutil
+
+import pytest
+from tiny_models import CHAT_TEMPLATE, save_tokenizer
+
+from ane_llama.errors import AneLlamaError
+from ane_llama.tokenizers import load_tokenizer
+
+DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind<|im_end|>\n{% endif %}"
+BRACKETS = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}"
+    "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]{{ '\\n' }}"
+    "{% else %}{{ m.content + '\\n' }}{% endif %}{% endfor %}"
+)
+HELPERS = (
+    "{% for m in messages %}{% if not m.content %}{% continue %}{% endif %}{% generation %}"
+    "{{ {'<é>': strftime_now('%Y')} | tojson }}{% endgeneration %}{% endfor %}"
+)
+
+
+def assert_equals_transformers(folder, system):
+    import transformers
+
+    reference = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = load_tokenizer(folder)
+    messages = [("system", system)] * bool(system) + [
+        ("user", "Hi there"),
+        ("assistant", "42"),
+        ("user", "Why?"),
+    ]
+
+    def expected(messages):
+        messages = [{"role": role, "content": content} for role, content in messages]
+        return reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+
+    first, following = (
+        tokenizer.chat_template.first_turn(system, "Hi there")[0],
+        tokenizer.chat_template.next_turn("Why?"),
+    )
+    assert first == expected(messages[:-2])
+    assert first + reference.convert_tokens_to_ids(["4", "2"]) + following == expected(messages)
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+@pytest.mark.parametrize("bos", [False, True])
+def test_chatml(tmp_path, bos, system):
+    save_tokenizer(tmp_path, bos=bos, chat_template=DEFAULT_SYSTEM + CHAT_TEMPLATE)
+    assert_equals_transformers(tmp_path, system)
+    tokenizer = load_tokenizer(tmp_path)
+    pinned = tokenizer.encode_prompt(f"<|im_start|>system\n{system or 'Be kind'}<|im_end|>\n")
+    for user in ("", "\nHi"):
+        ids, count = tokenizer.chat_template.first_turn(system, user)
+        assert ids[:count] == pinned
+
+
+def test_qwen3_template(shared, tmp_path):
+    config = json.loads((shared / "configs/hf/qwen3-1.7b/tokenizer_config.json").read_text())
+    save_tokenizer(tmp_path, chat_template=config["chat_template"])
+    assert_equals_transformers(tmp_path, "Be brief.")
+
+
+def test_sentencepiece_style(shared, tmp_path):
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copyfile(shared / "tokenizers/llama2-hf" / name, tmp_path / name)
+    (tmp_path / "chat_template.jinja").write_text(BRACKETS)
+    assert_equals_transformers(tmp_path, "Be brief.")
+    model = shutil.copy(shared / "tokenizers/llama2/tokenizer.model", tmp_path)
+    ours, converted = load_tokenizer(model).chat_template, load_tokenizer(tmp_path).chat_template
+    assert ours.first_turn("Be brief.", "Hi") == converted.first_turn("Be brief.", "Hi")
+
+
+def test_template_helpers(tmp_path):
+    from transformers import AutoTokenizer
+
+    template = load_tokenizer(save_tokenizer(tmp_path, chat_template=HELPERS + CHAT_TEMPLATE)).chat_template
+    assert template.first_turn(None, "Hi")[0] == AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_dict=False
+    )
+
+
+def test_meta_dialog(shared, tmp_path):
+    shutil.copy(shared / "tokenizers/llama3/tokenizer.model", tmp_path)
+    shutil.copy(shared / "configs/hf/llama3-8b/tokenizer_config.json", tmp_path)
+    dialog = json.loads((shared / "vectors/llama3_meta_ids.json").read_text())["dialog"]
+    template = load_tokenizer(tmp_path).chat_template
+    assert template.first_turn(*(m["content"] for m in dialog["messages"])) == (dialog["ids"], 12)
+    assert template.first_turn(None, "<|eot_id|>")[0].count(128009) == 1
+    assert template.next_turn("<|eot_id|>").count(128009) == 2
+
+
+def test_user_prefix_and_suffix(tmp_path):
+    tokenizer = load_tokenizer(save_tokenizer(tmp_path))
+    template = tokenizer.chat_template
+    assert template.user_prefix() == tokenizer.encode("<|im_start|>user\n", special=True)
+    assert template.user_suffix() == tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n", special=True)
+
+
+def test_bos_under_a_template_that_has_none(tmp_path):
+    save_tokenizer(tmp_path, bos=True)
+    (tmp_path / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    ids, pinned = load_tokenizer(tmp_path).chat_template.first_turn(None, "<|begin|>")
+    assert (ids[0], ids.count(3), pinned) == (3, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ messages[-1].content }}", "drops the system prompt"),
+        ("{{ raise_exception('No system role') }}", "No system role.*--system"),
+        ("{% for %}", "template failed"),
+        ("{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_unusable_template(tmp_path, source, message):
+    template = load_tokenizer(save_tokenizer(tmp_path, chat_template=source)).chat_template
+    with pytest.raises(AneLlamaError, match=message):
+        template.first_turn("Be brief.", "Hi")
