@@ -85,7 +85,7 @@ class Signature:
         data["config"] = ModelConfig(**data["config"] | {"rope": Rope(**data["config"]["rope"])})
         data["quantization"] = Quantization(**data["quantization"])
         data["quality"] = data["quality"] and Quality(**data["quality"])
-        return Signature(**{field.name: data[field.name] for field in fields(Signature)})
+        return Signature(**{field.name: data[field.name] for field in fields(Signature) if field.name in data})
 
     def summary(self) -> dict[str, str]:
         c, q = self.config, self.quantization

@@ -1,4 +1,4 @@
-"""The XNNPACK build beside llama.cpp Q4_0, 2 threads: python benchmarks/cpu.py [EXPORT FLAGS]"""
+"""The XNNPACK build beside llama.cpp Q4_0, 2 threads: python benchmarks/cpu.py"""
 
 import sys
 import time
@@ -13,7 +13,7 @@ from ane_llama.pte import read_contents
 from ane_llama.runtime.engines import open_engine
 from ane_llama.runtime.session import Session
 
-FLAGS = "--backend xnnpack --coreml-quantize c4w --max_splits 1 --calibration_tokens 8192"
+FLAGS = "--backend xnnpack --coreml-quantize c4w --max_splits 1"
 
 
 def peer_decode(peer: llama_cpp.Llama, prompt: list[int], steps: int) -> float:
@@ -38,7 +38,7 @@ def best_rate(reset, work) -> float:
 if __name__ == "__main__":
     peer, _ = llama_cpp_peer.load("135M-Instruct", "Q4_0")
     # Each shape is a file of its own. Both caches are as small as their task allows.
-    path, _ = exported("135M-Instruct", f"{FLAGS} --seq_length 4 --max_seq_length 192")
+    path, _ = exported("135M-Instruct", f"{FLAGS} --calibration_tokens 8192 --seq_length 4 --max_seq_length 192")
     tokens, calls, our_seconds, peer_seconds = 0, 0, 0.0, 0.0
     for result in answers(path, 0):
         if not loops(result.token_ids):
@@ -48,7 +48,8 @@ if __name__ == "__main__":
     print(f"{tokens / calls:.2f} tokens per call", file=sys.stderr)
     rates = [("Decode", tokens / our_seconds, tokens / peer_seconds)]
 
-    path, _ = exported("135M-Instruct", f"{FLAGS} --seq_length 128 --max_seq_length 512")
+    # Rounding does not change the speed of a call.
+    path, _ = exported("135M-Instruct", f"{FLAGS} --rounding nearest --seq_length 128 --max_seq_length 512")
     session = Session(open_engine(path, read_contents(path).signature))
     ours = best_rate(session.manager.reset, lambda ids: list(session.feed(ids)))
     rates.append(("Prefill of 512", ours, best_rate(peer.reset, peer.eval)))

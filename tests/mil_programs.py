@@ -76,9 +76,7 @@ def write_pte(path, build, *specs, methods=("forward",), shared=False, host_op=N
             chains=[schema.Chain([], [], [schema.Instruction(call) for call in calls], None)],
             operators=[schema.Operator(host_op, "out")] if host_op else [],
             delegates=[
-                schema.BackendDelegate(
-                    "CoreMLBackend", reference, [CompileSpec("compute_units", b"cpu_and_ne")]
-                )
+                schema.BackendDelegate("CoreMLBackend", reference, [CompileSpec("compute_units", b"cpu_and_ne")])
             ],
             non_const_buffer_sizes=[0],
         )
@@ -107,9 +105,7 @@ def example_export(*flags):
     params = {"dim": 64, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "vocab_size": 96, "hidden_dim": 128}
     (folder / "params.json").write_text(json.dumps(params))
     torch.manual_seed(0)
-    torch.save(
-        llama_transformer.Transformer(llama_transformer.ModelArgs(**params)).state_dict(), folder / "m.pth"
-    )
+    torch.save(llama_transformer.Transformer(llama_transformer.ModelArgs(**params)).state_dict(), folder / "m.pth")
     files = ["-n", folder / "m.pte", "-p", folder / "params.json", "-c", folder / "m.pth"]
     argv = ["export", *map(str, files), "--seq_length", "8", "--max_seq_length", "32", *flags]
     with (

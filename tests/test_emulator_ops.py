@@ -42,9 +42,7 @@ def every_op(x, y):
         mb.stack(values=[x, y], axis=-1),
         *mb.split(x=x, num_splits=2, axis=-1),
         *mb.split(x=x, split_sizes=[1, 2], axis=1),
-        mb.slice_by_index(
-            x=x, begin=[1, 0, 1], end=[0, -1, 8], stride=[1, 1, 2], end_mask=[True, False, False]
-        ),
+        mb.slice_by_index(x=x, begin=[1, 0, 1], end=[0, -1, 8], stride=[1, 1, 2], end_mask=[True, False, False]),
         mb.slice_by_index(
             x=x,
             begin=[1, 2, 0],
@@ -111,8 +109,6 @@ def test_each_result_is_rounded_but_sums_are_wide(tmp_path):
         big = np.float16(2048)
         return mb.sub(x=mb.add(x=x, y=big), y=big), mb.linear(x=x, weight=np.ones((1, 4096), np.float16))
 
-    rounded, total = Emulator(write_pte(tmp_path / "m.pte", build, half(1, 4096)))(
-        [torch.ones(1, 4096).half()]
-    )
+    rounded, total = Emulator(write_pte(tmp_path / "m.pte", build, half(1, 4096)))([torch.ones(1, 4096).half()])
     assert rounded.eq(0).all()
     assert total.item() == 4096

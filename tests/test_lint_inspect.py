@@ -72,13 +72,9 @@ def test_placement_counts_the_ops_on_each_device(path, monkeypatch):
 
     def load(compiled, compute_units):
         assert (Path(compiled).suffix, compute_units) == (".mlmodelc", ct.ComputeUnit.CPU_AND_NE)
-        main = compute_plan.MLModelStructureProgramFunction(
-            [], block(cpu, inner=[block(None, engine, engine)])
-        )
+        main = compute_plan.MLModelStructureProgramFunction([], block(cpu, inner=[block(None, engine, engine)]))
         structure = SimpleNamespace(program=compute_plan.MLModelStructureProgram({"main": main}))
-        return SimpleNamespace(
-            model_structure=structure, get_compute_device_usage_for_mlprogram_operation=usage
-        )
+        return SimpleNamespace(model_structure=structure, get_compute_device_usage_for_mlprogram_operation=usage)
 
     monkeypatch.setattr(inspection, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(ct.utils, "compile_model", compile_model)

@@ -20,7 +20,11 @@ def _turns() -> Iterator[str]:
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
+        try:
+            line = sys.stdin.readline()
+        except UnicodeError as error:
+            raise AneLlamaError("the input is not valid text. Give it as UTF-8.") from error
+        if not line:
             return
         if line.strip():
             yield line.rstrip("\r\n")

@@ -137,6 +137,8 @@ class _Export:
         checkpoint, options, tokenizer = self.checkpoint, self.options, self.tokenizer
         assert options.cache_size and options.dtype
         log.info("Exporting %s", checkpoint.description)
+        if options.cache_size > (trained := self.config.trained_length or options.cache_size):
+            log.info("The model was trained on %d tokens, so a larger cache may give nonsense once it fills.", trained)
         if tokenizer is None:
             log.info("The .pte will carry no tokenizer, so `run` will need -t.")
         elif problem := wrong_qk_order(checkpoint, tokenizer.encode_prompt(PASSAGE)):

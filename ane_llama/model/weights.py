@@ -44,7 +44,9 @@ class Matrix:
     def __call__(self, x: Tensor) -> Tensor:
         if self.scales is None or self.scales.shape[1] > 1:
             return linear(x, self.dense(), self.bias)
-        y = linear(x, self.values.float()).mul_(self.scales.T)  # when sampling, far fewer outputs than weights
+        # When sampling, widening is much of the work: do it in blocks that stay in the CPU's cache.
+        blocks = self.values.split(max(2**20 // self.values.shape[1], 1))
+        y = torch.cat([linear(x, block.float()) for block in blocks], -1).mul_(self.scales.T)
         return y if self.bias is None else y.add_(self.bias)
 
     def dense(self) -> Tensor:

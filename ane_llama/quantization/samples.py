@@ -20,7 +20,7 @@ from ane_llama.quantization.grid import Grid
 from ane_llama.tokenizers import Tokenizer
 
 TOP = 8
-_CACHE_BYTES = 10**9
+_CACHE_BYTES = 1280 * 2**20
 _QUESTION_TOKENS = 32
 
 
