@@ -53,10 +53,7 @@ def write_pte(path, build, *specs, methods=("forward",), shared=False, host_op=N
         pass_pipeline=ct.PassPipeline.EMPTY,
         skip_model_load=True,
     )
-    payload, named = (
-        CoreMLBackend.preprocess_model(model, CoreMLBackend.MODEL_TYPE.MODEL).processed_bytes,
-        None,
-    )
+    payload, named = (CoreMLBackend.preprocess_model(model, CoreMLBackend.MODEL_TYPE.MODEL).processed_bytes, None)
     if shared:
         store = NamedDataStore()
         store.add_named_data("model", payload)
@@ -108,9 +105,6 @@ def example_export(*flags):
     torch.save(llama_transformer.Transformer(llama_transformer.ModelArgs(**params)).state_dict(), folder / "m.pth")
     files = ["-n", folder / "m.pte", "-p", folder / "params.json", "-c", folder / "m.pth"]
     argv = ["export", *map(str, files), "--seq_length", "8", "--max_seq_length", "32", *flags]
-    with (
-        mock.patch.object(sys, "argv", argv),
-        mock.patch("torch.export.export", wraps=torch.export.export) as spy,
-    ):
+    with mock.patch.object(sys, "argv", argv), mock.patch("torch.export.export", wraps=torch.export.export) as spy:
         export.main()
     return folder / "m.pte", spy.call_args_list[0].args[0]

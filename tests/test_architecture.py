@@ -45,7 +45,7 @@ def test_imports_point_downward_and_only_the_cli_prints():
     [(["--help"], {"torch"}), (["run", "--n_steps", "2", "-m"], {"coremltools", "executorch.exir", "transformers"})],
 )
 def test_what_a_command_leaves_unimported(c4w_pte, arguments, absent):
-    code = "import atexit, sys, ane_llama.cli; atexit.register(lambda: print(*sys.modules)); sys.exit(ane_llama.cli.main())"
+    code = "import atexit, sys, ane_llama.cli as c; atexit.register(lambda: print(*sys.modules)); sys.exit(c.main())"
     done = subprocess.run([sys.executable, "-c", code, *arguments, c4w_pte], capture_output=True, errors="replace")
     assert done.returncode == 0 and "ane_llama.cli.run" in done.stdout
     assert not absent & set(done.stdout.split())

@@ -26,11 +26,7 @@ def assert_equals_transformers(folder, system):
 
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer = load_tokenizer(folder)
-    messages = [("system", system)] * bool(system) + [
-        ("user", "Hi there"),
-        ("assistant", "42"),
-        ("user", "Why?"),
-    ]
+    messages = [("system", system)] * bool(system) + [("user", "Hi there"), ("assistant", "42"), ("user", "Why?")]
 
     def expected(messages):
         messages = [{"role": role, "content": content} for role, content in messages]

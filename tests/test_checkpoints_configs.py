@@ -54,11 +54,7 @@ def test_meta_params_agree_with_the_same_models_config(shared, name):
 )
 def test_other_real_params(shared, name, hidden_dim, factor, half_split):
     found = read_settings(shared / f"configs/params/{name}.json")
-    assert (found.sizes["hidden_dim"], found.rope.factor, found.half_split) == (
-        hidden_dim,
-        factor,
-        half_split,
-    )
+    assert (found.sizes["hidden_dim"], found.rope.factor, found.half_split) == (hidden_dim, factor, half_split)
 
 
 @pytest.mark.parametrize(
@@ -103,10 +99,7 @@ def test_refused_keys(tmp_path, values, message):
         ({"model_type": "mistral", "sliding_window": None}, None),
         ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}, None),
         ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1, "use_sliding_window": True}, 8),
-        (
-            {"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 2, "use_sliding_window": True},
-            None,
-        ),
+        ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 2, "use_sliding_window": True}, None),
     ],
 )
 def test_sliding_window_only_when_in_force(tmp_path, values, window):

@@ -13,12 +13,7 @@ CACHE = 16
 IDS = torch.randint(320, (45,), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-TINYLLAMA = {
-    "hidden_size": 128,
-    "intermediate_size": 352,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-}
+TINYLLAMA = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 32, "num_key_value_heads": 4}
 
 
 def error(checkpoint, model):

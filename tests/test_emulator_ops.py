@@ -44,11 +44,7 @@ def every_op(x, y):
         *mb.split(x=x, split_sizes=[1, 2], axis=1),
         mb.slice_by_index(x=x, begin=[1, 0, 1], end=[0, -1, 8], stride=[1, 1, 2], end_mask=[True, False, False]),
         mb.slice_by_index(
-            x=x,
-            begin=[1, 2, 0],
-            end=[2, 3, 4],
-            begin_mask=[False, True, False],
-            squeeze_mask=[True, False, False],
+            x=x, begin=[1, 2, 0], end=[2, 3, 4], begin_mask=[False, True, False], squeeze_mask=[True, False, False]
         ),
         mb.reshape(x=x, shape=[-1, 4]),
         mb.transpose(x=x, perm=[2, 0, 1]),

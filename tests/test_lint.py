@@ -46,11 +46,7 @@ CASES = [
     ({"unaligned-axis": 1}, lambda x: mb.reshape(x=x, shape=[64, 16]), [ROWS]),
     ({"dynamic-shape": 1}, lambda x: mb.abs(x=x), [half(get_new_symbol(), 32)]),
     ({"blockwise-weights": 1}, lambda x: mb.linear(x=x, weight=quantized(32, 32, blocks=2)[0]), [ROWS]),
-    (
-        {"fused-attention": 1},
-        lambda x: mb.scaled_dot_product_attention(query=x, key=x, value=x),
-        [half(1, 4, 32)],
-    ),
+    ({"fused-attention": 1}, lambda x: mb.scaled_dot_product_attention(query=x, key=x, value=x), [half(1, 4, 32)]),
     ({"infinite-mask": 1}, masks, [ROWS]),
     ({"unguarded-norm": 4}, plain_norms, [ROWS]),
     (

@@ -87,14 +87,7 @@ def _summarize(method: str, index: int, piece: Piece, placed: dict[str, int] | N
     ops = Counter(op.type for op in computing)
     units = piece.compile_specs.get("compute_units", "all")
     return PieceSummary(
-        method,
-        index,
-        piece.nbytes,
-        units,
-        dict(weights.most_common()),
-        dict(ops.most_common()),
-        moved,
-        placed,
+        method, index, piece.nbytes, units, dict(weights.most_common()), dict(ops.most_common()), moved, placed
     )
 
 

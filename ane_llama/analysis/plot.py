@@ -18,17 +18,10 @@ def plot(rows: Sequence[Row], baseline: Row, baseline_label: str, title: str, pa
         for size, perplexity in points:
             axes.annotate(f"{perplexity:.1f}", (size, perplexity), (0, 7), textcoords="offset points", ha="center")
     axes.axhline(
-        baseline.perplexity,
-        color="grey",
-        linestyle="--",
-        label=f"{baseline_label}: {baseline.perplexity:.1f}",
+        baseline.perplexity, color="grey", linestyle="--", label=f"{baseline_label}: {baseline.perplexity:.1f}"
     )
     axes.set(
-        title=title,
-        xlabel="cache_size (tokens)",
-        ylabel="perplexity (lower is better)",
-        xscale="log",
-        yscale="log",
+        title=title, xlabel="cache_size (tokens)", ylabel="perplexity (lower is better)", xscale="log", yscale="log"
     )
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xticks(sorted({row.cache_size for row in rows}))

@@ -30,16 +30,7 @@ from ane_llama.tokenizers import load_tokenizer, unpack_tokenizer
 
 _EXACT_KL = 1e-4  # two float32 computations of one model
 _FP16_KL = 0.02  # several times what fp16 costs a healthy model
-_ARCHITECTURE = (
-    "dim",
-    "hidden_dim",
-    "n_layers",
-    "n_heads",
-    "n_kv_heads",
-    "head_dim",
-    "vocab_size",
-    "norm_eps",
-)
+_ARCHITECTURE = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps")
 
 
 @dataclass(frozen=True)
@@ -75,13 +66,7 @@ class Verification:
 
     def stages(self) -> Iterator[Stage]:
         """Run the stages in order, up to the first that fails."""
-        checks = [
-            self.tokenizer,
-            self.checkpoint,
-            self.static_graph,
-            self.quantized_weights,
-            self.lowered_program,
-        ]
+        checks = [self.tokenizer, self.checkpoint, self.static_graph, self.quantized_weights, self.lowered_program]
         if self._signature.backend == "coreml" and not coreml_problem():
             checks.append(self.device)
         for check in checks:

@@ -12,12 +12,7 @@ from ane_llama.tokenizers import TOKENIZER_FILES
 logger = logging.getLogger(__name__)
 
 # In the order in which transformers looks for them.
-_HF_SETS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_HF_SETS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OTHER_SETS = ("model-*.safetensors", "pytorch_model-*.bin", "consolidated.*.pth", "consolidated.safetensors")
 _ANY_SET = ("*.safetensors", "*.pth", "*.pt", "*.ckpt", "*.bin", "*.gguf")
 _NOT_WEIGHTS = re.compile(r"\.|tok|training_args|optimizer|scheduler|rng_state|recipe_state")

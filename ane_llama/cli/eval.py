@@ -23,12 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--text", type=Path, required=True, metavar="FILE", help="a UTF-8 text")
     add("--reference", metavar="CHECKPOINT", help="the float model, for KL and top-1 agreement")
     add("--windows", type=int, default=16, metavar="N", help="default: %(default)s")
-    add(
-        "--window_size",
-        type=int,
-        default=512,
-        help="tokens; the second half is scored (default: %(default)s)",
-    )
+    add("--window_size", type=int, default=512, help="tokens; the second half is scored (default: %(default)s)")
 
 
 def _float_session(checkpoint: "Checkpoint", window_size: int) -> "Session":

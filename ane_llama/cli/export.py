@@ -23,26 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["coreml_quantize"],
         help="per channel 4-bit, blockwise 4-bit, per channel 8-bit",
     )
-    add(
-        "-E",
-        "--embedding-quantize",
-        metavar="BITS,GROUP",
-        help="group 0 is per row (default: 8,0 when quantizing)",
-    )
+    add("-E", "--embedding-quantize", metavar="BITS,GROUP", help="group 0 is per row (default: 8,0 when quantizing)")
     add("--rounding", choices=CHOICES["rounding"], help="default: calibrated for 4 bits, nearest for 8")
     add("--calibration", metavar="FILE", help="calibrate on this text, not on the model's own samples")
     add(
-        "--calibration_tokens",
-        type=int,
-        metavar="N",
-        help=f"more is slower and better (default: {CALIBRATION_TOKENS})",
+        "--calibration_tokens", type=int, metavar="N", help=f"more is slower and better (default: {CALIBRATION_TOKENS})"
     )
-    add(
-        "--max_size",
-        type=float,
-        metavar="MB",
-        help="spend up to this size on 8 bits for the most sensitive matrices",
-    )
+    add("--max_size", type=float, metavar="MB", help="spend up to this size on 8 bits for the most sensitive matrices")
     add("--group_size", type=int, help="weights per scale, for b4w (default: 32) and for xnnpack")
     add("--seed", type=int, help="for the samples and rotations (default: %(default)s)")
     add("--target_split_size", type=int, help="outputs per part of a split linear (default: %(default)s)")

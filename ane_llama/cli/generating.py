@@ -22,11 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_checkpoint(parser)
     flags.add_engine(parser)
     add = parser.add_argument
-    add(
-        "--use_eager",
-        action="store_true",
-        help="run -c in PyTorch, with no export; the same as --engine eager",
-    )
+    add("--use_eager", action="store_true", help="run -c in PyTorch, with no export; the same as --engine eager")
     add("--dtype", choices=("fp16", "fp32"), help="for --use_eager (default: fp32)")
     add("--n_steps", type=int, help="new tokens at most (default: up to max_seq_length)")
     add("--temperature", type=float, help="0 is greedy (default: 0.6)")
@@ -70,8 +66,7 @@ def open_runner(args: argparse.Namespace) -> "Runner":
         checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
         tokenizer = checkpoint_tokenizer(checkpoint, args.tokenizer)
         return Runner(
-            loading.eager_session(checkpoint, seq_length, cache_size, args.n_sinks, args.dtype or "fp32"),
-            tokenizer,
+            loading.eager_session(checkpoint, seq_length, cache_size, args.n_sinks, args.dtype or "fp32"), tokenizer
         )
 
     if args.model is None:

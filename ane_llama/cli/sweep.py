@@ -30,13 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_engine(parser)
     add = parser.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help="a UTF-8 text")
-    add(
-        "--tokens",
-        type=int,
-        default=2048,
-        metavar="N",
-        help="the second half is scored (default: %(default)s)",
-    )
+    add("--tokens", type=int, default=2048, metavar="N", help="the second half is scored (default: %(default)s)")
     add("--cache_size", type=int, nargs="+", metavar="N", help="default: five sizes, each half the next")
     add("--n_sinks", type=int, nargs="+", metavar="N", help="default: 4, fewer for a tiny cache")
     add("--seq_length", type=int, nargs="+", metavar="N", help=f"default: {SEQ_LENGTH}, or that of the .pte")
@@ -47,14 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="name the smallest cache this close to the best (default: 5)",
     )
-    add(
-        "--plot",
-        type=Path,
-        nargs="?",
-        const=Path("sweep.png"),
-        metavar="FILE",
-        help="write a .png, .svg or .pdf",
-    )
+    add("--plot", type=Path, nargs="?", const=Path("sweep.png"), metavar="FILE", help="write a .png, .svg or .pdf")
     add("--csv", type=Path, nargs="?", const=Path("sweep.csv"), metavar="FILE", help="write the rows")
 
 
@@ -114,15 +101,12 @@ def _pte(args: argparse.Namespace) -> tuple[Callable[["Setting"], "Engine"], lis
     ids = next(windows(args.text, pte_tokenizer(args.model, contents, args.tokenizer), args.tokens))
     engine = open_engine(args.model, signature, args.engine)
     log.info(
-        "Smaller caches are masked down, so each step time is that of the exported size, %d.",
-        signature.cache_size,
+        "Smaller caches are masked down, so each step time is that of the exported size, %d.", signature.cache_size
     )
     return lambda _: engine, settings, ids
 
 
-def _checkpoint(
-    args: argparse.Namespace,
-) -> tuple[Callable[["Setting"], "Engine"], list["Setting"], list[int]]:
+def _checkpoint(args: argparse.Namespace) -> tuple[Callable[["Setting"], "Engine"], list["Setting"], list[int]]:
     from ane_llama.checkpoints import open_checkpoint
     from ane_llama.model.weights import read_weights
     from ane_llama.runtime.loading import eager_engine
@@ -164,9 +148,7 @@ def main(args: argparse.Namespace) -> int:
     else:
         _print_table(rows, baseline)
         print(f"Baseline on {scored}: perplexity {baseline.perplexity:.2f} with {label}.")
-        print(
-            f"Smallest within {args.tolerance:g}% of the best row: cache_size {pick.cache_size}, n_sinks {pick.n_sinks}."
-        )
+        print(f"Smallest within {args.tolerance:g}% of the best: cache_size {pick.cache_size}, n_sinks {pick.n_sinks}.")
     if args.csv:
         with args.csv.open("w", newline="") as file:
             writer = csv.DictWriter(file, list(asdict(baseline)))

@@ -9,11 +9,7 @@ from typing import Any
 from ane_llama.coreml.archive import write_model
 from ane_llama.coreml.program import Piece, Program
 
-_DEVICES = {
-    "MLNeuralEngineComputeDevice": "Neural Engine",
-    "MLGPUComputeDevice": "GPU",
-    "MLCPUComputeDevice": "CPU",
-}
+_DEVICES = {"MLNeuralEngineComputeDevice": "Neural Engine", "MLGPUComputeDevice": "GPU", "MLCPUComputeDevice": "CPU"}
 
 
 def placement(program: Program) -> list[dict[str, int]]:

@@ -47,9 +47,5 @@ def lower(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature) -> n
     )
     lowered = CoreMLBackend.preprocess(program, specs)
     return delegate(
-        program,
-        inputs,
-        backend_id="CoreMLBackend",
-        processed_bytes=lowered.processed_bytes,
-        compile_specs=specs,
+        program, inputs, backend_id="CoreMLBackend", processed_bytes=lowered.processed_bytes, compile_specs=specs
     )

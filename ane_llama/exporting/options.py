@@ -58,11 +58,7 @@ class ExportOptions:
             ("calibration", calibrated, "--coreml-quantize with calibrated rounding"),
             ("calibration_tokens", calibrated, "--coreml-quantize with calibrated rounding"),
             ("max_size", four_bit and calibrated, "--coreml-quantize c4w or b4w with calibrated rounding"),
-            (
-                "group_size",
-                linears == "b4w" or (on_cpu and four_bit),
-                "--coreml-quantize b4w, or c4w on xnnpack",
-            ),
+            ("group_size", linears == "b4w" or (on_cpu and four_bit), "--coreml-quantize b4w, or c4w on xnnpack"),
         ):
             if getattr(self, name) is not None and not applies:
                 raise AneLlamaError(f"--{name} has no effect here: it needs {need}. Add that, or leave it out.")

@@ -51,11 +51,7 @@ class Exported:
 
 def export(checkpoint: str | Path, output_name: str | Path = "model.pte", **options: Any) -> Exported:
     """Write a .pte from a file, a folder or a Hugging Face id. The options are named as the flags are."""
-    start, path, settled = (
-        time.monotonic(),
-        Path(output_name).expanduser(),
-        ExportOptions(**options).settled(),
-    )
+    start, path, settled = (time.monotonic(), Path(output_name).expanduser(), ExportOptions(**options).settled())
     path = path if path.suffix == ".pte" or path.is_dir() else path.with_name(path.name + ".pte")
     check_writable(path)
     opened = open_checkpoint(checkpoint, settled.params, rope_scale_factor=settled.rope_scale_factor)

@@ -17,10 +17,7 @@ def budget(config: ModelConfig, options: ExportOptions, grid: Grid, table: Grid,
     """What --max_size leaves over. `carried` is the bytes of the tokenizer and the drafter."""
     assert options.max_size
     width = 2 if options.dtype == "fp16" else 4
-    splitting, shapes = (
-        Splitting(options.target_split_size, options.max_splits),
-        matrix_shapes(config).values(),
-    )
+    splitting, shapes = (Splitting(options.target_split_size, options.max_splits), matrix_shapes(config).values())
     smallest = carried + _PER_FILE + stored_bytes((config.vocab_size, config.dim), table, width)
     for shape in shapes:
         parts, biases = len(splitting.edges(shape[0])) - 1, shape[0] * width

@@ -143,8 +143,7 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer:
     for name in LINEARS:
         bias = f"{prefix}{name}.bias"
         linears[name] = Matrix(
-            checkpoint.read(prefix + name).float(),
-            checkpoint.read(bias).float() if checkpoint.has(bias) else None,
+            checkpoint.read(prefix + name).float(), checkpoint.read(bias).float() if checkpoint.has(bias) else None
         )
     scale, qk_gain = config.head_dim**-0.5, None
     if checkpoint.has(prefix + "q_norm"):

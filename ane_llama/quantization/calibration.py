@@ -59,12 +59,7 @@ class _Moments:
 
 class Calibration:
     def __init__(
-        self,
-        source: Source,
-        embedding: Matrix,
-        tokens: Tensor,
-        sensitivity: Sensitivity,
-        grids: Mapping[str, Grid],
+        self, source: Source, embedding: Matrix, tokens: Tensor, sensitivity: Sensitivity, grids: Mapping[str, Grid]
     ):
         self._source, self._plain, self._sensitivity, self._grids = source, source.plain, sensitivity, grids
         per_chunk = max(_CHUNK_TOKENS // tokens.shape[1], 1)
@@ -87,11 +82,7 @@ class Calibration:
         return [self._plain.norm(x, None) for x in self._ours], [self._plain.norm(x, None) for x in self._exact]
 
     def _readers(
-        self,
-        matrices: Iterable[tuple[str, Matrix]],
-        ours: list[Tensor],
-        exact: list[Tensor],
-        first_token: float,
+        self, matrices: Iterable[tuple[str, Matrix]], ours: list[Tensor], exact: list[Tensor], first_token: float
     ) -> Iterator[Matrix]:
         """Round matrices that read the residual stream. One regression on their shared input serves all."""
         moments = _Moments.of(ours, (f - x for f, x in zip(exact, ours, strict=True)), first_token)

@@ -52,11 +52,7 @@ class Model:
 
 
 def load(
-    path: str | Path,
-    *,
-    tokenizer: str | Path | None = None,
-    engine: str | None = None,
-    n_sinks: int | None = None,
+    path: str | Path, *, tokenizer: str | Path | None = None, engine: str | None = None, n_sinks: int | None = None
 ) -> Model:
     """Open a .pte. `tokenizer` is needed only when the file carries none."""
     return Model(open_runner(Path(path), read_contents(Path(path)), tokenizer, engine, n_sinks))

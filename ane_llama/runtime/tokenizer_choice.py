@@ -21,10 +21,7 @@ def pte_tokenizer(path: Path, contents: Contents, source: str | Path | None) -> 
     tokenizer.check_fits(contents.signature.config.vocab_size)
     if stored and stored is not tokenizer and (difference := tokenizer_difference(tokenizer, stored)):
         log.warning(
-            "%s is not the tokenizer that %s carries: %s. Leave out -t to use that one.",
-            source,
-            path,
-            difference,
+            "%s is not the tokenizer that %s carries: %s. Leave out -t to use that one.", source, path, difference
         )
     return tokenizer
 
