@@ -9,11 +9,12 @@ import torch
 from harness import table
 
 from ane_llama.config import ModelConfig, Rope, Splitting
-from ane_llama.runtime.drafting import Drafter, top_logits
+from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, Limits, decode
 from ane_llama.runtime.sampling import Sampler, Sampling
 from ane_llama.runtime.session import Session
 from ane_llama.runtime.successors import Successors, pack_successors
+from ane_llama.runtime.top_logits import top_logits
 from ane_llama.signature import Signature
 
 VOCAB, ROWS, CACHE, STEPS = 128256, 64, 960, 200
@@ -88,7 +89,7 @@ if __name__ == "__main__":
         ["ExecuTorch's example, plain decoding", f"{peer:.2f}", ""],
         ["Ours, plain decoding", f"{plain:.2f}", f"{plain / peer:.2f}x the example"],
         ["Ours, 64-row speculation", f"{speculative:.2f}", f"{speculative / PUBLISHED_CALL_MS:.0%} of 32.5 ms"],
-        ["Of that: top 8 of 64 rows", f"{median_ms(lambda: top_logits(parts)):.2f}", ""],
+        ["Of that: top 8 of 64 rows", f"{median_ms(lambda: top_logits(parts, 8)):.2f}", ""],
         ["Of that: sampling one row", f"{median_ms(lambda: sampler(row)):.2f}", ""],
     ]
     table("Host work per step | ms | Ratio", rows)

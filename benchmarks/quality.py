@@ -99,7 +99,7 @@ ROWS = {
     "coremltools": coremltools_gptq,
     "Q4_0": partial(llama_cpp, "Q4_0"),
     "Q4_K_M": partial(llama_cpp, "Q4_K_M"),
-    "360M": partial(ours, "360M", f"{C4W} --calibration_tokens 4096"),
+    "360M": partial(ours, "360M", C4W),
     "360M-nearest": partial(ours, "360M", f"{C4W} --rounding nearest"),
 }
 

@@ -1,12 +1,15 @@
-"""Tokens per model call on chat prompts: python benchmarks/speculation.py [SEQ_LENGTH [TEMPERATURE...]]"""
+"""Tokens per model call on chat prompts: python benchmarks/speculation.py [ROWS,TEMPERATURE...]"""
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
-from harness import exported, table
+from harness import exported, remembered, table
 
 from ane_llama.pte import read_contents
+from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, Limits
 from ane_llama.runtime.loading import open_runner
 from ane_llama.runtime.sampling import Sampling
@@ -14,11 +17,11 @@ from ane_llama.runtime.sampling import Sampling
 PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
 
 
-def answers(path: Path, temperature: float, speculation: bool = True) -> Iterator[Generation]:
+def answers(path: Path, temperature: float) -> Iterator[Generation]:
     """128 tokens for each prompt, from an empty cache and the drafter as the file holds it."""
     runner = open_runner(path, read_contents(path), None, None, None)
     for seed, prompt in enumerate(PROMPTS):
-        runner.restart(Sampling(temperature, seed=seed), speculation)
+        runner.restart(Sampling(temperature, seed=seed), speculation=True)
         result, pieces = runner.continue_with(runner.tokenizer.chat_template.first_turn(None, prompt)[0], Limits(128))
         list(pieces)
         yield result
@@ -35,12 +38,20 @@ def decoded(result: Generation) -> int:
     return len(result.token_ids) - (result.stop_reason != "stop_token")
 
 
-if __name__ == "__main__":
-    rows, seq_length = [], int(sys.argv[1]) if sys.argv[1:] else 64
-    # The prompts and answers fit 256 tokens, and a larger cache would only slow the emulator.
-    path, _ = exported("135M-Instruct", f"--coreml-quantize c4w --seq_length {seq_length} --max_seq_length 256")
-    for temperature in map(float, sys.argv[2:] or (0, 0.6)):
+def tokens_per_call(path: Path, rows: int, temperature: float) -> dict:
+    """A smaller draft in the same file accepts what a file of that many rows would."""
+    draft = Drafter.draft
+    with patch.object(Drafter, "draft", lambda self, root, _, room: draft(self, root, rows, room)):
         kept = [result for result in answers(path, temperature) if not loops(result.token_ids)]
-        per_call = sum(map(decoded, kept)) / sum(result.decode_calls for result in kept)
-        rows.append([seq_length, temperature, f"{len(kept)} of {len(PROMPTS)}", f"{per_call:.2f}"])
-    table("Rows | Temperature | Answers that do not loop | Tokens per call", rows)
+    return {"kept": len(kept), "per_call": sum(map(decoded, kept)) / sum(result.decode_calls for result in kept)}
+
+
+if __name__ == "__main__":
+    # The prompts and answers fit 256 tokens, and a larger cache would only slow the emulator.
+    path, _ = exported("135M-Instruct", "--coreml-quantize c4w --seq_length 64 --max_seq_length 256")
+    lines = []
+    for case in sys.argv[1:] or ("64,0", "64,0.6", "32,0", "16,0"):
+        rows, temperature = case.split(",")
+        found = remembered(f"speculation-{case}", partial(tokens_per_call, path, int(rows), float(temperature)))
+        lines.append([rows, temperature, f"{found['kept']} of {len(PROMPTS)}", f"{found['per_call']:.2f}"])
+    table("Rows | Temperature | Answers that do not loop | Tokens per call", lines)

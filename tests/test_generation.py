@@ -11,12 +11,13 @@ import ane_llama
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.errors import NumericalError
 from ane_llama.runtime.chat import Chat
-from ane_llama.runtime.drafting import Drafter, top_logits
+from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, Limits, decode
 from ane_llama.runtime.loading import eager_session
 from ane_llama.runtime.runner import Runner
 from ane_llama.runtime.sampling import Sampler, Sampling
 from ane_llama.runtime.session import Session
+from ane_llama.runtime.top_logits import top_logits
 from ane_llama.tokenizers import load_tokenizer
 
 
@@ -106,11 +107,12 @@ def test_ties_and_spare_rows_of_the_head():
 
 
 @pytest.mark.parametrize("widths", [(1024, 1024, 300), (128, 2048), (100, 50), (5,)])
-def test_the_quick_top_k_equals_torchs(widths):
-    logits = torch.randn(5, sum(widths), generator=torch.Generator().manual_seed(0)) - 5
-    values, ids = top_logits([part.contiguous() for part in logits.split(widths, 1)])
-    expected = logits.topk(min(8, sum(widths)))
-    assert torch.equal(values, expected.values) and torch.equal(ids, expected.indices)
+@pytest.mark.parametrize(("dtype", "mean"), [(torch.float32, -5), *((torch.float16, mean) for mean in (-5, -2.7, 0))])
+def test_the_quick_top_k_equals_torchs(widths, dtype, mean):
+    logits = (torch.randn(5, sum(widths), generator=torch.Generator().manual_seed(0)) + mean).to(dtype)
+    values, ids = top_logits([part.contiguous() for part in logits.split(widths, 1)], 8)
+    expected = logits.float().topk(min(8, sum(widths))).values
+    assert torch.equal(values, expected) and torch.equal(logits.gather(1, ids).float(), expected)
 
 
 def test_a_draft_is_a_tree_within_its_rows_and_room():

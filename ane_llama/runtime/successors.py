@@ -5,7 +5,7 @@ The exporter builds it from the model's own samples, and the .pte carries it as 
 
 import io
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ LONGEST = 8
 _BITS = 20
 MASKS = [(1 << _BITS * n) - 1 for n in range(LONGEST + 1)]
 
-Guesses = list[tuple[int, float]]
+Guesses = dict[int, float]  # token -> chance
 
 
 def follow(context: int, token: int) -> int:
@@ -38,19 +38,21 @@ class Successors:
     counts: np.ndarray
     stand_ins: np.ndarray  # for each token, the most similar one that the samples hold
     common: Guesses
+    _decoded: dict[int, tuple[Guesses, float]] = field(default_factory=dict)
 
-    def lookup(self, key: int) -> tuple[Guesses, int] | None:
-        row = self.rows.get(key)
-        if row is None:
-            return None
-        pairs = zip(self.ids[row].tolist(), self.chances[row].tolist(), strict=True)
-        return [(token, chance / 255) for token, chance in pairs if chance], int(self.counts[row])
+    def lookup(self, key: int) -> tuple[Guesses, float] | None:
+        """A context's guesses, and a weight that grows with how often the samples held it."""
+        if key not in self._decoded and (row := self.rows.get(key)) is not None:
+            pairs = zip(self.ids[row].tolist(), self.chances[row].tolist(), strict=True)
+            guesses = {token: chance / 255 for token, chance in pairs if chance}
+            self._decoded[key] = guesses, min(int(self.counts[row]), 16) ** 0.5
+        return self._decoded.get(key)
 
     @staticmethod
     def unpack(data: bytes) -> "Successors":
         arrays = np.load(io.BytesIO(data))
         rows = {key: row for row, key in enumerate(arrays["contexts"].tolist())}
-        common = list(zip(arrays["common_ids"].tolist(), arrays["common_chances"].tolist(), strict=True))
+        common = dict(zip(arrays["common_ids"].tolist(), arrays["common_chances"].tolist(), strict=True))
         return Successors(rows, arrays["ids"], arrays["chances"], arrays["counts"], arrays["stand_ins"], common)
 
 
