@@ -9,7 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
 # Exports take minutes. Delete this folder to measure afresh.
 CACHE = Path(os.environ.get("ANE_LLAMA_BENCHMARKS", "~/.cache/ane-llama/benchmarks")).expanduser()
 CLI = [sys.executable, "-c", "import sys, ane_llama.cli as c; sys.exit(c.main())"]

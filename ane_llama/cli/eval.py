@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model(parser)
-    flags.add_checkpoint(parser)
-    flags.add_engine(parser)
+    flags.add_source(parser)
     add = parser.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help="a UTF-8 text")
     add("--reference", metavar="CHECKPOINT", help="the float model, for KL and top-1 agreement")

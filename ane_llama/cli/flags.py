@@ -17,7 +17,10 @@ def add_checkpoint(parser: argparse.ArgumentParser, *, required: bool = False) -
     parser.add_argument("--rope_scale_factor", type=float, help="for params that say use_scaled_rope and omit it")
 
 
-def add_engine(parser: argparse.ArgumentParser) -> None:
+def add_source(parser: argparse.ArgumentParser) -> None:
+    """For commands that run a .pte or a checkpoint."""
+    add_model(parser)
+    add_checkpoint(parser)
     parser.add_argument(
         "--engine",
         choices=("executorch", "emulator", "eager"),
@@ -26,7 +29,6 @@ def add_engine(parser: argparse.ArgumentParser) -> None:
 
 
 def check_source(args: argparse.Namespace) -> None:
-    """For commands that take a .pte or a checkpoint."""
     if (args.model is None) == (args.checkpoint is None):
         raise AneLlamaError("give either -m with a .pte or -c with a checkpoint.")
     if args.engine and (args.engine == "eager") != (args.model is None):

@@ -18,9 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model(parser)
-    flags.add_checkpoint(parser)
-    flags.add_engine(parser)
+    flags.add_source(parser)
     add = parser.add_argument
     add("--use_eager", action="store_true", help="run -c in PyTorch, with no export; the same as --engine eager")
     add("--dtype", choices=("fp16", "fp32"), help="for --use_eager (default: fp32)")

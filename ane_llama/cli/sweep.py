@@ -25,9 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_model(parser)
-    flags.add_checkpoint(parser)
-    flags.add_engine(parser)
+    flags.add_source(parser)
     add = parser.add_argument
     add("--text", type=Path, required=True, metavar="FILE", help="a UTF-8 text")
     add("--tokens", type=int, default=2048, metavar="N", help="the second half is scored (default: %(default)s)")
