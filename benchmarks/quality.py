@@ -109,5 +109,5 @@ if __name__ == "__main__":
     for name in sys.argv[2:] or ROWS:
         row = remembered(f"quality-{name}", partial(ROWS[name], Path(sys.argv[1])))
         size = f"{row['bytes'] / 1e6:.1f}" if "bytes" in row else "-"
-        rows.append([name, size, f"{row['perplexity']:.2f}", f"{row['kl']:.4f}", f"{row['top1']:.1%}"])
+        rows.append([name, size, f"{row['perplexity']:.2f}", f"{row['kl']:.5f}", f"{row['top1']:.1%}"])
     table("Method | MB | Perplexity | KL | Top-1", rows)
