@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import torch
-from harness import exported, hub, remembered, scratch, table, timed
+from harness import exported, hub, interleaved, remembered, scratch, table, timed
 
 from ane_llama.analysis.lint import lint
 from ane_llama.checkpoints import open_checkpoint
@@ -24,23 +24,13 @@ def example(path: Path) -> dict:
     names = {"embedding": "tok_embeddings", "norm": "norm", "head": "output"}
     for i in range(config.n_layers):
         names |= {f"layers.{i}.{ours}": f"layers.{i}.{its}" for ours, its in NAMES.items()}
-    torch.save({f"{its}.weight": checkpoint.read(ours) for ours, its in names.items()}, weights)
+    torch.save({f"{its}.weight": interleaved(checkpoint, ours) for ours, its in names.items()}, weights)
     sizes = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps")
-    rope = {"rope_theta": 1e5, "use_hf_rope": True, "use_scaled_rope": False}
+    rope = {"rope_theta": 1e5, "use_scaled_rope": False}
     params.write_text(json.dumps({key: getattr(config, key) for key in sizes} | rope))
-    flags = [
-        "--seq_length",
-        "64",
-        "--max_seq_length",
-        "1024",
-        "--coreml-quantize",
-        "c4w",
-        "-E",
-        "8,0",
-        "--use_cache_list",
-    ]
+    flags = "--seq_length 64 --max_seq_length 1024 --coreml-quantize c4w -E 8,0 --use_cache_list"
     module = "executorch.examples.apple.coreml.llama.export"
-    return timed([sys.executable, "-m", module, "-n", path, "-c", weights, "-p", params, *flags])
+    return timed([sys.executable, "-m", module, "-n", path, "-c", weights, "-p", params, *flags.split()])
 
 
 def row(name: str, path: Path, cost: dict) -> list:

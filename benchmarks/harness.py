@@ -18,6 +18,14 @@ def hub(model: str) -> str:
     return f"HuggingFaceTB/SmolLM2-{model}"
 
 
+def interleaved(checkpoint: Any, name: str) -> Any:
+    """A tensor as both peers want it: RoPE pairs neighbouring rows of Q and K."""
+    tensor = checkpoint.read(name)
+    if name.endswith((".q", ".k")):
+        return tensor.unflatten(0, (-1, 2, checkpoint.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+    return tensor
+
+
 def scratch(name: str) -> Path:
     CACHE.mkdir(parents=True, exist_ok=True)
     return CACHE / name

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gguf
 import llama_cpp
-from harness import hub, scratch
+from harness import hub, interleaved, scratch
 
 from ane_llama.checkpoints import open_checkpoint
 
@@ -33,10 +33,7 @@ def _write_float(model: str, path: Path) -> None:
     tensors = {"embedding": "token_embd", "norm": "output_norm"}  # SmolLM2 ties its head
     tensors |= {f"layers.{i}.{ours}": f"blk.{i}.{its}" for i in range(config.n_layers) for ours, its in NAMES.items()}
     for ours, its in tensors.items():
-        tensor = checkpoint.read(ours).float()
-        if ours.endswith((".q", ".k")):  # llama.cpp pairs neighbouring rows
-            tensor = tensor.unflatten(0, (-1, 2, config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
-        writer.add_tensor(f"{its}.weight", tensor.numpy())
+        writer.add_tensor(f"{its}.weight", interleaved(checkpoint, ours).float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
