@@ -38,7 +38,7 @@ def best_rate(reset, work) -> float:
 if __name__ == "__main__":
     peer, _ = llama_cpp_peer.load("135M-Instruct", "Q4_0")
     # Each shape is a file of its own. Both caches are as small as their task allows.
-    path, _ = exported("135M-Instruct", f"{FLAGS} --seq_length 4 --max_seq_length 192")
+    path, _ = exported("135M-Instruct", f"{FLAGS} --seq_length 3 --max_seq_length 192")
     tokens, calls, our_seconds, peer_seconds = 0, 0, 0.0, 0.0
     for result in answers(path, 0):
         if not loops(result.token_ids):

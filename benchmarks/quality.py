@@ -66,6 +66,7 @@ def coremltools_gptq(text: Path) -> dict:
         linear.weight.data = matrix.dense().clone()
         gptq = GPTQ(linear, settings)
         gptq.add_batch(inputs, inputs)
+        gptq._inp1, gptq._out1 = inputs[:1], linear(inputs[:1])  # only for its debug message; the head's are 3 GB
         gptq.compress()
         return Matrix(linear.weight.data)
 
