@@ -50,7 +50,7 @@ if __name__ == "__main__":
     # The prompts and answers fit 256 tokens, and a larger cache would only slow the emulator.
     path, _ = exported("135M-Instruct", "--coreml-quantize c4w --seq_length 64 --max_seq_length 256")
     lines = []
-    for case in sys.argv[1:] or ("64,0", "64,0.6", "32,0", "16,0"):
+    for case in sys.argv[1:] or ("64,0", "64,0.6", "32,0"):
         rows, temperature = case.split(",")
         found = remembered(f"speculation-{case}", partial(tokens_per_call, path, int(rows), float(temperature)))
         lines.append([rows, temperature, f"{found['kept']} of {len(PROMPTS)}", f"{found['per_call']:.2f}"])
