@@ -113,6 +113,7 @@ def test_the_quick_top_k_equals_torchs(widths, dtype, mean):
     values, ids = top_logits([part.contiguous() for part in logits.split(widths, 1)], 8)
     expected = logits.float().topk(min(8, sum(widths))).values
     assert torch.equal(values, expected) and torch.equal(logits.gather(1, ids).float(), expected)
+    assert all(len(set(row)) == len(row) for row in ids.tolist())  # fp16 ties may come in any order, but once each
 
 
 def test_a_draft_is_a_tree_within_its_rows_and_room():
