@@ -3,15 +3,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
 from ane_llama.cli import main
-from ane_llama.passage import PASSAGE
+from ane_llama.tokenizers.text import PASSAGE
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 # On the CPU, so that a Mac runs the same tests with or without a Neural Engine.
 SMALL = {"seq_length": 8, "max_seq_length": 64, "compute_units": "cpu_only"}
+torch.set_num_threads(1)  # the tests run in two processes
 
 
 @pytest.fixture(scope="session")
