@@ -1,10 +1,11 @@
-"""Find and read the user's files, on disk or on Hugging Face, and say why one cannot be used."""
+"""The user's files: find and read them, say why one cannot be used, and write ours whole or not at all."""
 
 import json
 import os
 import re
-from collections.abc import Iterable
-from contextlib import nullcontext
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -107,3 +108,27 @@ def download(repo: str, patterns: Iterable[str]) -> Path:
         ) from error
     except Exception as error:  # the HTTP client's errors share no base class with the hub's
         raise AneLlamaError(f"Downloading {repo} failed: {error}. Try again, or give a folder.") from error
+
+
+def check_writable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise AneLlamaError(f"the folder {path.parent} does not exist. Create it, or choose another output.")
+    if path.is_dir():
+        raise AneLlamaError(f"{path} is a folder. Give the name of a file.")
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise AneLlamaError(f"cannot write in {path.parent}: {error.strerror}. Choose another folder.") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file beside the target, renamed over it on success, so that a failure leaves an earlier one whole."""
+    partial = path.with_name(f".{os.getpid()}.partial")
+    try:
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise AneLlamaError(f"cannot write {path}: {error.strerror}. Check the disk's free space.") from error
+    finally:
+        partial.unlink(missing_ok=True)

@@ -9,7 +9,7 @@ import numpy as np
 from harness import exported, table
 from speculation import answers, decoded, loops
 
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 from ane_llama.runtime.engines import open_engine
 from ane_llama.runtime.session import Session
 

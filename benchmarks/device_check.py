@@ -17,7 +17,7 @@ from pathlib import Path
 from harness import CLI, hub
 
 import ane_llama
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 from ane_llama.runtime.engines import coreml_problem, open_engine
 from ane_llama.runtime.session import Session
 

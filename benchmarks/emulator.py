@@ -10,12 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.model.scoring import Score
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 from ane_llama.runtime.engines import open_engine
 from ane_llama.runtime.loading import eager_session
 from ane_llama.runtime.session import Session
 from ane_llama.runtime.tokenizer_choice import pte_tokenizer
-from ane_llama.texts import windows
+from ane_llama.tokenizers.text import windows
 
 if __name__ == "__main__":
     path, _ = exported("135M", "--seq_length 64")

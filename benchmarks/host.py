@@ -9,13 +9,12 @@ import torch
 from harness import table
 
 from ane_llama.config import ModelConfig, Rope, Splitting
-from ane_llama.runtime.drafting import Drafter
+from ane_llama.pte.ngram_table import NgramTable, pack_ngram_table
+from ane_llama.pte.signature import Signature
+from ane_llama.runtime.drafting import Drafter, top_logits
 from ane_llama.runtime.generation import Generation, Limits, decode
 from ane_llama.runtime.sampling import Sampler, Sampling
 from ane_llama.runtime.session import Session
-from ane_llama.runtime.successors import Successors, pack_successors
-from ane_llama.runtime.top_logits import top_logits
-from ane_llama.signature import Signature
 
 VOCAB, ROWS, CACHE, STEPS = 128256, 64, 960, 200
 CONFIG = ModelConfig(2048, 8192, 16, 32, 8, 64, VOCAB, 1e-5, Rope(tuple(5e5 ** (-i / 32) for i in range(32))))
@@ -77,7 +76,7 @@ def example() -> float:
 def warm_drafter() -> Drafter:
     tokens = (VOCAB ** torch.rand(64, 256)).long() - 1
     ids = (VOCAB ** torch.rand(64, 256, 8)).long() - 1
-    return Drafter(Successors.unpack(pack_successors(tokens, ids, torch.randn(ids.shape), torch.randn(VOCAB, 8))))
+    return Drafter(NgramTable.unpack(pack_ngram_table(tokens, ids, torch.randn(ids.shape), torch.randn(VOCAB, 8))))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from ane_llama.checkpoints import open_checkpoint
 from ane_llama.model.scoring import Score
 from ane_llama.runtime.loading import eager_session
 from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer
-from ane_llama.texts import windows
+from ane_llama.tokenizers.text import windows
 
 TOKENS, SCORED, CACHE, STRIDE = 20_000, 2000, 256, 50
 

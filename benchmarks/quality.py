@@ -9,14 +9,13 @@ from pathlib import Path
 import torch
 from harness import ane_llama, exported, hub, remembered, table
 
-from ane_llama.checkpoints import open_checkpoint
-from ane_llama.model.layerwise import final_states
-from ane_llama.model.plain import Plain, embed
+from ane_llama.checkpoints import LINEARS, open_checkpoint
+from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.scoring import Score
-from ane_llama.model.weights import LINEARS, Head, Matrix, read_head, read_weights
+from ane_llama.model.weights import Head, Matrix, read_head, read_weights
 from ane_llama.quantization.samples import openings, sample
-from ane_llama.texts import windows
 from ane_llama.tokenizers import load_tokenizer
+from ane_llama.tokenizers.text import windows
 
 C4W = "--coreml-quantize c4w --seq_length 64"
 
@@ -37,7 +36,7 @@ def _score(logits_of: Callable[[torch.Tensor], torch.Tensor], text: Path) -> dic
     checkpoint, score = open_checkpoint(hub("135M")), Score()
     head = read_head(checkpoint)
     for ids, states in zip(*_reference(text), strict=True):
-        reference = Plain(checkpoint.config).logits(head, states[256:-1])
+        reference = Reference(checkpoint.config).logits(head, states[256:-1])
         score.add(logits_of(ids)[256:-1], targets=ids[257:], reference=reference)
     return {"perplexity": score.perplexity, "kl": score.kl, "top1": score.top1}
 
@@ -72,22 +71,22 @@ def coremltools_gptq(text: Path) -> dict:
 
     checkpoint = open_checkpoint(hub("135M"))
     tokens = sample(checkpoint, openings(checkpoint.config, load_tokenizer(hub("135M")), 64, 0), 256, 0).tokens
-    plain, weights, layers = Plain(checkpoint.config), read_weights(checkpoint), []
+    reference, weights, layers = Reference(checkpoint.config), read_weights(checkpoint), []
     x = embed(weights.embedding, tokens)
     for layer in weights.layers:
         seen = {}
-        plain.layer(layer, x, watch=seen.__setitem__)
+        reference.layer(layer, x, watch=seen.__setitem__)
         rounded = {name: compress(getattr(layer, name), seen[f"{name}.in"]) for name in LINEARS}
         layers.append(layer.map(lambda name, _, rounded=rounded: rounded[name]))
-        x = plain.layer(layers[-1], x)
+        x = reference.layer(layers[-1], x)
     gain = weights.head.gain
-    head = Head((compress(Matrix(checkpoint.read("head")), plain.norm(x, gain)),), gain)
+    head = Head((compress(Matrix(checkpoint.read("head")), reference.norm(x, gain)),), gain)
 
     def logits_of(ids: torch.Tensor) -> torch.Tensor:
         x = embed(weights.embedding, ids[None])
         for layer in layers:
-            x = plain.layer(layer, x)
-        return plain.logits(head, x[0])
+            x = reference.layer(layer, x)
+        return reference.logits(head, x[0])
 
     return _score(logits_of, text)
 

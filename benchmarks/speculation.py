@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from harness import exported, remembered, table
 
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, Limits
 from ane_llama.runtime.loading import open_runner

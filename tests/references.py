@@ -3,7 +3,7 @@
 import torch
 
 from ane_llama.config import ModelConfig, Rope
-from ane_llama.signature import Signature
+from ane_llama.pte.signature import Signature
 
 
 def visible(position, cache_size, n_sinks):

@@ -16,9 +16,9 @@ ORDER = [
     "runtime",
     "quantization",
     "coreml",
+    "pte",
     "model",
     "checkpoints",
-    "texts",
     "tokenizers",
 ]
 FILES = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]

@@ -6,8 +6,8 @@ import torch
 from references import hf_logits, kl
 from tiny_models import hf_model, save_tokenizer
 
-from ane_llama import texts
 from ane_llama.tokenizers import load_tokenizer
+from ane_llama.tokenizers import text as texts
 
 
 def ids_of(tiny, text):

@@ -11,7 +11,7 @@ from tiny_models import save_meta, save_tokenizer
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.coreml.program import read_program
 from ane_llama.exporting import pipeline
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 
 C4W = ("--coreml-quantize", "c4w", "--calibration_tokens", 256)
 

@@ -11,13 +11,12 @@ import ane_llama
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.errors import NumericalError
 from ane_llama.runtime.chat import Chat
-from ane_llama.runtime.drafting import Drafter
+from ane_llama.runtime.drafting import Drafter, top_logits
 from ane_llama.runtime.generation import Generation, Limits, decode
 from ane_llama.runtime.loading import eager_session
 from ane_llama.runtime.runner import Runner
 from ane_llama.runtime.sampling import Sampler, Sampling
 from ane_llama.runtime.session import Session
-from ane_llama.runtime.top_logits import top_logits
 from ane_llama.tokenizers import load_tokenizer
 
 

@@ -11,7 +11,7 @@ import ane_llama
 from ane_llama.analysis.lint import lint
 from ane_llama.coreml.program import read_program
 from ane_llama.exporting import lowering, pipeline
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 from ane_llama.runtime.engines import open_engine
 from ane_llama.runtime.session import Session
 

@@ -7,8 +7,7 @@ from tiny_models import hf_model
 
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.config import MAX_AXIS, Splitting
-from ane_llama.model.network import Norm
-from ane_llama.model.split_linear import SplitLinear
+from ane_llama.model.static import Norm, SplitLinear
 from ane_llama.model.weights import Matrix
 from ane_llama.runtime.loading import eager_session
 

@@ -3,17 +3,15 @@ import torch
 from references import hf_logits, random_ids
 from tiny_models import hf_model
 
-from ane_llama.checkpoints import open_checkpoint
-from ane_llama.model.weights import LINEARS, Matrix
+from ane_llama.checkpoints import LINEARS, open_checkpoint
+from ane_llama.model.weights import Matrix
 from ane_llama.quantization import recipe
 from ane_llama.quantization.budget import Budget
-from ane_llama.quantization.gptq import Feedback, _sweep, round_matrix
+from ane_llama.quantization.gptq import HessianFactor, _sweep, round_matrix
 from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.headroom import Headroom
-from ane_llama.quantization.rotation import Rotation
 from ane_llama.quantization.samples import fixed, openings, sample
 from ane_llama.quantization.sensitivity import measure_sensitivity
-from ane_llama.quantization.source import Source
+from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
 from ane_llama.runtime.loading import eager_engine
 from ane_llama.runtime.session import Session
 from ane_llama.tokenizers import load_tokenizer
@@ -33,7 +31,7 @@ def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, se
     model, ids = hf_model(tmp_path, family, **settings), random_ids(30)
     checkpoint = open_checkpoint(tmp_path)
     peaks = {(i, name): 1e5 for i in range(2) for name in ("v", "up", "down.in", "residual")}
-    source = Source(checkpoint, Headroom(peaks), Rotation.random(checkpoint.config, 0))
+    source = FloatWeights(checkpoint, Headroom(peaks), Rotation.random(checkpoint.config, 0))
     weights = recipe.unquantized(source, recipe.embedding_table(source, None, torch.float32), torch.float32)
     assert weights.residual_scale == 1 / 16
     torch.testing.assert_close(
@@ -43,9 +41,9 @@ def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, se
 
 def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding():
     moment, weight = correlated(40, 0), torch.randn(40, 5, generator=torch.Generator().manual_seed(1))
-    feedback = Feedback.of(moment)
-    codes, losses = _sweep(weight, torch.full((40, 5), 0.3), feedback, 8)
-    h, expected = moment[feedback.order][:, feedback.order].double(), torch.zeros(40, 5).double()
+    hessian = HessianFactor.of(moment)
+    codes, losses = _sweep(weight, torch.full((40, 5), 0.3), hessian, 8)
+    h, expected = moment[hessian.order][:, hessian.order].double(), torch.zeros(40, 5).double()
     for j in range(40):
         best = weight[j:] + torch.linalg.solve(h[j:, j:], h[j:, :j] @ (weight[:j] - 0.3 * expected[:j]))
         expected[j] = (best[0] / 0.3).round().clamp(-8, 7)
@@ -65,13 +63,13 @@ def test_each_kind_of_feedback_lowers_the_loss(grid):
         error = rounded.dense() - matrix.values
         return torch.trace(outputs @ error @ inputs @ error.T)
 
-    one_side, two_sides = (round_matrix(matrix, Feedback.of(inputs), grid, 4, g) for g in (None, outputs))
+    one_side, two_sides = (round_matrix(matrix, HessianFactor.of(inputs), grid, 4, g) for g in (None, outputs))
     assert loss(two_sides) < 0.8 * loss(one_side) < 0.4 * loss(grid.nearest(matrix))
 
 
 def test_a_row_of_zeros_stays_zero():
     matrix = Matrix(torch.zeros(2, 8))
-    for rounded in (Grid(4).nearest(matrix), round_matrix(matrix, Feedback.of(torch.eye(8)), Grid(4), 2)):
+    for rounded in (Grid(4).nearest(matrix), round_matrix(matrix, HessianFactor.of(torch.eye(8)), Grid(4), 2)):
         assert torch.equal(rounded.dense(), matrix.values)
 
 
@@ -89,7 +87,7 @@ def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
     model.model.layers[0].mlp.down_proj.weight *= 1e-3  # this MLP now adds nothing
     model.save_pretrained(tmp_path)
     checkpoint = open_checkpoint(tmp_path)
-    source = Source(checkpoint, None, Rotation.random(checkpoint.config, 0))
+    source = FloatWeights(checkpoint, None, Rotation.random(checkpoint.config, 0))
     costs = measure_sensitivity(source, torch.tensor(random_ids(256)).view(8, 32), 0).costs
     assert len(costs) == 2 * len(LINEARS) + 1
     assert set(sorted(costs, key=costs.get)[:3]) == {f"layers.0.{name}" for name in ("gate", "up", "down")}

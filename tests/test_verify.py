@@ -5,7 +5,7 @@ from conftest import SMALL
 from tiny_models import hf_model, save_meta, save_tokenizer
 
 import ane_llama
-from ane_llama.quantization import headroom
+from ane_llama.quantization import transforms
 from ane_llama.runtime.input_manager import InputManager
 
 STAGES = ["tokenizer", "checkpoint", "static_graph", "quantized_weights", "lowered_program"]
@@ -66,6 +66,6 @@ def test_an_fp16_overflow_with_its_op_and_layer(failure, tmp_path, monkeypatch):
     model.model.layers[1].mlp.up_proj.weight *= 1000
     model.model.layers[1].mlp.down_proj.weight *= 100
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr(headroom, "_LIMIT", 1e30)
+    monkeypatch.setattr(transforms, "_LIMIT", 1e30)
     message = failure("-m", ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL).path, "-c", tmp_path)
     assert message.startswith("lowered_program: Overflow in linear") and "layer 1" in message

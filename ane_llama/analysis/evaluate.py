@@ -10,8 +10,8 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.model.scoring import Score
 from ane_llama.progress import track
 from ane_llama.runtime.session import Session
-from ane_llama.texts import windows
 from ane_llama.tokenizers import Tokenizer
+from ane_llama.tokenizers.text import windows
 
 log = logging.getLogger(__name__)
 

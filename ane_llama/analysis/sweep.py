@@ -15,23 +15,23 @@ from ane_llama.runtime.session import Session
 
 
 @dataclass(frozen=True)
-class Setting:
+class Case:
     cache_size: int
     n_sinks: int
     seq_length: int
 
 
 @dataclass(frozen=True)
-class Row(Setting):
+class Row(Case):
     perplexity: float
     cache_bytes: int  # in fp16, as a device holds it
     step_ms: float
     engine: str
 
 
-def measure(engine: Engine, setting: Setting, ids: Sequence[int], scored: int) -> Row:
+def measure(engine: Engine, case: Case, ids: Sequence[int], scored: int) -> Row:
     """Stream the ids, and score the last `scored` of them."""
-    session = Session(engine, setting.n_sinks, setting.cache_size)
+    session = Session(engine, case.n_sinks, case.cache_size)
     score, seconds, first = Score(), [], len(ids) - scored - 1
     for part, scoring in ((ids[:first], False), (ids[first:-1], True)):
         start = time.perf_counter()
@@ -42,9 +42,9 @@ def measure(engine: Engine, setting: Setting, ids: Sequence[int], scored: int) -
                 score.add(logits, targets=torch.tensor(ids[end - len(logits) : end]))
             start = time.perf_counter()
     signature = engine.signature
-    cache_bytes = 2 * 2 * signature.config.n_layers * math.prod(signature.cache_shape(setting.cache_size))
+    cache_bytes = 2 * 2 * signature.config.n_layers * math.prod(signature.cache_shape(case.cache_size))
     return Row(
-        **vars(setting),
+        **vars(case),
         perplexity=score.perplexity,
         cache_bytes=cache_bytes,
         step_ms=1000 * statistics.median(seconds),
@@ -52,9 +52,9 @@ def measure(engine: Engine, setting: Setting, ids: Sequence[int], scored: int) -
     )
 
 
-def sweep(engine_for: Callable[[Setting], Engine], settings: Sequence[Setting], ids: Sequence[int]) -> list[Row]:
-    """One row per setting. Every row scores the second half of the same ids."""
-    return [measure(engine_for(s), s, ids, len(ids) // 2) for s in track(settings, "Sweeping", len(settings))]
+def sweep(engine_for: Callable[[Case], Engine], cases: Sequence[Case], ids: Sequence[int]) -> list[Row]:
+    """One row per case. Every row scores the second half of the same ids."""
+    return [measure(engine_for(s), s, ids, len(ids) // 2) for s in track(cases, "Sweeping", len(cases))]
 
 
 def smallest_within(rows: Sequence[Row], tolerance: float) -> Row:

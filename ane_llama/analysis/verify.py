@@ -11,15 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import Checkpoint
+from ane_llama.checkpoints import Checkpoint, fingerprint
 from ane_llama.errors import AneLlamaError, NumericalError
-from ane_llama.model.layerwise import fingerprint, float_logits, text_loss, wrong_qk_order
-from ane_llama.model.plain import Plain, embed
-from ane_llama.model.scoring import Score
+from ane_llama.model.reference import Reference, embed, float_logits
+from ane_llama.model.scoring import Score, text_loss, wrong_qk_order
 from ane_llama.model.weights import read_weights
-from ane_llama.passage import PASSAGE
 from ane_llama.progress import quiet_libraries
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 from ane_llama.quantization.quality import POOR_KL, advice
 from ane_llama.quantization.samples import Samples, openings, sample
 from ane_llama.runtime.engines import EmulatorEngine, Engine, ExecuTorchEngine, coreml_problem
@@ -27,6 +25,7 @@ from ane_llama.runtime.loading import eager_engine
 from ane_llama.runtime.session import Session
 from ane_llama.runtime.tokenizer_choice import tokenizer_beside, tokenizer_difference
 from ane_llama.tokenizers import load_tokenizer, unpack_tokenizer
+from ane_llama.tokenizers.text import PASSAGE
 
 _EXACT_KL = 1e-4  # two float32 computations of one model
 _FP16_KL = 0.02  # several times what fp16 costs a healthy model
@@ -164,12 +163,14 @@ class Verification:
         ids, cache_size, n_sinks = self._samples.tokens[:1, :40], 12, 2
         weights = read_weights(self._checkpoint)
         query, key = torch.arange(ids.shape[1])[:, None], torch.arange(ids.shape[1])
-        plain = Plain(weights.config, mask=(key <= query) & ((key < n_sinks) | (query - key <= cache_size - n_sinks)))
+        reference = Reference(
+            weights.config, mask=(key <= query) & ((key < n_sinks) | (query - key <= cache_size - n_sinks))
+        )
         x = embed(weights.embedding, ids)
         for layer in weights.layers:
-            x = plain.layer(layer, x)
+            x = reference.layer(layer, x)
         session = Session(eager_engine(weights, min(self._signature.seq_length, 7), cache_size), n_sinks)
-        ours, expected = session.logits(ids[0].tolist()), plain.logits(weights.head, x)[0]
+        ours, expected = session.logits(ids[0].tolist()), reference.logits(weights.head, x)[0]
         return _compare(ours, expected, "the plain model, with eviction", _EXACT_KL, "Please report this.")
 
     def quantized_weights(self) -> str:

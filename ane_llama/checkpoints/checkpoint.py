@@ -1,12 +1,27 @@
-"""An opened checkpoint: a settled config, and tensors read on demand under canonical names."""
+"""A checkpoint: a settled config, and tensors read on demand under canonical names."""
 
+import logging
+import math
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
-from ane_llama.checkpoints.names import role
-from ane_llama.checkpoints.stored import StoredTensor
+from ane_llama.checkpoints.formats import StoredTensor, list_file
+from ane_llama.checkpoints.locate import find_weights, transformers_set
+from ane_llama.checkpoints.params import apply_factor, find_settings
+from ane_llama.checkpoints.tensors import (
+    HF,
+    LINEARS,
+    META_SHARD,
+    by_canonical_name,
+    check_names,
+    check_shard_count,
+    join_shards,
+    naming_style,
+    role,
+    settle_sizes,
+)
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 
@@ -49,3 +64,66 @@ class Checkpoint:
 
 def layout_setting(*, interleaved: bool) -> str:
     return '"use_hf_rope": false' if interleaved else '"use_hf_rope": true'
+
+
+log = logging.getLogger(__name__)
+
+
+def open_checkpoint(
+    source: str | Path, params: str | Path | None = None, *, rope_scale_factor: float | None = None
+) -> Checkpoint:
+    """Open a file, a folder or a Hugging Face id. Names and shapes are checked; no weights are read."""
+    files = find_weights(source)
+    folder = files[0].parent
+    description = str(files[0]) + (f" to {files[-1].name}" if len(files) > 1 else "")
+    listings, embedded = zip(*map(list_file, files), strict=True)
+    stored = [tensor for listing in listings for tensor in listing]
+    style = naming_style(stored)
+    settings = find_settings(params, folder, style, embedded[0])
+    rope = apply_factor(settings, rope_scale_factor)
+
+    if META_SHARD.fullmatch(files[0].name):
+        tensors = join_shards(files, [by_canonical_name(listing, style) for listing in listings])
+        check_shard_count(files, tensors, settings)
+    else:
+        tensors = by_canonical_name(stored, style)
+    if settings.tied and (shared := tensors.get("embedding") or tensors.get("head")):
+        tensors = {"embedding": shared, "head": shared} | tensors
+    n_layers = check_names(tensors, settings, style, description)
+    sizes = settle_sizes(tensors, settings) | {"n_layers": n_layers}
+
+    config = ModelConfig(
+        **sizes,
+        norm_eps=settings.norm_eps,
+        rope=rope.build(sizes["head_dim"]),
+        trained_length=settings.trained_length,
+        sliding_window=settings.sliding_window,
+        bos_id=settings.bos_id,
+        stop_ids=settings.stop_ids,
+    )
+    if style == HF:
+        if settings.half_split is False:
+            log.info('Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.')
+        own_config = Path(settings.source).resolve() == (folder / "config.json").resolve()
+        hf_folder = folder if own_config and transformers_set(folder) == files else None
+        return Checkpoint(config, description, folder, hf_folder, None, False, tensors)
+    interleaved = not settings.half_split
+    fix = layout_setting(interleaved=not interleaved)
+    return Checkpoint(config, description, folder, None, fix, interleaved, tensors)
+
+
+def fingerprint(checkpoint: Checkpoint) -> tuple[float, ...]:
+    """A number of size about 1 per matrix kind, which another format or dtype of the same weights keeps."""
+
+    def project(name: str) -> float:
+        blocks = checkpoint.read(name).split(2048)
+        rows, columns = (
+            torch.arange(n, dtype=torch.float64).square().sin().float() for n in (2048, blocks[0].shape[1])
+        )
+        total = sum((rows[: len(block)] @ block.float() @ columns).item() for block in blocks)
+        size = math.hypot(*(block.float().norm().item() for block in blocks))
+        return 2 * total / (size or 1)
+
+    layers = range(checkpoint.config.n_layers)
+    kinds = [sum(project(f"layers.{i}.{name}") for i in layers) / len(layers) ** 0.5 for name in LINEARS]
+    return tuple(round(value, 4) for value in (project("embedding"), *kinds, project("head")))

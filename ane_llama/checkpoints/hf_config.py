@@ -5,9 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ane_llama.checkpoints.keys import Keys
-from ane_llama.checkpoints.rope import RopeRecipe
-from ane_llama.checkpoints.settings import Settings
+from ane_llama.checkpoints.settings import Keys, RopeSettings, Settings
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
 
@@ -113,22 +111,22 @@ def _flatten_rope(path: Path, values: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _rope(keys: Keys, kind: str) -> RopeRecipe:
+def _rope(keys: Keys, kind: str) -> RopeSettings:
     theta = keys.number("rope_theta", 10000)
     if kind == "default":
-        return RopeRecipe(theta)
+        return RopeSettings(theta)
     factor = keys.number("factor")
     if kind == "linear":
-        return RopeRecipe(theta, kind, factor)
+        return RopeSettings(theta, kind, factor)
     length = keys.optional_size("original_max_position_embeddings") or keys.size("max_position_embeddings")
     if kind == "llama3":
         slow, fast = keys.number("low_freq_factor"), keys.number("high_freq_factor")
-        return RopeRecipe(theta, kind, factor, original_length=length, slow_turns=slow, fast_turns=fast)
+        return RopeSettings(theta, kind, factor, original_length=length, slow_turns=slow, fast_turns=fast)
     growth = 0.1 * math.log(max(factor, 1))
     amplitude = 1 + growth
     if keys.values.get("mscale") and keys.values.get("mscale_all_dim"):
         amplitude = (1 + growth * keys.number("mscale")) / (1 + growth * keys.number("mscale_all_dim"))
-    return RopeRecipe(
+    return RopeSettings(
         theta,
         kind,
         factor,

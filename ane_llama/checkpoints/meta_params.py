@@ -4,9 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ane_llama.checkpoints.keys import Keys
-from ane_llama.checkpoints.rope import RopeRecipe
-from ane_llama.checkpoints.settings import Settings
+from ane_llama.checkpoints.settings import Keys, RopeSettings, Settings
 from ane_llama.errors import AneLlamaError
 
 _SIZES = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size")
@@ -85,14 +83,14 @@ def read_model_args(source: str, values: dict[str, Any]) -> Settings:
     return replace(read_meta_params(source, values), tied=True, trained_length=length, bos_id=1, stop_ids=(1,))
 
 
-def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeRecipe:
+def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeSettings:
     theta = keys.number("rope_theta", keys.number("rope_freq_base", 10000))
     if "rope_scale_factor" in keys and "use_scaled_rope" not in keys:
         raise AneLlamaError(f'{keys.source} has "rope_scale_factor" but no "use_scaled_rope". Add that key.')
     if not keys.flag("use_scaled_rope"):
-        return RopeRecipe(theta)
+        return RopeSettings(theta)
     known = 32 if shape in _LLAMA_3_2 else 8 if shape in _LLAMA_3_1 else 1
-    return RopeRecipe(
+    return RopeSettings(
         theta,
         "llama3",
         keys.number("rope_scale_factor", known),

@@ -1,4 +1,4 @@
-"""Read a params file of either kind, and hold it against an exported model."""
+"""Find and read a model's params file, of either kind, and hold it against the weights or an exported model."""
 
 import math
 from dataclasses import replace
@@ -8,8 +8,8 @@ import numpy as np
 
 from ane_llama.checkpoints.hf_config import read_hf_config
 from ane_llama.checkpoints.meta_params import read_meta_params
-from ane_llama.checkpoints.rope import RopeRecipe
-from ane_llama.checkpoints.settings import Settings
+from ane_llama.checkpoints.settings import RopeSettings, Settings
+from ane_llama.checkpoints.tensors import HF
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
@@ -40,25 +40,71 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
     if not math.isclose(settings.norm_eps, config.norm_eps, rel_tol=1e-6):
         raise mismatch(f"norm_eps {settings.norm_eps:g}", f"norm_eps {config.norm_eps:g}")
 
-    recipe = settings.rope if settings.rope.factor_stated else _with_exported_factor(settings.rope, config)
-    stated, exported = recipe.build(config.head_dim), config.rope
+    rope = settings.rope if settings.rope.factor_stated else _with_exported_factor(settings.rope, config)
+    stated, exported = rope.build(config.head_dim), config.rope
     if not np.allclose((*stated.frequencies, stated.amplitude), (*exported.frequencies, exported.amplitude), atol=0):
         # Scaling leaves the ratio of the two fastest channels alone.
         theta = (exported.frequencies[0] / exported.frequencies[:2][-1]) ** (config.head_dim / 2)
         raise mismatch(
-            f"rope_theta {recipe.theta:.7g} and {recipe.kind} scaling "
+            f"rope_theta {rope.theta:.7g} and {rope.kind} scaling "
             f"(slowest frequency {stated.frequencies[-1]:.4g}, amplitude {stated.amplitude:.4g})",
             f"rope_theta {theta:.7g} "
             f"(slowest frequency {exported.frequencies[-1]:.4g}, amplitude {exported.amplitude:.4g})",
         )
 
 
-def _with_exported_factor(recipe: RopeRecipe, config: ModelConfig) -> RopeRecipe:
+def _with_exported_factor(rope: RopeSettings, config: ModelConfig) -> RopeSettings:
     """Recover --rope_scale_factor from the slowest frequency, which is linear in 1 / factor."""
-    unscaled, floor = (
-        replace(recipe, factor=factor).build(config.head_dim).frequencies[-1] for factor in (1, math.inf)
-    )
+    unscaled, floor = (replace(rope, factor=factor).build(config.head_dim).frequencies[-1] for factor in (1, math.inf))
     slowest = config.rope.frequencies[-1]
     if floor < slowest < unscaled * (1 - 1e-9):
-        return replace(recipe, factor=(unscaled - floor) / (slowest - floor))
-    return replace(recipe, factor=8)  # the export is not scaled this way, so any real factor shows it
+        return replace(rope, factor=(unscaled - floor) / (slowest - floor))
+    return replace(rope, factor=8)  # the export is not scaled this way, so any real factor shows it
+
+
+def find_settings(params: str | Path | None, folder: Path, style: int, own: Settings | None) -> Settings:
+    """The params file, held against and completed by what the weights say of themselves."""
+    names = ("config.json", "params.json") if style == HF else ("params.json", "config.json")
+    beside = next((folder / name for name in names if (folder / name).exists()), None)
+    path = beside if params is None else Path(params).expanduser()
+    if path is None:
+        if own is None:
+            raise AneLlamaError(f"{folder} has no params.json or config.json. Give one with --params.")
+        return own
+    settings = read_settings(path)
+    if style == HF and beside and beside.name == "config.json" and path != beside and settings.tied is None:
+        own = read_settings(beside)
+    if own is None:
+        return settings
+    for size in sorted(own.sizes.keys() & settings.sizes.keys()):
+        if own.sizes[size] != settings.sizes[size]:
+            raise AneLlamaError(
+                f"{path} has {settings.quotes[size]}, but {own.source} has {own.quotes[size]}. "
+                "Give the params and weights of one model."
+            )
+    return replace(
+        settings,
+        tied=own.tied if settings.tied is None else settings.tied,
+        trained_length=settings.trained_length or own.trained_length,
+        bos_id=own.bos_id if settings.bos_id is None else settings.bos_id,
+        stop_ids=tuple(dict.fromkeys(settings.stop_ids + own.stop_ids)),
+    )
+
+
+def apply_factor(settings: Settings, factor: float | None) -> RopeSettings:
+    rope = settings.rope
+    if factor is None:
+        if not rope.factor_stated and rope.factor == 1:
+            raise AneLlamaError(
+                f'{settings.source} has "use_scaled_rope" but no factor, and is not a model whose factor is '
+                "known. Give --rope_scale_factor: Llama 3.1 uses 8, Llama 3.2 uses 32."
+            )
+        return rope
+    if rope.factor_stated:
+        reason = "has no RoPE scaling" if rope.kind == "default" else f"states the factor {rope.factor:g}"
+        raise AneLlamaError(
+            f"--rope_scale_factor {factor:g} would have no effect: {settings.source} {reason}. Leave it out."
+        )
+    if not 1 < factor < math.inf:
+        raise AneLlamaError(f"--rope_scale_factor must be greater than 1, not {factor:g}.")
+    return replace(rope, factor=factor)

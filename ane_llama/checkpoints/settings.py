@@ -1,8 +1,119 @@
 """What a params.json or config.json states, before it meets the tensors."""
 
+import json
+import math
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from ane_llama.checkpoints.rope import RopeRecipe
+import numpy as np
+
+from ane_llama.config import Rope
+from ane_llama.errors import AneLlamaError
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Typed access to a file's keys, with errors that name both. A key whose value is null counts as absent."""
+
+    source: str
+    values: Mapping[str, Any]
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def show(self, key: str) -> str:
+        value = json.dumps(self.values.get(key), default=str)
+        return f'"{key}": {value if len(value) <= 60 else value[:57] + "..."}'
+
+    def screen(self, read: Collection[str], harmless: re.Pattern[str], only: Mapping[str, tuple]) -> None:
+        """Refuse each key that is not `read`, not `harmless`, and not at a value that `only` allows."""
+        refused = [
+            key
+            for key, value in self.values.items()
+            if value is not None
+            and (value not in only[key] if key in only else key not in read and not harmless.fullmatch(key))
+        ]
+        if refused:
+            raise AneLlamaError(
+                f"{self.source} has settings that are not implemented and could change the results: "
+                f"{', '.join(map(self.show, refused))}. Use an unquantized Llama, Mistral, Qwen2 or Qwen3 "
+                "model, or remove a key that you know to have no effect."
+            )
+
+    def size(self, key: str) -> int:
+        value = self.number(key)
+        if value != int(value):
+            raise self._invalid(key, "a whole number")
+        return int(value)
+
+    def optional_size(self, key: str) -> int | None:
+        return self.size(key) if key in self else None
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if key not in self:
+            if default is None:
+                raise AneLlamaError(f'{self.source} lacks "{key}". Add it, or give the model\'s own file.')
+            return default
+        value = self.values[key]
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self._invalid(key, "a positive number, without quotes")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.values[key] if key in self else default
+        if value not in (True, False):
+            raise self._invalid(key, "true or false, without quotes")
+        return bool(value)
+
+    def optional_flag(self, key: str) -> bool | None:
+        return self.flag(key) if key in self else None
+
+    def ids(self, key: str) -> tuple[int, ...]:
+        value = self.values[key] if key in self else []
+        ids = value if isinstance(value, list) else [value]
+        if any(type(id_) not in (int, float) or id_ % 1 for id_ in ids):
+            raise self._invalid(key, "a token id or a list of them")
+        return tuple(int(id_) for id_ in ids if id_ >= 0)
+
+    def _invalid(self, key: str, expected: str) -> AneLlamaError:
+        return AneLlamaError(f"{self.source} has {self.show(key)}. It must be {expected}.")
+
+
+@dataclass(frozen=True)
+class RopeSettings:
+    """Every scaling divides slow channels by `factor`; they differ in how they spare the fast ones."""
+
+    theta: float
+    kind: str = "default"  # or linear, llama3, yarn
+    factor: float = 1.0
+    factor_stated: bool = True  # Meta's params omit it
+    original_length: float = 8192
+    slow_turns: float = 1.0  # a channel that turns less often than this in `original_length` is fully scaled
+    fast_turns: float = 4.0  # one that turns more often than this is left alone
+    whole_channels: bool = True  # YaRN's "truncate"
+    amplitude: float = 1.0
+
+    def build(self, head_dim: int) -> Rope:
+        base = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        spared = self._spared(base)
+        return Rope(tuple((base * (spared + (1 - spared) / self.factor)).tolist()), self.amplitude)
+
+    def _spared(self, base: np.ndarray) -> np.ndarray:
+        """For each channel, the share of its frequency that is not scaled."""
+        turns_of_first = self.original_length / math.tau
+        if self.kind == "llama3":
+            return np.interp(base * turns_of_first, (self.slow_turns, self.fast_turns), (0, 1))
+        if self.kind == "yarn":
+            start, end = (
+                len(base) * math.log(turns_of_first / turns, self.theta) for turns in (self.fast_turns, self.slow_turns)
+            )
+            if self.whole_channels:
+                start, end = math.floor(start), math.ceil(end)
+            start, end = max(start, 0), min(end, 2 * len(base) - 1)
+            return 1 - np.clip((np.arange(len(base)) - start) / (end - start or 1e-3), 0, 1)
+        return np.zeros_like(base)
 
 
 @dataclass(frozen=True)
@@ -11,7 +122,7 @@ class Settings:
     sizes: dict[str, int]  # by ModelConfig field; always has n_heads, and the tensors supply the rest
     quotes: dict[str, str]  # the file's own words for each size
     norm_eps: float
-    rope: RopeRecipe
+    rope: RopeSettings
     extras: dict[str, bool]  # whether layers have `q.bias`, `q_norm` and so on; the tensors decide the rest
     tied: bool | None
     half_split: bool | None  # "use_hf_rope"

@@ -46,11 +46,11 @@ def main(args: argparse.Namespace) -> int:
             log.info("The conversation is forgotten.")
             continue
         try:
-            result, pieces = chat.reply(turn)
+            result, fragments = chat.reply(turn)
         except AneLlamaError as error:  # the turn was refused before it touched the cache
             print(f"error: {error} /reset starts again.", file=sys.stderr)
             status = 2
             continue
-        generating.print_reply(pieces)
+        generating.print_reply(fragments)
         generating.report(result)
     return status

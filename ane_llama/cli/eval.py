@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from ane_llama.cli import flags
 from ane_llama.config import MAX_AXIS
 from ane_llama.errors import AneLlamaError
-from ane_llama.shapes import check_positive
+from ane_llama.pte.limits import check_positive
 
 if TYPE_CHECKING:
     from ane_llama.checkpoints import Checkpoint
@@ -38,11 +38,11 @@ def main(args: argparse.Namespace) -> int:
         raise AneLlamaError(f"--window_size must be 4 to {MAX_AXIS}, not {args.window_size}.")
     from ane_llama.analysis.evaluate import evaluate
     from ane_llama.checkpoints import check_params, open_checkpoint
-    from ane_llama.pte import read_contents
+    from ane_llama.pte.container import read_contents
     from ane_llama.runtime.engines import open_engine
     from ane_llama.runtime.session import Session
     from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer, pte_tokenizer
-    from ane_llama.texts import windows
+    from ane_llama.tokenizers.text import windows
 
     # -p describes -c, or else the reference.
     params, factor = args.params, args.rope_scale_factor

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ane_llama.cli import flags
 from ane_llama.errors import AneLlamaError
-from ane_llama.shapes import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
 
 if TYPE_CHECKING:
     from ane_llama.runtime.generation import Generation
@@ -46,7 +46,7 @@ def sampling(args: argparse.Namespace) -> "Sampling":
 
 def open_runner(args: argparse.Namespace) -> "Runner":
     from ane_llama.checkpoints import check_params, open_checkpoint
-    from ane_llama.pte import read_contents
+    from ane_llama.pte.container import read_contents
     from ane_llama.runtime import loading
     from ane_llama.runtime.runner import Runner
     from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer
@@ -83,9 +83,9 @@ def open_runner(args: argparse.Namespace) -> "Runner":
     return loading.open_runner(args.model, contents, args.tokenizer, args.engine, args.n_sinks)
 
 
-def print_reply(pieces: Iterable[str]) -> None:
-    for piece in pieces:
-        print(piece, end="", flush=True)
+def print_reply(fragments: Iterable[str]) -> None:
+    for fragment in fragments:
+        print(fragment, end="", flush=True)
     print(flush=True)
 
 

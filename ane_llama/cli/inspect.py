@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from ane_llama.analysis.inspection import extract, inspect
-    from ane_llama.pte import find_signature
+    from ane_llama.pte.container import find_signature
 
     report = inspect(args.model)
     signature = find_signature(args.model)

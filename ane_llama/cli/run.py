@@ -6,7 +6,7 @@ import sys
 from dataclasses import asdict
 
 from ane_llama.cli import generating
-from ane_llama.shapes import MAX_SEQ_LENGTH
+from ane_llama.pte.limits import MAX_SEQ_LENGTH
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +22,12 @@ def main(args: argparse.Namespace) -> int:
     default_limit = MAX_SEQ_LENGTH if signature.backend == "eager" else signature.max_seq_length
     runner.restart(sampling, not args.no_speculation)
     limits = Limits(args.n_steps, args.max_seq_length or default_limit)
-    result, pieces = runner.continue_with(runner.encode(args.prompt), limits)
+    result, fragments = runner.continue_with(runner.encode(args.prompt), limits)
     if args.json:
-        list(pieces)
+        list(fragments)
         print(json.dumps(asdict(result)))
     else:
         sys.stdout.write(args.prompt)
-        generating.print_reply(pieces)
+        generating.print_reply(fragments)
     generating.report(result)
     return 0

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 from ane_llama.cli import flags
 from ane_llama.config import MAX_AXIS
 from ane_llama.errors import AneLlamaError
-from ane_llama.outputs import check_writable
-from ane_llama.shapes import SEQ_LENGTH, check_model_fits, settle_cache_size
+from ane_llama.files import check_writable
+from ane_llama.pte.limits import SEQ_LENGTH, check_model_fits, settle_cache_size
 
 if TYPE_CHECKING:
-    from ane_llama.analysis.sweep import Row, Setting
+    from ane_llama.analysis.sweep import Case, Row
     from ane_llama.runtime.engines import Engine
 
 log = logging.getLogger(__name__)
@@ -59,67 +59,67 @@ def _check(args: argparse.Namespace) -> None:
         raise AneLlamaError("--plot needs matplotlib. Run `pip install matplotlib`.")
 
 
-def _settings(args: argparse.Namespace, largest: int, seq_length: int) -> list["Setting"]:
+def _cases(args: argparse.Namespace, largest: int, seq_length: int) -> list["Case"]:
     """What the flags ask for, and last the baseline: the largest cache."""
-    from ane_llama.analysis.sweep import Setting
+    from ane_llama.analysis.sweep import Case
     from ane_llama.runtime.input_manager import check_sinks, default_sinks
 
     top = min(largest, args.tokens // 2)
     sizes = args.cache_size or sorted({max(top >> i, 1) for i in range(5)})
-    settings = [
-        Setting(size, n_sinks, rows)
+    cases = [
+        Case(size, n_sinks, rows)
         for size in sizes
         for n_sinks in args.n_sinks or [default_sinks(size)]
         for rows in args.seq_length or [seq_length]
     ]
-    for setting in settings:
-        check_sinks(setting.n_sinks, setting.cache_size)
-    return [*settings, Setting(largest, default_sinks(largest), settings[0].seq_length)]
+    for case in cases:
+        check_sinks(case.n_sinks, case.cache_size)
+    return [*cases, Case(largest, default_sinks(largest), cases[0].seq_length)]
 
 
-def _pte(args: argparse.Namespace) -> tuple[Callable[["Setting"], "Engine"], list["Setting"], list[int]]:
+def _pte(args: argparse.Namespace) -> tuple[Callable[["Case"], "Engine"], list["Case"], list[int]]:
     from ane_llama.checkpoints import check_params
-    from ane_llama.pte import read_contents
+    from ane_llama.pte.container import read_contents
     from ane_llama.runtime.engines import open_engine
     from ane_llama.runtime.tokenizer_choice import pte_tokenizer
-    from ane_llama.texts import windows
+    from ane_llama.tokenizers.text import windows
 
     flags.refuse(args, ("rope_scale_factor",), "on a .pte")
     contents = read_contents(args.model)
     signature = contents.signature
     if args.params:
         check_params(args.params, signature.config)
-    settings = _settings(args, signature.cache_size, signature.seq_length)
-    for setting in settings:
-        if setting.cache_size > signature.cache_size or setting.seq_length != signature.seq_length:
+    cases = _cases(args, signature.cache_size, signature.seq_length)
+    for case in cases:
+        if case.cache_size > signature.cache_size or case.seq_length != signature.seq_length:
             raise AneLlamaError(
                 f"{args.model} has cache_size {signature.cache_size} and seq_length {signature.seq_length}, so it "
-                f"cannot run {setting.cache_size} and {setting.seq_length}. Sweep the checkpoint with -c."
+                f"cannot run {case.cache_size} and {case.seq_length}. Sweep the checkpoint with -c."
             )
     ids = next(windows(args.text, pte_tokenizer(args.model, contents, args.tokenizer), args.tokens))
     engine = open_engine(args.model, signature, args.engine)
     log.info(
         "Smaller caches are masked down, so each step time is that of the exported size, %d.", signature.cache_size
     )
-    return lambda _: engine, settings, ids
+    return lambda _: engine, cases, ids
 
 
-def _checkpoint(args: argparse.Namespace) -> tuple[Callable[["Setting"], "Engine"], list["Setting"], list[int]]:
+def _checkpoint(args: argparse.Namespace) -> tuple[Callable[["Case"], "Engine"], list["Case"], list[int]]:
     from ane_llama.checkpoints import open_checkpoint
     from ane_llama.model.weights import read_weights
     from ane_llama.runtime.loading import eager_engine
     from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer
-    from ane_llama.texts import windows
+    from ane_llama.tokenizers.text import windows
 
     checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
     config = checkpoint.config
     largest = min(args.tokens, config.trained_length or MAX_AXIS, config.sliding_window or MAX_AXIS) - 1
-    settings = _settings(args, largest, SEQ_LENGTH)
-    for setting in settings:
-        check_model_fits(config, setting.seq_length, setting.cache_size)
+    cases = _cases(args, largest, SEQ_LENGTH)
+    for case in cases:
+        check_model_fits(config, case.seq_length, case.cache_size)
     ids = next(windows(args.text, checkpoint_tokenizer(checkpoint, args.tokenizer), args.tokens))
     weights = read_weights(checkpoint)
-    return lambda setting: eager_engine(weights, setting.seq_length, setting.cache_size), settings, ids
+    return lambda case: eager_engine(weights, case.seq_length, case.cache_size), cases, ids
 
 
 def _print_table(rows: Sequence["Row"], baseline: "Row") -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ane_llama.coreml.flatbuffer import region
+from ane_llama.pte.flatbuffer import region
 
 _INDEX_LIMIT = 1 << 20
 

@@ -12,10 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ane_llama.coreml.contract import check_inputs
 from ane_llama.coreml.mil import Op, Value
-from ane_llama.coreml.ops import OPS, TENSOR_PARAMETERS
-from ane_llama.coreml.overflow import find_overflow
+from ane_llama.coreml.ops import OPS, TENSOR_PARAMETERS, find_overflow
 from ane_llama.coreml.program import Piece, Program, read_program
 from ane_llama.errors import AneLlamaError, NumericalError
 
@@ -38,13 +36,13 @@ class Emulator:
             [(shape, dtypes["fp16"] if dtype == torch.float16 else dtype) for shape, dtype in specs]
             for specs in (self.program.inputs, self.program.outputs)
         )
-        self._pieces: list[_Runner] = []
+        self._pieces: list[_LoadedPiece] = []
         budget = EXPANDED_BYTES
         for index, piece in enumerate(self.program.pieces):
-            runner = _Runner(piece, index, budget, dtypes)
-            runner.warm_up()
-            budget = runner.budget
-            self._pieces.append(runner)
+            loaded = _LoadedPiece(piece, index, budget, dtypes)
+            loaded.warm_up()
+            budget = loaded.budget
+            self._pieces.append(loaded)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         program = self.program
@@ -84,13 +82,13 @@ def _obstacle(program: Program) -> str | None:
 
 
 @dataclass
-class _Step:
+class _Instruction:
     op: Op
     place: str
     dtypes: list[torch.dtype]  # of the results
     constants: dict[str, Any] = field(default_factory=dict)  # by parameter
     variables: dict[str, list[str]] = field(default_factory=dict)  # by parameter, the names to look up
-    dead: list[str] = field(default_factory=list)  # names that no later step reads
+    dead: list[str] = field(default_factory=list)  # names that no later instruction reads
 
     def run(self, tensors: dict[str, Tensor]) -> None:
         op, arguments = self.op, dict(self.constants)
@@ -117,26 +115,26 @@ class _Step:
             del tensors[name]
 
 
-class _Runner:
-    """One piece as a list of steps, with its constants decoded."""
+class _LoadedPiece:
+    """One piece as a list of instructions, with its constants decoded."""
 
     def __init__(self, piece: Piece, index: int, budget: int, dtypes: dict[str, torch.dtype]) -> None:
         self.piece, self.budget, self._dtypes = piece, budget, dtypes
         self._constants: dict[str, Tensor] = {}
-        self._steps: list[_Step] = []
+        self._instructions: list[_Instruction] = []
         self._compressed = {op.name: op for op in piece.ops if op.is_weight}
         place = f"piece {index}"
         for op in piece.ops:
             if not op.is_weight:
                 if layer := re.match(r"layer(\d+)_", op.name):
                     place = f"layer {layer[1]} (piece {index})"
-                self._steps.append(self._compile(op, place))
+                self._instructions.append(self._compile(op, place))
         for value in piece.outputs:
             self._prepare(value, place, widen=False)
         live = {value.name for value in piece.outputs}
-        for step in reversed(self._steps):
-            used = {name for names in step.variables.values() for name in names}
-            step.dead = list((used | {value.name for value in step.op.outputs}) - live)
+        for instruction in reversed(self._instructions):
+            used = {name for names in instruction.variables.values() for name in names}
+            instruction.dead = list((used | {value.name for value in instruction.op.outputs}) - live)
             live |= used
 
     @torch.no_grad()
@@ -145,8 +143,8 @@ class _Runner:
         for value, tensor in zip(self.piece.inputs, inputs, strict=True):
             # As the delegate does: int64 becomes int32, and rank 0 becomes rank 1.
             tensors[value.name] = tensor.to(self._dtypes[value.dtype]).reshape(_shape(value))
-        for step in self._steps:
-            step.run(tensors)
+        for instruction in self._instructions:
+            instruction.run(tensors)
         return [tensors[value.name] for value in self.piece.outputs]
 
     def warm_up(self) -> None:
@@ -160,16 +158,16 @@ class _Runner:
             if not isinstance(error.__cause__, IndexError):
                 raise
 
-    def _compile(self, op: Op, place: str) -> _Step:
-        step = _Step(op, place, [self._dtypes[out.dtype] for out in op.outputs])
+    def _compile(self, op: Op, place: str) -> _Instruction:
+        instruction = _Instruction(op, place, [self._dtypes[out.dtype] for out in op.outputs])
         for key, values in op.inputs.items():
             if key not in TENSOR_PARAMETERS and values[0].load:
-                step.constants[key] = values[0].load().tolist()
+                instruction.constants[key] = values[0].load().tolist()
                 continue
-            step.variables[key] = [value.name for value in values]
+            instruction.variables[key] = [value.name for value in values]
             for value in values:
                 self._prepare(value, place, widen=op.type in ("linear", "matmul"))
-        return step
+        return instruction
 
     def _prepare(self, value: Value, place: str, widen: bool) -> None:
         """Decodes a constant, or expands a compressed weight: now if it fits, else just before its use."""
@@ -177,11 +175,11 @@ class _Runner:
         if value.load and value.name not in self._constants:
             tensor = torch.from_numpy(value.load())
         elif op := self._compressed.pop(value.name, None):
-            step = self._compile(op, place)
+            instruction = self._compile(op, place)
             if not fits or not all(operand.name in self._constants for operand in op.operands):
-                self._steps.append(step)
+                self._instructions.append(instruction)
                 return
-            step.run(self._constants)
+            instruction.run(self._constants)
             for operand in op.operands:
                 if operand.load:
                     self._constants.pop(operand.name, None)
@@ -195,3 +193,23 @@ class _Runner:
 
 def _shape(value: Value) -> list[int]:
     return [length or 0 for length in value.shape]
+
+
+def check_inputs(inputs: Sequence[object], specs: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> None:
+    """What ExecuTorch's runtime demands of a method's inputs, with clear messages."""
+    if len(inputs) != len(specs):
+        raise AneLlamaError(
+            f"The program takes {len(specs)} inputs but got {len(inputs)}. Pass one flat list of tensors."
+        )
+    for index, (tensor, (shape, dtype)) in enumerate(zip(inputs, specs, strict=True)):
+        if type(tensor) is not torch.Tensor:  # the runtime refuses subclasses, Parameter included
+            problem = f"is a {type(tensor).__name__}. Pass a plain torch.Tensor"
+        elif tensor.dtype != dtype:
+            problem = f"has dtype {tensor.dtype}. Convert it to {dtype}, as exported"
+        elif tensor.shape != shape:
+            problem = f"has shape {tuple(tensor.shape)}. Give it the exported shape, {shape}"
+        elif not tensor.is_contiguous():  # the runtime would take a channels-last tensor and misread it
+            problem = "is not contiguous. Call .contiguous() on it"
+        else:
+            continue
+        raise AneLlamaError(f"Input {index} {problem}.")

@@ -14,7 +14,7 @@ import numpy as np
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from ane_llama.coreml.flatbuffer import region
+from ane_llama.pte.flatbuffer import region
 
 MODEL_FOLDER = "model.mlpackage/Data/com.apple.CoreML"
 MODEL_FILE = f"{MODEL_FOLDER}/model.mlmodel"

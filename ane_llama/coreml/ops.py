@@ -1,10 +1,11 @@
-"""MIL's ops in torch. Parameters carry MIL's names, and the caller rounds each result to its dtype.
+"""MIL's ops in torch, and when their results overflow. Parameters carry MIL's names.
 
-On fp16 tensors torch's elementwise kernels and softmax compute in fp32 and round once, so only ops of
-several stages widen their operands here.
+The caller rounds each result to its dtype. On fp16 tensors torch's elementwise kernels and softmax compute in fp32
+and round once, so only ops of several stages widen their operands here.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -163,3 +164,58 @@ OPS: dict[str, Callable[..., Any]] = BOUNDED | {
     "square": lambda x: x * x,
     "sub": lambda x, y: x - y,
 }
+
+
+_PRODUCT_CEILING = 32768
+_SLICE_CEILING = 4094
+
+
+def find_overflow(op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]) -> str | None:
+    """Describes an overflow, in the dtype or at the lower ceilings of some Neural Engines, if there is one."""
+    result = results[0]
+    if not result.is_floating_point():
+        return None
+    half = result.dtype == torch.float16
+    if op_type in BOUNDED:
+        for part in _offset_parts(op_type, arguments, results) if half else ():
+            if _peak(part) > _SLICE_CEILING and (peak := _finite_peak(part)) > _SLICE_CEILING:
+                return (
+                    f"it passes {peak:g} through a last-axis slice with a nonzero start, where the Neural "
+                    f"Engine of M1 and M2 chips is reported to turn values above {_SLICE_CEILING} into inf"
+                )
+        return None
+    peak = _peak(result)
+    if not math.isfinite(peak):
+        # An infinite operand, such as a mask of -inf, was put there on purpose or by the caller.
+        operands = (value for value in arguments.values() if isinstance(value, Tensor))
+        if all(value.isfinite().all() for value in operands):
+            return f"finite inputs give {peak} in {'fp16' if half else 'fp32'}"
+    elif half and peak >= _PRODUCT_CEILING and op_type in ("linear", "matmul"):
+        return (
+            f"its result reaches {peak:g}, and the Neural Engine of M1 chips is reported to turn "
+            f"matrix products of {_PRODUCT_CEILING} or more into inf"
+        )
+    return None
+
+
+def _offset_parts(op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The results that are cut from the last axis at a nonzero start."""
+    if op_type == "split" and arguments["axis"] in (-1, arguments["x"].ndim - 1):
+        return results[1:]
+    if op_type == "slice_by_index" and not arguments.get("begin_mask", [False])[-1]:
+        begin = arguments["begin"][-1]
+        if begin != 0 and begin > -arguments["x"].shape[-1]:
+            return results
+    return ()
+
+
+def _peak(tensor: Tensor) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if not tensor.numel():
+        return 0.0
+    low, high = torch.aminmax(tensor)
+    return max(-low.item(), high.item())
+
+
+def _finite_peak(tensor: Tensor) -> float:
+    return _peak(tensor.nan_to_num(0, 0, 0))

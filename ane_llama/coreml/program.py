@@ -15,9 +15,9 @@ import torch
 from google.protobuf.message import DecodeError
 
 from ane_llama.coreml.archive import list_files
-from ane_llama.coreml.flatbuffer import Table, region
 from ane_llama.coreml.mil import MODEL_FILE, Op, Value, read_function
 from ane_llama.errors import AneLlamaError
+from ane_llama.pte.flatbuffer import Table, region
 
 _BACKEND = "CoreMLBackend"
 _TENSOR, _KERNEL_CALL, _DELEGATE_CALL = 5, 1, 2  # union tags
@@ -106,8 +106,8 @@ def _read_method(root: Table, plan: Table) -> Program:
     ours = [index for index, delegate in enumerate(delegates) if delegate.text(0) == _BACKEND]
     calls, host_ops = [], []
     for instruction in (entry for chain in plan.tables(5) for entry in chain.tables(2)):
-        kind, call = instruction.integer(0, "B"), instruction.table(1)
-        target = call.integer(0, "i")
+        kind, call = instruction.integer(0, "Uint8"), instruction.table(1)
+        target = call.integer(0, "Int32")
         if kind == _DELEGATE_CALL and target in ours:
             calls.append(Call(ours.index(target), call.integers(1)))
         elif kind == _DELEGATE_CALL:
@@ -116,11 +116,11 @@ def _read_method(root: Table, plan: Table) -> Program:
             host_ops.append(operators[target].text(0) if kind == _KERNEL_CALL else "control flow")
 
     def tensors(ids: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(index for index in ids if values[index].integer(0, "B") == _TENSOR)
+        return tuple(index for index in ids if values[index].integer(0, "Uint8") == _TENSOR)
 
     def specs(ids: tuple[int, ...]) -> tuple[TensorSpec, ...]:
         tables = (values[index].table(1) for index in ids)
-        return tuple(TensorSpec(table.integers(2), _DTYPES[table.integer(0, "b")]) for table in tables)
+        return tuple(TensorSpec(table.integers(2), _DTYPES[table.integer(0, "Int8")]) for table in tables)
 
     inputs, outputs = tensors(plan.integers(3)), tensors(plan.integers(4))
     pieces = tuple(_read_piece(root, delegates[index]) for index in ours)
@@ -129,11 +129,11 @@ def _read_method(root: Table, plan: Table) -> Program:
 
 def _read_piece(root: Table, delegate: Table) -> Piece:
     reference, function = delegate.table(1), "main"
-    index = reference.integer(1, "I")
-    archive = _segment(root, index) if reference.integer(0, "b") else root.tables(3)[index].blob(0)
+    index = reference.integer(1, "Uint32")
+    archive = _segment(root, index) if reference.integer(0, "Int8") else root.tables(3)[index].blob(0)
     if archive[:4] == b"CMJR":  # a pointer to a model that several methods share
         pointer = json.loads(bytes(archive[4:]))
-        named = {entry.text(0): entry.integer(1, "I") for entry in root.tables(7)}
+        named = {entry.text(0): entry.integer(1, "Uint32") for entry in root.tables(7)}
         archive, function = _segment(root, named[pointer["key"]]), pointer["functionName"]
     files = list_files(archive)
     specs = {spec.text(0): spec.text(1) for spec in delegate.tables(2)}
@@ -148,6 +148,6 @@ def _read_piece(root: Table, delegate: Table) -> Piece:
 
 
 def _segment(root: Table, index: int) -> memoryview:
-    (base,) = struct.unpack_from("<Q", root.data, 24)  # in the extended header
+    (base,) = struct.unpack_from("<Q", root.Bytes, 24)  # in the extended header
     segment = root.tables(4)[index]
-    return region(root.data, base + segment.integer(0, "Q"), segment.integer(1, "Q"))
+    return region(root.Bytes, base + segment.integer(0, "Uint64"), segment.integer(1, "Uint64"))

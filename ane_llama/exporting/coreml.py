@@ -9,7 +9,7 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import Tensor, nn
 
 from ane_llama.exporting.delegates import delegate
-from ane_llama.signature import Signature
+from ane_llama.pte.signature import Signature
 
 # Of coremltools' hundred default passes these are the ones that change our graph.
 _PASSES = [

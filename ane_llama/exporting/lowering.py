@@ -9,13 +9,14 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from ane_llama.checkpoints import LINEARS
 from ane_llama.config import Splitting
-from ane_llama.model.network import Block, Embedding, Layers, Logits, Network
-from ane_llama.model.weights import LINEARS, Layer, Weights
-from ane_llama.outputs import replacing
+from ane_llama.files import replacing
+from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork
+from ane_llama.model.weights import Layer, Weights
 from ane_llama.progress import quiet_libraries, track
-from ane_llama.pte import Contents, seal
-from ane_llama.signature import Signature
+from ane_llama.pte.container import Contents, write_checksum
+from ane_llama.pte.signature import Signature
 
 # Above 1 GB, Core ML runs a model on the CPU without a word.
 PIECE_BYTES = 950 * 10**6
@@ -71,7 +72,7 @@ def write_pte(path: Path, weights: Weights, contents: Contents, splitting: Split
         head = Logits(weights.head, *build)
         contents = replace(contents, signature=replace(signature, logit_parts=head.widths))
         with quiet_libraries():
-            program = torch.export.export(Network(embedding, stages, lower(head, [x])), tuple(inputs))
+            program = torch.export.export(StaticNetwork(embedding, stages, lower(head, [x])), tuple(inputs))
             edge = to_edge(program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False))
             # Inputs are borrowed, so that the runtime does not copy the cache on every step.
             planning = MemoryPlanningPass(alloc_graph_input=False)
@@ -79,5 +80,5 @@ def write_pte(path: Path, weights: Weights, contents: Contents, splitting: Split
         with replacing(path) as partial_file:
             with partial_file.open("wb") as file:
                 final.write_to_file(file)
-            seal(partial_file)
+            write_checksum(partial_file)
     return contents.signature

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
-from ane_llama.shapes import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
 
 CHOICES = {
     "coreml_quantize": ("c4w", "b4w", "c8w"),

@@ -10,31 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import Checkpoint, open_checkpoint
+from ane_llama.checkpoints import Checkpoint, fingerprint, open_checkpoint
 from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
 from ane_llama.exporting import size
 from ane_llama.exporting.lowering import write_pte
 from ane_llama.exporting.options import CALIBRATION_TOKENS, ExportOptions
-from ane_llama.model.layerwise import fingerprint, wrong_qk_order
+from ane_llama.files import check_writable
+from ane_llama.model.scoring import wrong_qk_order
 from ane_llama.model.weights import Weights
-from ane_llama.outputs import check_writable
-from ane_llama.passage import PASSAGE
-from ane_llama.pte import Contents
+from ane_llama.pte.container import Contents
+from ane_llama.pte.limits import check_model_fits
+from ane_llama.pte.ngram_table import most_bytes, pack_ngram_table
+from ane_llama.pte.signature import Quantization, Signature
 from ane_llama.quantization import recipe
 from ane_llama.quantization.budget import Budget, matrix_shapes
 from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.headroom import Headroom
 from ane_llama.quantization.quality import POOR_KL, advice, measure_quality
-from ane_llama.quantization.rotation import Rotation
 from ane_llama.quantization.samples import Samples, fixed, openings, sample
 from ane_llama.quantization.sensitivity import measure_sensitivity
-from ane_llama.quantization.source import Source
-from ane_llama.runtime.successors import most_bytes, pack_successors
+from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
 from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer, tokenizer_beside
-from ane_llama.shapes import check_model_fits
-from ane_llama.signature import Quantization, Signature
-from ane_llama.texts import file_ids
+from ane_llama.tokenizers.text import PASSAGE, file_ids
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +111,7 @@ class _Export:
         scripts = [*map(fixed, self.text), *openings(self.config, self.tokenizer, own, self.options.seed)]
         return sample(self.checkpoint, scripts, self.length, self.options.seed)
 
-    def _weights(self, source: Source, tokens: Tensor) -> tuple[Weights, list[str]]:
+    def _weights(self, source: FloatWeights, tokens: Tensor) -> tuple[Weights, list[str]]:
         if self.count:
             source = replace(source, rotation=Rotation.random(self.config, self.options.seed))
         embedding = recipe.embedding_table(source, self.table, self.dtype)
@@ -141,8 +138,8 @@ class _Export:
             log.warning("%s", problem)
 
         samples = self._sample()
-        drafter = pack_successors(samples.tokens, samples.top_ids, samples.top_logits, checkpoint.read("embedding"))
-        source = Source(checkpoint, Headroom(samples.peaks) if options.dtype == "fp16" else None)
+        drafter = pack_ngram_table(samples.tokens, samples.top_ids, samples.top_logits, checkpoint.read("embedding"))
+        source = FloatWeights(checkpoint, Headroom(samples.peaks) if options.dtype == "fp16" else None)
         weights, raised = self._weights(source, samples.tokens[: self.count])
         quantized = self.grid or self.table
         signature = Signature(

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torchao.quantization import quant_primitives as ao
 
 from ane_llama.exporting.delegates import delegate
-from ane_llama.model.network import Norm
-from ane_llama.model.split_linear import Linear
+from ane_llama.model.static import Linear, Norm
 from ane_llama.model.weights import Matrix
 
 aten = torch.ops.aten

@@ -21,6 +21,6 @@ def rope_tables(rope: Rope, positions: ArrayLike) -> tuple[Tensor, Tensor]:
     )
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.split(x.shape[-1] // 2, -1)
     return x * cos + torch.cat([second, first], -1) * sin

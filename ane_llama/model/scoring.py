@@ -1,9 +1,14 @@
 """Comparing a model's predictions with a text and with another model's."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
+
+from ane_llama.checkpoints import Checkpoint
+from ane_llama.model.reference import float_logits
 
 
 @dataclass
@@ -42,3 +47,22 @@ class Score:
     @property
     def top1(self) -> float:
         return self._agreed / self.tokens
+
+
+def text_loss(checkpoint: Checkpoint, ids: Sequence[int]) -> float:
+    return Score().add(float_logits(checkpoint, ids[:-1]), targets=torch.tensor(ids[1:])).loss
+
+
+def wrong_qk_order(checkpoint: Checkpoint, ids: Sequence[int]) -> str | None:
+    """Advice, if the model reads a text clearly better with its Q and K rows in the other order."""
+    if checkpoint.qk_layout_fix is None:
+        return None
+    ours, other = text_loss(checkpoint, ids), text_loss(checkpoint.other_qk_layout(), ids)
+    # An untrained model is no better than chance in either order.
+    if other > ours - 0.3 or other > 0.75 * math.log(checkpoint.config.vocab_size):
+        return None
+    return (
+        f"the checkpoint's Q and K rows seem to be in the other order: perplexity on a test passage is "
+        f"{math.exp(ours):.1f} as read, and {math.exp(other):.1f} in the other order. "
+        f"Set {checkpoint.qk_layout_fix} in params.json and export again."
+    )

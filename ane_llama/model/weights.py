@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ane_llama.checkpoints import Checkpoint
+from ane_llama.checkpoints import LINEARS, Checkpoint
 from ane_llama.config import ModelConfig
 
-LINEARS = ("q", "k", "v", "o", "gate", "up", "down")
 BLOCK_ROWS = 2048  # the head and the embedding are the largest matrices, and are widened in blocks
 
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from ane_llama.model.plain import embed
+from ane_llama.model.reference import embed
 from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Matrix
-from ane_llama.quantization.gptq import Feedback, round_matrix
+from ane_llama.quantization.gptq import HessianFactor, round_matrix
 from ane_llama.quantization.grid import Grid
 from ane_llama.quantization.sensitivity import Sensitivity
-from ane_llama.quantization.source import Source
+from ane_llama.quantization.transforms import FloatWeights
 
 _CHUNK_TOKENS = 1024
 # Shares of the typical input's variance, at 16 samples per input. Both guard against fitting the samples.
@@ -53,49 +53,54 @@ class _Moments:
     def regress(self, cross: Tensor) -> Tensor:
         return torch.cholesky_solve(cross.T, torch.linalg.cholesky(_padded(self.inputs, _RIDGE * self.unit))).T
 
-    def feedback(self) -> Feedback:
-        return Feedback.of(_padded(self.inputs, _DAMPING * self.unit))
+    def hessian(self) -> HessianFactor:
+        return HessianFactor.of(_padded(self.inputs, _DAMPING * self.unit))
 
 
 class Calibration:
     def __init__(
-        self, source: Source, embedding: Matrix, tokens: Tensor, sensitivity: Sensitivity, grids: Mapping[str, Grid]
+        self,
+        floats: FloatWeights,
+        embedding: Matrix,
+        tokens: Tensor,
+        sensitivity: Sensitivity,
+        grids: Mapping[str, Grid],
     ):
-        self._source, self._plain, self._sensitivity, self._grids = source, source.plain, sensitivity, grids
+        self._floats, self._reference, self._sensitivity, self._grids = floats, floats.reference, sensitivity, grids
         per_chunk = max(_CHUNK_TOKENS // tokens.shape[1], 1)
-        self._exact = list(source.embed(tokens).split(per_chunk))
+        self._exact = list(floats.embed(tokens).split(per_chunk))
         self._ours = list(embed(embedding, tokens).split(per_chunk))
         self._tokens = tokens.numel()
 
-    def _round(self, name: str, matrix: Matrix, feedback: Feedback) -> Matrix:
+    def _round(self, name: str, matrix: Matrix, hessian: HessianFactor) -> Matrix:
         # Trying more scales is kept to a small share of the time that the samples take.
         tries = min(max(self._tokens // (4 * matrix.values.shape[1]), 1), 6)
         outputs = self._sensitivity.outputs.get(name)
         if outputs is not None:
             outputs = _padded(outputs, 0.3 * outputs.diagonal().median())
-        return round_matrix(matrix, feedback, self._grids[name], tries, outputs)
+        return round_matrix(matrix, hessian, self._grids[name], tries, outputs)
 
     def _first_token(self, names: Iterable[str]) -> float:
         return max(0.05, *(self._sensitivity.first_token[name] for name in names))
 
     def _normed(self) -> tuple[list[Tensor], list[Tensor]]:
-        return [self._plain.norm(x, None) for x in self._ours], [self._plain.norm(x, None) for x in self._exact]
+        return [self._reference.norm(x, None) for x in self._ours], [self._reference.norm(x, None) for x in self._exact]
 
     def _readers(
         self, matrices: Iterable[tuple[str, Matrix]], ours: list[Tensor], exact: list[Tensor], first_token: float
     ) -> Iterator[Matrix]:
         """Round matrices that read the residual stream. One regression on their shared input serves all."""
         moments = _Moments.of(ours, (f - x for f, x in zip(exact, ours, strict=True)), first_token)
-        repair, feedback = moments.regress(moments.cross), moments.feedback()
+        repair, hessian = moments.regress(moments.cross), moments.hessian()
         for name, matrix in matrices:
-            yield self._round(name, matrix.map_inputs(lambda w: w + w @ repair), feedback)
+            yield self._round(name, matrix.map_inputs(lambda w: w + w @ repair), hessian)
 
     def _writer(self, name: str, matrix: Matrix, inputs: list[Tensor], outputs: list[Tensor]) -> Matrix:
         """Round a matrix that adds to the residual stream, given the float outputs, and advance both streams."""
         bias = 0 if matrix.bias is None else matrix.bias
         moments = _Moments.of(inputs, (y - bias for y in outputs), self._first_token([name]))
         repaired = matrix.map_inputs(lambda w: w + moments.regress(moments.cross - w @ moments.inputs))
-        rounded = self._round(name, repaired, moments.feedback())
+        rounded = self._round(name, repaired, moments.hessian())
         widened = rounded.widened()
         for ours, exact, x, y in zip(self._ours, self._exact, inputs, outputs, strict=True):
             ours += widened(x)
@@ -104,7 +109,7 @@ class Calibration:
 
     @torch.no_grad()
     def layer(self, index: int) -> Layer:
-        layer, attend, prefix = self._source.layer(index), self._plain.attend, f"layers.{index}."
+        layer, attend, prefix = self._floats.layer(index), self._reference.attend, f"layers.{index}."
         done: dict[str, Matrix] = {}
 
         def round_readers(*names: str) -> list[Matrix]:
@@ -130,7 +135,7 @@ class Calibration:
     @torch.no_grad()
     def head(self) -> Head:
         """Call after the last layer."""
-        blocks, shares = self._source.head_blocks, self._sensitivity.token_shares
+        blocks, shares = self._floats.head_blocks, self._sensitivity.token_shares
         # Softmax ignores what all rows share, so take out what the likely rows have in common.
         centre = sum(s @ block.values for s, block in zip(shares.split(BLOCK_ROWS), blocks(), strict=True))
         centred = ((f"head.{i}", Matrix(block.values - centre)) for i, block in enumerate(blocks()))

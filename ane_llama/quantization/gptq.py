@@ -17,7 +17,7 @@ _BLOCK = 32
 
 
 @dataclass(frozen=True)
-class Feedback:
+class HessianFactor:
     """A moment as U diag(costs) Uᵀ, with U unit upper triangular and the heaviest channels first."""
 
     order: Tensor
@@ -25,26 +25,26 @@ class Feedback:
     costs: Tensor
 
     @staticmethod
-    def of(moment: Tensor) -> "Feedback":
+    def of(moment: Tensor) -> "HessianFactor":
         rising = moment.diagonal().argsort(stable=True)
         upper = torch.linalg.cholesky(moment[rising][:, rising]).flip(0, 1)
         pivots = upper.diagonal().clone()
-        return Feedback(rising.flip(0), upper.div_(pivots).T.contiguous(), pivots.square())
+        return HessianFactor(rising.flip(0), upper.div_(pivots).T.contiguous(), pivots.square())
 
 
-def _sweep(weight: Tensor, steps: Tensor, feedback: Feedback, top: int) -> tuple[Tensor, Tensor]:
+def _sweep(weight: Tensor, steps: Tensor, hessian: HessianFactor, top: int) -> tuple[Tensor, Tensor]:
     """Round [inputs, rows] one input at a time. Returns the codes, and each row's loss."""
     targets, errors, codes = weight.clone(), weight.clone(), torch.empty_like(weight)
     # The inner loop is many tiny operations, which numpy starts several times faster than torch.
-    target, error, code, step, carry = (t.numpy() for t in (targets, errors, codes, steps, feedback.carry))
+    target, error, code, step, carry = (t.numpy() for t in (targets, errors, codes, steps, hessian.carry))
     for start in range(0, len(weight), _BLOCK):
         block = slice(start, start + _BLOCK)
-        targets[block].addmm_(feedback.carry[block, :start], errors[:start])
+        targets[block].addmm_(hessian.carry[block, :start], errors[:start])
         for j in range(start, min(start + _BLOCK, len(weight))):
             target[j] += carry[j, start:j] @ error[start:j]
             np.minimum(np.maximum(np.rint(target[j] / step[j]), -top), top - 1, out=code[j])
             error[j] -= code[j] * step[j]
-    return codes, feedback.costs @ targets.addcmul_(codes, steps, value=-1).square_()
+    return codes, hessian.costs @ targets.addcmul_(codes, steps, value=-1).square_()
 
 
 def _clipped_scales(weight: Tensor, grid: Grid) -> Tensor:
@@ -59,20 +59,20 @@ def _clipped_scales(weight: Tensor, grid: Grid) -> Tensor:
     return best
 
 
-def _round_rows(weight: Tensor, feedback: Feedback, grid: Grid, tries: int) -> tuple[Tensor, Tensor]:
+def _round_rows(weight: Tensor, hessian: HessianFactor, grid: Grid, tries: int) -> tuple[Tensor, Tensor]:
     """Try several scales for each row, side by side, and keep the one whose rounding loses least."""
     rows, width = weight.shape
     # Carried errors widen a row's values, so its best scale is a little over the plain one.
     factors = torch.linspace(0.94, 1.26, tries + 2)[1:-1]
     scales = grid.storable(_clipped_scales(weight, grid) * factors[:, None, None]).flatten(0, 1)
-    steps = scales.T[feedback.order // grid.group_size] if grid.group_size else scales.T.expand(width, -1)
-    codes, losses = _sweep(weight.T[feedback.order].repeat(1, tries), steps, feedback, grid.top)
+    steps = scales.T[hessian.order // grid.group_size] if grid.group_size else scales.T.expand(width, -1)
+    codes, losses = _sweep(weight.T[hessian.order].repeat(1, tries), steps, hessian, grid.top)
     best = losses.view(tries, rows).argmin(0) * rows + torch.arange(rows)
-    return codes[:, best][feedback.order.argsort()].T.to(torch.int8), scales[best]
+    return codes[:, best][hessian.order.argsort()].T.to(torch.int8), scales[best]
 
 
 def round_matrix(
-    matrix: Matrix, inputs: Feedback, grid: Grid, tries: int, outputs: Tensor | None = None, blocks: int = 4
+    matrix: Matrix, inputs: HessianFactor, grid: Grid, tries: int, outputs: Tensor | None = None, blocks: int = 4
 ) -> Matrix:
     """Quantize a matrix. `outputs` is G, where it is known."""
     weight = matrix.dense()
@@ -83,7 +83,7 @@ def round_matrix(
             codes[rows], scales[rows] = _round_rows(weight[rows], inputs, grid, tries)
         return Matrix(codes, matrix.bias, scales, grid.bits)
 
-    between = Feedback.of(outputs)
+    between = HessianFactor.of(outputs)
     errors, start = torch.empty_like(weight), 0
     for rows in between.order.chunk(blocks):
         carry = between.carry[start : start + len(rows)]

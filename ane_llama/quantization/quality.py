@@ -4,12 +4,11 @@ import torch
 from torch import Tensor
 
 from ane_llama.checkpoints import Checkpoint
-from ane_llama.model.layerwise import final_states
-from ane_llama.model.plain import Plain, embed
+from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.scoring import Score
 from ane_llama.model.weights import Weights, read_head
 from ane_llama.progress import track
-from ane_llama.signature import Quality, Quantization
+from ane_llama.pte.signature import Quality, Quantization
 
 # Between llama.cpp's Q4_0 on a small model (0.2), which people accept, and rounding it to nearest (1).
 POOR_KL = 0.35
@@ -17,13 +16,13 @@ POOR_KL = 0.35
 
 @torch.no_grad()
 def measure_quality(checkpoint: Checkpoint, weights: Weights, tokens: Tensor) -> Quality:
-    plain, x = Plain(weights.config, weights.residual_scale), embed(weights.embedding, tokens)
+    reference, x = Reference(weights.config, weights.residual_scale), embed(weights.embedding, tokens)
     for layer in track(weights.layers, "Measuring", len(weights.layers)):
-        x = plain.layer(layer, x)
+        x = reference.layer(layer, x)
     score, head = Score(), read_head(checkpoint)
     states = (t.flatten(0, 1).split(256) for t in (x, final_states(checkpoint, tokens)))
     for ours, exact in zip(*states, strict=True):
-        score.add(plain.logits(weights.head, ours), reference=Plain(weights.config).logits(head, exact))
+        score.add(reference.logits(weights.head, ours), reference=Reference(weights.config).logits(head, exact))
     return Quality(round(score.kl, 5), round(score.top1, 4), score.tokens)
 
 

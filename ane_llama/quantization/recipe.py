@@ -12,7 +12,7 @@ from ane_llama.progress import track
 from ane_llama.quantization.calibration import Calibration
 from ane_llama.quantization.grid import Grid
 from ane_llama.quantization.sensitivity import Sensitivity
-from ane_llama.quantization.source import Source
+from ane_llama.quantization.transforms import FloatWeights
 
 
 def _narrow(name: str, matrix: Matrix, dtype: torch.dtype) -> Matrix:
@@ -22,39 +22,39 @@ def _narrow(name: str, matrix: Matrix, dtype: torch.dtype) -> Matrix:
     return replace(matrix, values=values)
 
 
-def embedding_table(source: Source, grid: Grid | None, dtype: torch.dtype) -> Matrix:
-    blocks = source.embedding_blocks()
+def embedding_table(floats: FloatWeights, grid: Grid | None, dtype: torch.dtype) -> Matrix:
+    blocks = floats.embedding_blocks()
     return stack([grid.nearest(b) if grid else _narrow("the embedding", b, dtype) for b in blocks])
 
 
-def _indices(source: Source, label: str) -> Iterable[int]:
-    count = source.checkpoint.config.n_layers
+def _indices(floats: FloatWeights, label: str) -> Iterable[int]:
+    count = floats.checkpoint.config.n_layers
     return track(range(count), label, count)
 
 
-def _weights(source: Source, embedding: Matrix, layers: Iterable, head: Head) -> Weights:
-    return Weights(source.checkpoint.config, embedding, tuple(layers), head, source.plain.residual_scale)
+def _weights(floats: FloatWeights, embedding: Matrix, layers: Iterable, head: Head) -> Weights:
+    return Weights(floats.checkpoint.config, embedding, tuple(layers), head, floats.reference.residual_scale)
 
 
-def unquantized(source: Source, embedding: Matrix, dtype: torch.dtype) -> Weights:
+def unquantized(floats: FloatWeights, embedding: Matrix, dtype: torch.dtype) -> Weights:
     layers = [
-        source.layer(i).folded().map(lambda name, matrix: _narrow(f"a layer's {name}", matrix, dtype))
-        for i in _indices(source, "Preparing")
+        floats.layer(i).folded().map(lambda name, matrix: _narrow(f"a layer's {name}", matrix, dtype))
+        for i in _indices(floats, "Preparing")
     ]
-    head = Head(tuple(_narrow("the head", block, dtype) for block in source.head_blocks()), None)
-    return _weights(source, embedding, layers, head)
+    head = Head(tuple(_narrow("the head", block, dtype) for block in floats.head_blocks()), None)
+    return _weights(floats, embedding, layers, head)
 
 
-def nearest(source: Source, embedding: Matrix, grid: Grid) -> Weights:
+def nearest(floats: FloatWeights, embedding: Matrix, grid: Grid) -> Weights:
     """The norms' gains stay ops of their own: folded in, they would crowd out the small weights."""
-    layers = [source.layer(i).map(lambda _, matrix: grid.nearest(matrix)) for i in _indices(source, "Rounding")]
-    head = read_head(source.checkpoint)
-    return _weights(source, embedding, layers, Head(tuple(map(grid.nearest, head.blocks)), head.gain))
+    layers = [floats.layer(i).map(lambda _, matrix: grid.nearest(matrix)) for i in _indices(floats, "Rounding")]
+    head = read_head(floats.checkpoint)
+    return _weights(floats, embedding, layers, Head(tuple(map(grid.nearest, head.blocks)), head.gain))
 
 
 def calibrated(
-    source: Source, embedding: Matrix, grids: Mapping[str, Grid], tokens: Tensor, sensitivity: Sensitivity
+    floats: FloatWeights, embedding: Matrix, grids: Mapping[str, Grid], tokens: Tensor, sensitivity: Sensitivity
 ) -> Weights:
-    calibration = Calibration(source, embedding, tokens, sensitivity, grids)
-    layers = [calibration.layer(i) for i in _indices(source, "Quantizing")]
-    return _weights(source, embedding, layers, calibration.head())
+    calibration = Calibration(floats, embedding, tokens, sensitivity, grids)
+    layers = [calibration.layer(i) for i in _indices(floats, "Quantizing")]
+    return _weights(floats, embedding, layers, calibration.head())

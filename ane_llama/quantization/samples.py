@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig
-from ane_llama.model.plain import Plain, embed
+from ane_llama.model.reference import Reference, embed
 from ane_llama.model.weights import Head, Matrix, Weights, read_head, read_layer
 from ane_llama.progress import track
 from ane_llama.quantization.grid import Grid
@@ -89,7 +89,7 @@ def _eight_bit(checkpoint: Checkpoint) -> Weights:
 @torch.no_grad()
 def sample(checkpoint: Checkpoint, scripts: Sequence[Script], length: int, seed: int) -> Samples:
     config, weights = checkpoint.config, _eight_bit(checkpoint)
-    plain, generator = Plain(config), torch.Generator().manual_seed(seed)
+    reference, generator = Reference(config), torch.Generator().manual_seed(seed)
     tokens = torch.empty(len(scripts), length, dtype=torch.long)
     top_ids = torch.empty(*tokens.shape, min(TOP, config.vocab_size), dtype=torch.long)
     top_logits = torch.empty(top_ids.shape)
@@ -108,9 +108,9 @@ def sample(checkpoint: Checkpoint, scripts: Sequence[Script], length: int, seed:
     for rows, t in track(steps, "Sampling", len(steps)):
         x = embed(weights.embedding, tokens[rows, t : t + 1])
         for index, layer in enumerate(weights.layers):
-            x = plain.layer(layer, x, cache[index, :, : len(rows), :, : t + 1], watch)
+            x = reference.layer(layer, x, cache[index, :, : len(rows), :, : t + 1], watch)
             watch("residual", x)
-        logits = plain.logits(weights.head, x)[:, 0]
+        logits = reference.logits(weights.head, x)[:, 0]
         top_logits[rows, t], top_ids[rows, t] = logits.topk(top_ids.shape[2])
         if t + 1 < length:
             drawn = draw(logits / temperatures[rows], generator).tolist()

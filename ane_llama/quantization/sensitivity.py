@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ane_llama.model.weights import BLOCK_ROWS, LINEARS, read_head
+from ane_llama.checkpoints import LINEARS
+from ane_llama.model.weights import BLOCK_ROWS, read_head
 from ane_llama.progress import track
 from ane_llama.quantization.samples import draw
-from ane_llama.quantization.source import Source
+from ane_llama.quantization.transforms import FloatWeights
 
 _CHUNK_TOKENS = 512
 
@@ -30,16 +31,16 @@ class Sensitivity:
 
 
 @torch.no_grad()
-def measure_sensitivity(source: Source, tokens: Tensor, seed: int) -> Sensitivity:
-    config = source.checkpoint.config
-    states = [list(source.embed(tokens).split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))]
+def measure_sensitivity(floats: FloatWeights, tokens: Tensor, seed: int) -> Sensitivity:
+    config = floats.checkpoint.config
+    states = [list(floats.embed(tokens).split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))]
     for index in range(config.n_layers):
-        layer = source.layer(index)
-        states.append([source.plain.layer(layer, x) for x in states[-1]])
+        layer = floats.layer(index)
+        states.append([floats.reference.layer(layer, x) for x in states[-1]])
     found = Sensitivity(torch.zeros(config.vocab_size))
-    gradients = _through_head(source, states.pop(), torch.Generator().manual_seed(seed), found)
+    gradients = _through_head(floats, states.pop(), torch.Generator().manual_seed(seed), found)
     for index in track(reversed(range(config.n_layers)), "Weighing", config.n_layers):
-        gradients = _through_layer(source, index, states.pop(), gradients, found)
+        gradients = _through_layer(floats, index, states.pop(), gradients, found)
     return found
 
 
@@ -49,23 +50,25 @@ def _spread(inputs: Tensor) -> Tensor:
     return (inputs - inputs.mean(0)).square().mean(1)
 
 
-def _through_head(source: Source, states: list[Tensor], generator: torch.Generator, found: Sensitivity) -> list[Tensor]:
-    plain, head = source.plain, read_head(source.checkpoint)
-    assert source.rotation and head.gain is not None
-    back = source.rotation.residual.T  # turning the states back is cheaper than turning the head
+def _through_head(
+    floats: FloatWeights, states: list[Tensor], generator: torch.Generator, found: Sensitivity
+) -> list[Tensor]:
+    reference, head = floats.reference, read_head(floats.checkpoint)
+    assert floats.rotation and head.gain is not None
+    back = floats.rotation.residual.T  # turning the states back is cheaper than turning the head
     gradients, row_costs = [], torch.zeros_like(found.token_shares)
     for x in states:
-        logits = plain.logits(head, x @ back)
-        chances = logits.softmax(-1)
-        found.token_shares.add_(chances.sum((0, 1)))
-        row_costs += _spread(plain.norm(x, None)) @ (chances * (1 - chances)).flatten(0, 1)
-        # Cross-entropy's gradient: the chances, less 1 at the label.
-        chances.scatter_add_(2, draw(logits, generator)[..., None], -torch.ones_like(x[..., :1]))
+        logits = reference.logits(head, x @ back)
+        probs = logits.softmax(-1)
+        found.token_shares.add_(probs.sum((0, 1)))
+        row_costs += _spread(reference.norm(x, None)) @ (probs * (1 - probs)).flatten(0, 1)
+        # Cross-entropy's gradient: the probabilities, less 1 at the label.
+        probs.scatter_add_(2, draw(logits, generator)[..., None], -torch.ones_like(x[..., :1]))
         gradient = torch.zeros_like(x)
-        for part, block in zip(chances.split(BLOCK_ROWS, -1), head.blocks, strict=True):
+        for part, block in zip(probs.split(BLOCK_ROWS, -1), head.blocks, strict=True):
             gradient += part @ block.dense()
         with torch.enable_grad():
-            gradients.append(torch.autograd.grad(plain.norm(x.requires_grad_() @ back, head.gain), x, gradient)[0])
+            gradients.append(torch.autograd.grad(reference.norm(x.requires_grad_() @ back, head.gain), x, gradient)[0])
     found.token_shares.div_(found.token_shares.sum())
     for number, (costs, block) in enumerate(zip(row_costs.split(BLOCK_ROWS), head.blocks, strict=True)):
         found.costs[f"head.{number}"] = (costs @ (block.dense() * head.gain).square().sum(1)).item()
@@ -73,14 +76,14 @@ def _through_head(source: Source, states: list[Tensor], generator: torch.Generat
 
 
 def _through_layer(
-    source: Source, index: int, states: list[Tensor], gradients: list[Tensor], found: Sensitivity
+    floats: FloatWeights, index: int, states: list[Tensor], gradients: list[Tensor], found: Sensitivity
 ) -> list[Tensor]:
-    layer, earlier, tokens = source.layer(index), [], sum(x.shape[:2].numel() for x in states)
+    layer, earlier, tokens = floats.layer(index), [], sum(x.shape[:2].numel() for x in states)
     by_position: dict[str, Tensor] = defaultdict(lambda: torch.zeros(states[0].shape[1]))
     for x, gradient in zip(states, gradients, strict=True):
         seen: dict[str, Tensor] = {}
         with torch.enable_grad():
-            y = source.plain.layer(layer, x.requires_grad_(), watch=seen.__setitem__)
+            y = floats.reference.layer(layer, x.requires_grad_(), watch=seen.__setitem__)
         at_input, *at_linears = torch.autograd.grad(y, [x, *(seen[name] for name in LINEARS)], gradient)
         earlier.append(at_input)
         for name, at_linear in zip(LINEARS, at_linears, strict=True):

@@ -39,5 +39,5 @@ class Chat:
         else:
             unfed = [] if self._last.stop_reason == "stop_token" else self._last.token_ids[-1:]
             ids = unfed + self._template.next_turn(user)
-        self._last, pieces = self._runner.continue_with(ids, self._limits)
-        return self._last, pieces
+        self._last, fragments = self._runner.continue_with(ids, self._limits)
+        return self._last, fragments

@@ -7,10 +7,10 @@ row (rejected guesses too), and the table in the .pte. A wrong guess costs nothi
 import heapq
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
-from ane_llama.runtime.successors import MASKS, ORDERS, WIDTH, Guesses, Successors, follow, likely
-from ane_llama.runtime.top_logits import top_logits
+from ane_llama.pte.ngram_table import MASKS, ORDERS, WIDTH, Guesses, NgramTable, draft_probs, follow
 
 # Votes by the length of the matching context.
 _TEXT = {8: 8.0, 5: 4.0, 3: 2.0, 2: 1.0, 1: 0.3}
@@ -21,7 +21,7 @@ _CAPACITY = 100_000  # contexts; bounds the memory of an endless generation
 
 
 class Drafter:
-    def __init__(self, shipped: Successors | None = None):
+    def __init__(self, shipped: NgramTable | None = None):
         self._shipped = shipped
         self._context = 0
         self._text: dict[int, tuple[int, ...]] = {}
@@ -44,9 +44,9 @@ class Drafter:
         contexts: list[int] = []
         for token, parent in zip(tokens, parents, strict=True):
             contexts.append(follow(contexts[parent] if parent >= 0 else self._context, token))
-        rows = list(zip(contexts, ids.tolist(), likely(values).tolist(), strict=True))
-        for context, successors, chances in reversed(rows):  # the likeliest rows last, so that they stay
-            guesses = {token: chance for token, chance in zip(successors, chances, strict=True) if chance > 0.005}
+        rows = list(zip(contexts, ids.tolist(), draft_probs(values).tolist(), strict=True))
+        for context, ids_of_row, probs in reversed(rows):  # the likeliest rows last, so that they stay
+            guesses = {token: prob for token, prob in zip(ids_of_row, probs, strict=True) if prob > 0.005}
             for n in ORDERS:
                 key = context & MASKS[n]
                 self._recent[key] = (guesses, *self._recent.get(key, ())[: len(ORDERS) - n])
@@ -74,14 +74,14 @@ class Drafter:
         total = _UNKNOWN
         for weight, guesses in self._votes(context):
             total += weight
-            for token, chance in guesses.items():
-                scores[token] = scores.get(token, 0.0) + weight * chance
+            for token, prob in guesses.items():
+                scores[token] = scores.get(token, 0.0) + weight * prob
         return scores, total
 
     def draft(self, root: int, rows: int, room: int) -> tuple[list[int], list[int]]:
         """The likeliest tree of at most `rows` tokens and `room` levels: its tokens, and their parents."""
         tokens, parents = [root], [-1]
-        contexts, depths, chance = [follow(self._context, root)], [1], 1.0
+        contexts, depths, prob = [follow(self._context, root)], [1], 1.0
         offers: list[tuple[Guesses, float]] = []
         waiting: list[tuple[float, int, int]] = []  # each row's best child not yet in the tree
 
@@ -93,15 +93,48 @@ class Drafter:
 
         while len(tokens) < rows:
             guesses, total = self._guess(contexts[-1]) if depths[-1] < room else ({}, 1.0)
-            offers.append((guesses, chance / total))
+            offers.append((guesses, prob / total))
             offer(len(tokens) - 1)
             if not waiting:
                 break
             priority, parent, token = heapq.heappop(waiting)
             offer(parent)
-            chance = -priority
+            prob = -priority
             tokens.append(token)
             parents.append(parent)
             contexts.append(follow(contexts[parent], token))
             depths.append(depths[parent] + 1)
         return tokens, parents
+
+
+_RUN = 128
+
+
+def _best_runs(runs: Sequence[Tensor], count: int) -> Tensor:
+    if runs[0].dtype == torch.float16:
+        # Positive fp16 values order as their bits do, and integers are scanned five times faster.
+        peaks, best = torch.cat([run.view(torch.int16).amax(2) for run in runs], 1).topk(count)
+        if peaks.min() >= 0:
+            return best
+    return torch.cat([run.amax(2) for run in runs], 1).float().topk(count).indices
+
+
+def top_logits(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
+    """Each row's `count` largest logits and their ids, without joining or widening the vocabulary's parts."""
+    rows, size = len(parts[0]), sum(part.shape[1] for part in parts)
+    if any(part.shape[1] % _RUN for part in parts[:-1]) or size < _RUN * count:
+        values, ids = torch.cat(list(parts), 1).float().topk(min(count, size))
+        return values, ids
+    if spare := -size % _RUN:
+        parts = [*parts[:-1], torch.nn.functional.pad(parts[-1], (0, spare), value=-torch.inf)]
+    # The best ids lie in the runs with the best maxima, and a maximum is far cheaper than a top-k.
+    runs = [part.view(rows, -1, _RUN) for part in parts]
+    best = _best_runs(runs, count)
+    picked, start = torch.empty(rows, count, _RUN, dtype=parts[0].dtype).numpy(), 0
+    for run in runs:
+        local = best.numpy() - start
+        row, rank = ((local >= 0) & (local < run.shape[1])).nonzero()
+        picked[row, rank] = run.numpy()[row, local[row, rank]]
+        start += run.shape[1]
+    values, places = torch.from_numpy(picked).flatten(1).float().topk(count)
+    return values, best.gather(1, places // _RUN) * _RUN + places % _RUN

@@ -13,12 +13,11 @@ from typing import IO, Protocol
 import torch
 from torch import Tensor
 
-from ane_llama.coreml.contract import check_inputs
-from ane_llama.coreml.emulator import Emulator
+from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.network import Network
-from ane_llama.pte import has_backend, open_program
-from ane_llama.signature import Signature
+from ane_llama.model.static import StaticNetwork
+from ane_llama.pte.container import has_backend, open_program
+from ane_llama.pte.signature import Signature
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ class Engine(Protocol):
 class EagerEngine:
     name = "eager"
 
-    def __init__(self, network: Network, signature: Signature):
+    def __init__(self, network: StaticNetwork, signature: Signature):
         self.signature, self._network = signature, network
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

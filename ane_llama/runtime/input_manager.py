@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ane_llama.config import Rope
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.rope import rope_tables, rotate
-from ane_llama.signature import MASKED, Signature
+from ane_llama.model.rope import apply_rope, rope_tables
+from ane_llama.pte.signature import MASKED, Signature
 
 EMPTY = -1
 
@@ -148,5 +148,5 @@ class InputManager:
         if self._sink_keys is None:
             # Always turn the originals: turning the cached copy again would add up rounding errors.
             self._sink_keys = keys.to(torch.float32, copy=True)
-        turn = Rope(self._signature.config.rope.frequencies)
-        keys.copy_(rotate(self._sink_keys, *rope_tables(turn, [self.sink_shift])))
+        unscaled = Rope(self._signature.config.rope.frequencies)
+        keys.copy_(apply_rope(self._sink_keys, *rope_tables(unscaled, [self.sink_shift])))

@@ -7,16 +7,16 @@ import torch
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.network import Block, Embedding, Layers, Logits, Network
+from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork
 from ane_llama.model.weights import Weights, read_weights
-from ane_llama.pte import Contents
+from ane_llama.pte.container import Contents
+from ane_llama.pte.limits import check_model_fits
+from ane_llama.pte.ngram_table import NgramTable
+from ane_llama.pte.signature import Signature
 from ane_llama.runtime.engines import EagerEngine, open_engine
 from ane_llama.runtime.runner import Runner
 from ane_llama.runtime.session import Session
-from ane_llama.runtime.successors import Successors
 from ane_llama.runtime.tokenizer_choice import pte_tokenizer
-from ane_llama.shapes import check_model_fits
-from ane_llama.signature import Signature
 
 
 def eager_engine(weights: Weights, seq_length: int, cache_size: int, dtype: str = "fp32") -> EagerEngine:
@@ -26,7 +26,7 @@ def eager_engine(weights: Weights, seq_length: int, cache_size: int, dtype: str 
     build = (weights, seq_length, Splitting(), torch.float16 if dtype == "fp16" else torch.float32)
     layers = Layers({i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, config)
     logits = Logits(weights.head, *build)
-    network = Network(Embedding(weights.embedding, build[-1]), [(layers, config.n_layers)], logits)
+    network = StaticNetwork(Embedding(weights.embedding, build[-1]), [(layers, config.n_layers)], logits)
     sizes = (seq_length, cache_size, seq_length + cache_size)
     return EagerEngine(network, Signature(config, *sizes, dtype, "eager", logits.widths, config.stop_ids))
 
@@ -43,4 +43,4 @@ def open_runner(
 ) -> Runner:
     found = pte_tokenizer(path, contents, tokenizer)
     session = Session(open_engine(path, contents.signature, engine), n_sinks)
-    return Runner(session, found, Successors.unpack(contents.drafter) if contents.drafter else None)
+    return Runner(session, found, NgramTable.unpack(contents.drafter) if contents.drafter else None)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.pte import read_contents
+from ane_llama.pte.container import read_contents
 from ane_llama.runtime.generation import Generation, Limits
 from ane_llama.runtime.loading import open_runner
 from ane_llama.runtime.runner import Runner
@@ -32,18 +32,18 @@ class Model:
         max_seq_length: int | None = None,
         speculation: bool = True,
     ) -> Iterator[str]:
-        """The continuation of a prompt, piece by piece."""
+        """The continuation of a prompt, a fragment at a time."""
         limits = Limits(n_steps, self.signature.max_seq_length if max_seq_length is None else max_seq_length)
         self._runner.restart(Sampling(temperature, top_p, top_k, seed), speculation)
         self.last = None
-        self.last, pieces = self._runner.continue_with(self._runner.encode(prompt), limits)
-        return self._while_last(self.last, pieces)
+        self.last, fragments = self._runner.continue_with(self._runner.encode(prompt), limits)
+        return self._while_last(self.last, fragments)
 
-    def _while_last(self, result: Generation, pieces: Iterator[str]) -> Iterator[str]:
+    def _while_last(self, result: Generation, fragments: Iterator[str]) -> Iterator[str]:
         while self.last is result:
-            if (piece := next(pieces, None)) is None:
+            if (fragment := next(fragments, None)) is None:
                 return
-            yield piece
+            yield fragment
         raise AneLlamaError("a later call took over this stream's cache. Load the model twice to run both.")
 
     def generate(self, prompt: str, **options: Any) -> str:

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from ane_llama.errors import AneLlamaError
+from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, Limits, decode
 from ane_llama.runtime.sampling import Sampler, Sampling
 from ane_llama.runtime.session import Session
-from ane_llama.runtime.successors import Successors
 from ane_llama.tokenizers import TextStream, Tokenizer
 
 
 class Runner:
-    def __init__(self, session: Session, tokenizer: Tokenizer, successors: Successors | None = None):
+    def __init__(self, session: Session, tokenizer: Tokenizer, successors: NgramTable | None = None):
         tokenizer.check_fits(session.signature.config.vocab_size)
         self.session, self.tokenizer, self._successors = session, tokenizer, successors
         self._stop_ids = {*session.signature.stop_ids, *tokenizer.stop_ids}
@@ -39,9 +39,9 @@ class Runner:
     def _text(self, tokens: Iterator[int], result: Generation) -> Iterator[str]:
         stream = TextStream(self.tokenizer, result.prompt_token_ids)
         for token in tokens:
-            if piece := stream.push(token):
-                result.text += piece
-                yield piece
-        if piece := stream.flush():
-            result.text += piece
-            yield piece
+            if fragment := stream.push(token):
+                result.text += fragment
+                yield fragment
+        if fragment := stream.flush():
+            result.text += fragment
+            yield fragment

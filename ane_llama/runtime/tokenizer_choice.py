@@ -5,9 +5,9 @@ from pathlib import Path
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.errors import AneLlamaError
-from ane_llama.passage import PASSAGE
-from ane_llama.pte import Contents
+from ane_llama.pte.container import Contents
 from ane_llama.tokenizers import Tokenizer, find_tokenizer, load_tokenizer, unpack_tokenizer
+from ane_llama.tokenizers.text import PASSAGE
 
 log = logging.getLogger(__name__)
 

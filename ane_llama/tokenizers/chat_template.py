@@ -56,7 +56,7 @@ class ChatTemplate:
         if header and opening[-len(header) :] == header:
             return max(len(opening) - len(header), int(self._tokenizer.bos_id is not None))
         # The system prompt is inside the user's turn, where its last token can merge with the user's text.
-        return len(opening) - any(map(self._tokenizer.piece, opening[-1:]))
+        return len(opening) - any(map(self._tokenizer.token_bytes, opening[-1:]))
 
     def _start(self, text: str) -> list[int]:
         return self._tokenizer.with_bos(self._tokenizer.encode_escaped(text))

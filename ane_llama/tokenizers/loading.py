@@ -10,13 +10,10 @@ from typing import Any
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import download, local_path, parse_json, parse_text, read_bytes, refuse_placeholder
-from ane_llama.tokenizers.json_file import JsonVocabulary
-from ane_llama.tokenizers.sentencepiece_file import SentencePieceVocabulary
-from ane_llama.tokenizers.tiktoken_file import TiktokenVocabulary
+from ane_llama.tokenizers.formats import JsonVocabulary, SentencePieceVocabulary, TiktokenVocabulary, Vocabulary
 from ane_llama.tokenizers.tokenizer import Tokenizer
-from ane_llama.tokenizers.vocabulary import Vocabulary
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model")
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
@@ -39,7 +36,7 @@ def find_tokenizer(folder: Path) -> Tokenizer | None:
         if len(found) == 1:
             return _read(found[0])
         if found:
-            logger.warning("%s holds several tokenizers (%s).", folder, ", ".join(f.name for f in found))
+            log.warning("%s holds several tokenizers (%s).", folder, ", ".join(f.name for f in found))
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers.chat_template import ChatTemplate
-from ane_llama.tokenizers.vocabulary import Vocabulary
+from ane_llama.tokenizers.formats import Vocabulary
 
 # Configs often name only one of the tokens that end a text or a turn.
 _END_TOKENS = ("</s>", "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
@@ -40,7 +40,7 @@ class Tokenizer:
         ends = [specials[name].id for name in (named.get("eos_token"), *_END_TOKENS) if name in specials]
         self.stop_ids = tuple(dict.fromkeys((*vocabulary.stop_ids, *ends)))
         self._silent = frozenset(by_id)
-        self.adds_space = b"".join(map(self.piece, self.encode("a"))).startswith(b" ")
+        self.adds_space = b"".join(map(self.token_bytes, self.encode("a"))).startswith(b" ")
 
         defaults = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(self.stop_ids), None)}
         named = {key: by_id[id_] for key, id_ in defaults.items() if id_ in by_id} | named
@@ -77,9 +77,9 @@ class Tokenizer:
             ids += [after.id] if after else []
         return ids
 
-    def piece(self, id_: int) -> bytes:
+    def token_bytes(self, id_: int) -> bytes:
         """The bytes that a token prints: none for a special token or a spare row of the head."""
-        return self._vocabulary.piece(id_) if 0 <= id_ < self.vocab_size and id_ not in self._silent else b""
+        return self._vocabulary.token_bytes(id_) if 0 <= id_ < self.vocab_size and id_ not in self._silent else b""
 
     def decode(self, ids: Iterable[int]) -> str:
         stream = TextStream(self, ())
@@ -113,7 +113,7 @@ class TextStream:
             self.push(id_)
 
     def push(self, id_: int) -> str:
-        data = self._tokenizer.piece(int(id_))
+        data = self._tokenizer.token_bytes(int(id_))
         if data and self._drop_space:
             data, self._drop_space = data.removeprefix(b" "), False
         return self._utf8.decode(data)

@@ -17,11 +17,11 @@ import torch  # isort: split
 from executorch.extension.pybindings import _C as runtime
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.signature import Signature
+from ane_llama.pte.signature import Signature
 
 # Magic, flatbuffer size, offset and size of the segments that hold the weights.
 _HEADER = struct.Struct("<4x4s8xQQQ")
-_UNSEALED = "crc32:--------"
+_BLANK_CHECKSUM = "crc32:--------"
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Contents:
 
     def constant_methods(self) -> dict[str, Any]:
         blobs = {"ane_llama_tokenizer": self.tokenizer, "ane_llama_drafter": self.drafter}
-        return {"ane_llama_signature": self.signature.to_json(), "ane_llama_checksum": _UNSEALED} | {
+        return {"ane_llama_signature": self.signature.to_json(), "ane_llama_checksum": _BLANK_CHECKSUM} | {
             name: torch.frombuffer(bytearray(blob), dtype=torch.uint8) for name, blob in blobs.items() if blob
         }
 
@@ -46,11 +46,11 @@ def _checksum(file: IO[bytes]) -> str:
     return f"crc32:{crc:08x}"
 
 
-def seal(path: Path) -> None:
+def write_checksum(path: Path) -> None:
     """Fill in the checksum of a newly written file. A flipped weight would otherwise load and run."""
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
-        start = data.find(_UNSEALED.encode())
-        data[start : start + len(_UNSEALED)] = _checksum(file).encode()
+        start = data.find(_BLANK_CHECKSUM.encode())
+        data[start : start + len(_BLANK_CHECKSUM)] = _checksum(file).encode()
         data.flush()
         os.fsync(file.fileno())
 

@@ -1,4 +1,4 @@
-"""A text file as token ids, read only as far as they are needed."""
+"""Texts to measure a model on: a built-in passage, and files, read as ids only as far as they are needed."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,19 @@ from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_bytes, refuse_placeholder
-from ane_llama.tokenizers import Tokenizer
+from ane_llama.tokenizers.tokenizer import Tokenizer
+
+# Simple enough for models trained on children's stories.
+PASSAGE = (
+    "One morning a little girl named Anna found a small brown dog sitting by the garden gate. The dog was wet "
+    'and cold, so Anna took him into the house and gave him some warm milk. "Where do you live?" she asked. '
+    "The dog looked at her and wagged his tail. Anna's mother said that they should look for his owner. They "
+    "walked to the park, and then they walked to the shop, but nobody knew the small brown dog. At last they "
+    'met an old man with a red hat. The old man was very happy to see the dog. "Thank you, Anna," he said. '
+    '"You can come and play with him every day." Anna smiled and waved goodbye to the old man with the red '
+    "hat. The next morning the small brown dog was sitting by the garden gate again, and Anna ran out to play."
+)
+
 
 _BLOCK = 1 << 16
 # No tokenizer merges across the gap between two words, so a text can be cut before the last such gap.

@@ -1,18 +1,19 @@
-"""The model as plain float32 functions over batches of whole sequences, [batch, tokens, dim].
+"""The reference network: plain float32 functions over batches of whole sequences, [batch, tokens, dim].
 
 Calibration and the checks run it a layer at a time. It shares only RoPE with the static network.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
+from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig
-from ane_llama.model.rope import rope_tables, rotate
-from ane_llama.model.weights import Head, Layer, Matrix
+from ane_llama.model.rope import apply_rope, rope_tables
+from ane_llama.model.weights import Head, Layer, Matrix, read_head, read_layer
 
 Watch = Callable[[str, Tensor], object]
 
@@ -23,7 +24,7 @@ def _unit(x: Tensor, eps: float, gain: Tensor | None) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Plain:
+class Reference:
     config: ModelConfig
     residual_scale: float = 1.0
     mask: Tensor | None = None  # which tokens each token sees; by default all up to itself
@@ -40,7 +41,7 @@ class Plain:
             k = _unit(k, config.norm_eps, layer.qk_gain[-1])
         positions = range(q.shape[2]) if cache is None else [cache.shape[3] - 1]
         cos, sin = rope_tables(config.rope, positions)
-        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
         if cache is None:
             mixed = scaled_dot_product_attention(
                 q, k, v, self.mask, is_causal=self.mask is None, scale=1.0, enable_gqa=True
@@ -72,3 +73,15 @@ class Plain:
 
 def embed(embedding: Matrix, tokens: Tensor) -> Tensor:
     return embedding[tokens.flatten()].dense().unflatten(0, tokens.shape)
+
+
+def final_states(checkpoint: Checkpoint, tokens: Tensor) -> Tensor:
+    reference, x = Reference(checkpoint.config), embed(Matrix(checkpoint.read("embedding")), tokens)
+    for index in range(checkpoint.config.n_layers):
+        x = reference.layer(read_layer(checkpoint, index), x)
+    return x
+
+
+def float_logits(checkpoint: Checkpoint, ids: Sequence[int]) -> Tensor:
+    states = final_states(checkpoint, torch.tensor([ids]))
+    return Reference(checkpoint.config).logits(read_head(checkpoint), states)[0]

@@ -7,9 +7,59 @@ import torch
 from torch import Tensor, nn
 
 from ane_llama.config import MAX_AXIS, ModelConfig, Splitting
-from ane_llama.model.rope import rotate
-from ane_llama.model.split_linear import Linear, SplitLinear, Weight
+from ane_llama.model.rope import apply_rope
 from ane_llama.model.weights import Head, Layer, Matrix, Weights, stack
+
+
+class Constant(nn.Module):
+    """A matrix as the graph stores it: floats, or integers and scales in the form that the backends recognise."""
+
+    values: Tensor
+    scales: Tensor | None
+    zero_points: Tensor | None
+
+    def __init__(self, matrix: Matrix, dtype: torch.dtype):
+        super().__init__()
+        self.bits = matrix.bits
+        self.register_buffer("values", matrix.values if matrix.bits else matrix.values.to(dtype))
+        self.register_buffer("scales", None if matrix.scales is None else matrix.scales.to(dtype))
+        self.register_buffer("zero_points", None)  # XNNPACK wants them spelled out, as zeros
+
+    def forward(self) -> Tensor:
+        if self.scales is None or self.bits is None:
+            return self.values
+        block, top = [1, self.values.shape[1] // self.scales.shape[1]], 2 ** (self.bits - 1)
+        return torch.ops.torchao.dequantize_affine(
+            self.values, block, self.scales, self.zero_points, torch.int8, -top, top - 1, self.scales.dtype
+        )
+
+
+class Linear(nn.Module):
+    bias: Tensor | None
+
+    def __init__(self, matrix: Matrix, dtype: torch.dtype):
+        super().__init__()
+        self.weight = Constant(matrix, dtype)
+        self.register_buffer("bias", None if matrix.bias is None else matrix.bias.to(dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight(), self.bias)
+
+
+class SplitLinear(nn.Module):
+    """The outputs of several matrices side by side. Neighbours of one format are fused, then split."""
+
+    def __init__(self, matrices: Sequence[Matrix], splitting: Splitting, dtype: torch.dtype):
+        super().__init__()
+        self.parts = nn.ModuleList()
+        for _, run in groupby(matrices, lambda matrix: matrix.bits):
+            fused = stack(list(run))
+            for start, end in pairwise(splitting.edges(len(fused))):
+                self.parts.append(Linear(fused[start:end], dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = [part(x) for part in self.parts]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)
 
 
 class Norm(nn.Module):
@@ -64,7 +114,7 @@ class Block(nn.Module):
         qkv = self.qkv(self.attention_norm(x)).reshape(1, rows, -1, head_dim).permute(0, 2, 1, 3)
         qk, v = qkv.split([heads + kv_heads, kv_heads], 1)
         qk = qk if self.qk_norm is None else self.qk_norm(qk)
-        q, k = rotate(qk, cos, sin).split([heads, kv_heads], 1)
+        q, k = apply_rope(qk, cos, sin).split([heads, kv_heads], 1)
 
         # The queries that share a KV head become more rows, so K and V are not repeated and rank stays 4.
         q = q.reshape(1, kv_heads, -1, head_dim)
@@ -99,7 +149,7 @@ class Layers(nn.Module):
 class Embedding(nn.Module):
     def __init__(self, table: Matrix, dtype: torch.dtype):
         super().__init__()
-        self.table = Weight(table, dtype)
+        self.table = Constant(table, dtype)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor]:
         return (nn.functional.embedding(tokens, self.table()),)
@@ -122,19 +172,19 @@ class Logits(nn.Module):
         return tuple(part(h) for part in self.parts)
 
 
-class Network(nn.Module):
+class StaticNetwork(nn.Module):
     """The pieces in a chain. They are the modules above, or what a backend lowered them to."""
 
-    def __init__(self, embedding: nn.Module, stages: Sequence[tuple[nn.Module, int]], logits: nn.Module):
+    def __init__(self, embedding: nn.Module, runs: Sequence[tuple[nn.Module, int]], logits: nn.Module):
         super().__init__()
         self.embedding, self.logits = embedding, logits
-        self.stages = nn.ModuleList(stage for stage, _ in stages)
-        self.layer_counts = [count for _, count in stages]
+        self.runs = nn.ModuleList(layers for layers, _ in runs)
+        self.layer_counts = [count for _, count in runs]
 
     def forward(self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
         (x,) = self.embedding(tokens)
         new_kv: list[Tensor] = []
-        for stage, count in zip(self.stages, self.layer_counts, strict=True):
-            x, *kv = stage(x, cos, sin, mask, *caches[len(new_kv) : len(new_kv) + 2 * count])
+        for layers, count in zip(self.runs, self.layer_counts, strict=True):
+            x, *kv = layers(x, cos, sin, mask, *caches[len(new_kv) : len(new_kv) + 2 * count])
             new_kv += kv
         return (*self.logits(x), *new_kv)

@@ -4,12 +4,12 @@ import logging
 import re
 from pathlib import Path
 
-from ane_llama.checkpoints.meta_shards import META_SHARD
+from ane_llama.checkpoints.tensors import META_SHARD
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import download, local_path, read_json
 from ane_llama.tokenizers import TOKENIZER_FILES
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 # In the order in which transformers looks for them.
 _HF_SETS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -48,7 +48,7 @@ def _choose(folder: Path) -> list[Path]:
         else:
             raise AneLlamaError(f"{folder} holds no weights ({', '.join(_ANY_SET[:-1])}). Check the path.")
     if unused := sorted(file.name for file in present if file not in chosen):
-        logger.warning("Using %s, not %s.", ", ".join(file.name for file in chosen), ", ".join(unused))
+        log.warning("Using %s, not %s.", ", ".join(file.name for file in chosen), ", ".join(unused))
     return chosen
 
 

@@ -1,0 +1,93 @@
+"""List the tensors of a weight file, safetensors or PyTorch, without reading them or running any code."""
+
+import pickle
+import re
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ane_llama.checkpoints.meta_params import read_model_args
+from ane_llama.checkpoints.settings import Settings
+from ane_llama.errors import AneLlamaError
+from ane_llama.files import CUT_OFF, read_bytes, refuse_placeholder
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str  # as the file spells it
+    file: Path
+    shape: tuple[int, ...]
+    dtype: str  # as the file spells it
+    load: Callable[[], torch.Tensor]  # returns a copy that the caller owns
+
+
+def _list_safetensors(path: Path) -> list[StoredTensor]:
+    try:
+        with safe_open(path, "pt") as file:
+            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [
+                StoredTensor(name, path, tuple(view.get_shape()), view.get_dtype(), partial(_load, path, name))
+                for name, view in views.items()
+            ]
+    except SafetensorError as error:
+        raise AneLlamaError(f"Cannot read {path} as safetensors ({error}): {CUT_OFF}.") from error
+
+
+def _load(path: Path, name: str) -> torch.Tensor:
+    # A view would keep the file mapped, and every page read so far resident.
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(name).clone()
+
+
+_WRAPPERS = ("model", "state_dict", "model_state_dict")
+
+
+def _list_torch(path: Path) -> tuple[list[StoredTensor], dict[str, Any] | None]:
+    """The tensors, and llama2.c's `model_args` if the file has them."""
+    saved = _unpickle(path)
+    if not isinstance(saved, dict):
+        raise AneLlamaError(f"{path} holds a {type(saved).__name__}. Save the model's state_dict() instead.")
+    model_args = saved.pop("model_args", None)
+    state = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), dict)), saved)
+    tensors = []
+    for name, value in state.items():
+        if not isinstance(value, torch.Tensor) or value.is_meta:
+            raise AneLlamaError(
+                f'Entry {name} in {path} is not a tensor with data. Save a state dict, bare or under "model".'
+            )
+        load = partial(value.detach().clone, memory_format=torch.contiguous_format)
+        tensors.append(StoredTensor(str(name), path, tuple(value.shape), str(value.dtype), load))
+    return tensors, model_args if isinstance(model_args, dict) else None
+
+
+def _unpickle(path: Path) -> object:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged pickle can raise almost anything
+        if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+            raise AneLlamaError(
+                f"{path} is a pickle that needs to run code ({code[1]}), which is never allowed. "
+                "Save only its state dict, or convert it to safetensors."
+            ) from error
+        raise AneLlamaError(f"Cannot read {path} as a PyTorch checkpoint: {CUT_OFF}.") from error
+
+
+def list_file(path: Path) -> tuple[list[StoredTensor], Settings | None]:
+    """The file's tensors, and the settings that it carries itself. Its content decides the format."""
+    start = read_bytes(path, 256)
+    refuse_placeholder(start, path)
+    if start.startswith((b"PK\x03\x04", b"\x80")) and start[8:9] != b"{":
+        tensors, model_args = _list_torch(path)
+        return tensors, read_model_args(f"model_args of {path}", model_args) if model_args else None
+    if start[8:9] == b"{":
+        return _list_safetensors(path), None
+    raise AneLlamaError(
+        f"{path} is neither safetensors nor a PyTorch checkpoint. It may be cut off, or in a format that is "
+        "not read (GGUF, llama2.c's .bin). Use the .safetensors, .pth or .pt that it was made from."
+    )

@@ -1,0 +1,204 @@
+"""Give each format's tensors their canonical names, join Meta's shards, and check that all fit the settings."""
+
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ane_llama.checkpoints.formats import StoredTensor
+from ane_llama.checkpoints.settings import Settings
+from ane_llama.errors import AneLlamaError
+
+HF, META, TORCHTUNE = range(3)
+LINEARS = ("q", "k", "v", "o", "gate", "up", "down")
+
+_MODEL = {
+    "embedding": ("embed_tokens.weight", "tok_embeddings.weight", "tok_embeddings.weight"),
+    "norm": ("norm.weight", "norm.weight", "norm.scale"),
+    "head": ("lm_head.weight", "output.weight", "output.weight"),
+}
+_LAYER = {
+    "attention_norm": ("input_layernorm.weight", "attention_norm.weight", "sa_norm.scale"),
+    "ffn_norm": ("post_attention_layernorm.weight", "ffn_norm.weight", "mlp_norm.scale"),
+    "q_norm": ("self_attn.q_norm.weight", "attention.q_norm_fn.weight", "attn.q_norm.scale"),
+    "k_norm": ("self_attn.k_norm.weight", "attention.k_norm_fn.weight", "attn.k_norm.scale"),
+    "q": ("self_attn.q_proj.weight", "attention.wq.weight", "attn.q_proj.weight"),
+    "k": ("self_attn.k_proj.weight", "attention.wk.weight", "attn.k_proj.weight"),
+    "v": ("self_attn.v_proj.weight", "attention.wv.weight", "attn.v_proj.weight"),
+    "o": ("self_attn.o_proj.weight", "attention.wo.weight", "attn.output_proj.weight"),
+    "gate": ("mlp.gate_proj.weight", "feed_forward.w1.weight", "mlp.w1.weight"),
+    "up": ("mlp.up_proj.weight", "feed_forward.w3.weight", "mlp.w3.weight"),
+    "down": ("mlp.down_proj.weight", "feed_forward.w2.weight", "mlp.w2.weight"),
+}
+_SPELLINGS: dict[str, tuple[str, ...]] = {
+    **_MODEL,
+    **_LAYER,
+    **{f"{key}.bias": tuple(name.replace(".weight", ".bias") for name in _LAYER[key]) for key in LINEARS},
+}
+_WRAPPER = re.compile(r"_orig_mod\.|_checkpoint_wrapped_module\.|^(?:_orig_mod\.|module\.|model\.)+")
+_LAYER_PREFIX = re.compile(r"layers\.\d+\.")
+# Buffers that older code saved, and that follow from the config.
+_STALE = re.compile(r"(rope\.freqs|\.inv_freq|freqs_(cos|sin|cis)|attention\.mask)$")
+_FLOATS = {"F16", "BF16", "F32", "F64", "torch.float16", "torch.bfloat16", "torch.float32", "torch.float64"}
+
+
+def role(name: str) -> str:
+    """The name without its layer: `q.bias` for `layers.3.q.bias`."""
+    return _LAYER_PREFIX.sub("", name)
+
+
+def spell(name: str, style: int) -> str:
+    """A canonical name as a file of this style has it."""
+    prefix = "model." if style == HF and name != "head" else ""
+    return prefix + name.removesuffix(role(name)) + _SPELLINGS[role(name)][style]
+
+
+def naming_style(tensors: Iterable[StoredTensor]) -> int:
+    found = {role(_WRAPPER.sub("", tensor.name)) for tensor in tensors}
+    return max((HF, META, TORCHTUNE), key=lambda style: sum(n[style] in found for n in _SPELLINGS.values()))
+
+
+def by_canonical_name(tensors: Iterable[StoredTensor], style: int) -> dict[str, StoredTensor]:
+    roles = {names[style]: key for key, names in _SPELLINGS.items()}
+    named: dict[str, StoredTensor] = {}
+    for tensor in tensors:
+        bare = _WRAPPER.sub("", tensor.name)
+        if _STALE.search(bare):
+            continue
+        where = f"Tensor {tensor.name} in {tensor.file}"
+        if tensor.dtype not in _FLOATS:
+            raise AneLlamaError(f"{where} is already quantized ({tensor.dtype}). Use the float checkpoint.")
+        if role(bare) not in roles:
+            raise AneLlamaError(
+                f"{where} is unknown, and ignoring it could change the results. Use a float checkpoint "
+                "of a Llama, Mistral, Qwen2 or Qwen3 model, with any adapter merged."
+            )
+        if not tensor.shape or 0 in tensor.shape:
+            raise AneLlamaError(f"{where} has the impossible shape {list(tensor.shape)}. Save it again.")
+        name = bare.removesuffix(role(bare)) + roles[role(bare)]
+        if name in named:
+            raise AneLlamaError(f"{where} repeats {named[name].name} in {named[name].file}. Remove one.")
+        named[name] = tensor
+    return named
+
+
+_Q, _KV, _DIM, _HIDDEN = ("n_heads", "head_dim"), ("n_kv_heads", "head_dim"), ("dim",), ("hidden_dim",)
+# Each axis is the product of the sizes named.
+_AXES: dict[str, tuple[tuple[str, ...], ...]] = {
+    **dict.fromkeys(("embedding", "head"), (("vocab_size",), _DIM)),
+    **dict.fromkeys(("norm", "attention_norm", "ffn_norm"), (_DIM,)),
+    **dict.fromkeys(("q_norm", "k_norm"), (("head_dim",),)),
+    **dict.fromkeys(("k", "v"), (_KV, _DIM)),
+    **dict.fromkeys(("gate", "up"), (_HIDDEN, _DIM)),
+    "q": (_Q, _DIM),
+    "o": (_DIM, _Q),
+    "down": (_DIM, _HIDDEN),
+}
+_AXES |= {f"{linear}.bias": _AXES[linear][:1] for linear in LINEARS}
+
+
+def check_names(tensors: dict[str, StoredTensor], settings: Settings, style: int, files: str) -> int:
+    """Refuse missing and surplus tensors, and return the number of layers."""
+    n_layers = 1 + max((int(name.split(".")[1]) for name in tensors if name != role(name)), default=0)
+    if settings.sizes.get("n_layers", n_layers) != n_layers:
+        raise AneLlamaError(
+            f"{settings.source} has {settings.quotes['n_layers']}, but {files} holds {n_layers} layers. "
+            "Give the params and weights of one model."
+        )
+    extras = {role(name): True for name in tensors if name.endswith(".bias")} | settings.extras
+    per_layer = ["attention_norm", "ffn_norm", *LINEARS, *(name for name, used in extras.items() if used)]
+    expected = ["embedding", "norm", "head", *(f"layers.{i}.{n}" for i in range(n_layers) for n in per_layer)]
+    for name in expected:
+        if name not in tensors:
+            advice = "Check that the file is complete and goes with"
+            if name == "head":
+                advice = 'If the model reuses its embedding as the head, set "tie_word_embeddings": true in'
+            raise AneLlamaError(f"Tensor {spell(name, style)} is missing from {files}. {advice} {settings.source}.")
+    if surplus := sorted(tensors.keys() - set(expected)):
+        raise AneLlamaError(
+            f"{files} holds tensor {tensors[surplus[0]].name}, which {settings.source} does not provide "
+            'for. Give the model\'s own file; in a params.json, biases need "attention_qkv_bias", and Q/K '
+            'norms need "use_qk_norm" and "qk_norm_before_rope".'
+        )
+    return n_layers
+
+
+def settle_sizes(tensors: dict[str, StoredTensor], settings: Settings) -> dict[str, int]:
+    sizes = dict(settings.sizes)
+    origins = {size: f"{quote} in {settings.source}" for size, quote in settings.quotes.items()}
+    for size, name, divisor in (
+        ("dim", "norm", ""),
+        ("vocab_size", "embedding", ""),
+        ("hidden_dim", "layers.0.gate", ""),
+        ("head_dim", "layers.0.q", "n_heads"),
+        ("n_kv_heads", "layers.0.k", "head_dim"),
+    ):
+        if size not in sizes:
+            sizes[size] = max(1, tensors[name].shape[0] // sizes.get(divisor, 1))
+            origins[size] = f"{size} {sizes[size]} (from {tensors[name].name})"
+    # Q goes first: the head size that it gives enters most other shapes.
+    for name, tensor in ({"layers.0.q": tensors["layers.0.q"]} | tensors).items():
+        axes = _AXES[role(name)]
+        expected = [math.prod(sizes[size] for size in axis) for axis in axes]
+        if list(tensor.shape) != expected:
+            wrong = [axis for i, axis in enumerate(axes) if tensor.shape[i : i + 1] != (expected[i],)]
+            causes = " and ".join(origins[size] for axis in wrong or axes for size in axis)
+            raise AneLlamaError(
+                f"Tensor {tensor.name} in {tensor.file} has shape {list(tensor.shape)}, but {expected} "
+                f"follows from {causes}. Give the params and weights of one model."
+            )
+    if sizes["head_dim"] % 2 or sizes["n_heads"] % sizes["n_kv_heads"]:
+        raise AneLlamaError(
+            f"{origins['n_heads']} does not fit {origins['n_kv_heads']} and {origins['head_dim']}: "
+            "heads need an even size, and the same number of them for each KV head. Correct the counts."
+        )
+    return sizes
+
+
+META_SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
+
+
+def join_shards(files: list[Path], shards: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
+    first = shards[0]
+    for file, shard in zip(files, shards, strict=True):
+        for name in first.keys() | shard.keys():
+            if name not in first or name not in shard or first[name].shape != shard[name].shape:
+                raise AneLlamaError(
+                    f"{files[0]} and {file.name} disagree on tensor {(first | shard)[name].name}, "
+                    "so they are not shards of one model. Download them again."
+                )
+    # Llama 2 splits the embedding by columns, Llama 3 by rows.
+    by_columns = {"o", "down"}
+    if "embedding" in first and "norm" in first and first["embedding"].shape[1:] != first["norm"].shape:
+        by_columns.add("embedding")
+    joined = dict(first)
+    for name, tensor in first.items():
+        if name.endswith(("norm", ".o.bias", ".down.bias")):
+            continue  # whole in every shard
+        axis = int(role(name) in by_columns)
+        shape = tuple(size * len(shards) if i == axis else size for i, size in enumerate(tensor.shape))
+        parts = [shard[name] for shard in shards]
+        joined[name] = replace(tensor, shape=shape, load=partial(_concatenate, parts, axis))
+    return joined
+
+
+def check_shard_count(files: list[Path], tensors: dict[str, StoredTensor], settings: Settings) -> None:
+    """The names do not say how many shards there are, but too few of them leave Q short of rows."""
+    if "layers.0.q" not in tensors:
+        return
+    rows, dim = tensors["layers.0.q"].shape[0], tensors["layers.0.q"].shape[-1]
+    head_dim = settings.sizes.get("head_dim")
+    count, remainder = divmod((settings.sizes["n_heads"] * head_dim if head_dim else dim) * len(files), rows)
+    if count > len(files) and not remainder:
+        raise AneLlamaError(
+            f"Shard consolidated.{len(files):02}.pth is missing from {files[0].parent}: "
+            f"the sizes in {settings.source} call for {count} shards. Download the rest."
+        )
+
+
+def _concatenate(parts: list[StoredTensor], axis: int) -> torch.Tensor:
+    return torch.cat([part.load() for part in parts], axis)

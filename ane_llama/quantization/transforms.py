@@ -1,0 +1,110 @@
+"""Changes to the float weights that leave the model's logits as they are, made before any rounding."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ane_llama.checkpoints import Checkpoint
+from ane_llama.config import ModelConfig
+from ane_llama.model.reference import Reference, embed
+from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Matrix, read_head, read_layer
+
+# A matmul result of 32768 is inf on the Neural Engine. Row norms bound every entry in any rotation, and a
+# factor of 4 is left for text that the samples did not cover.
+_LIMIT = 8192
+
+
+def _shrink(peak: float) -> float:
+    return 2.0 ** -math.ceil(math.log2(max(peak / _LIMIT, 1)))
+
+
+@dataclass(frozen=True)
+class Headroom:
+    """Powers of two that keep activations inside fp16."""
+
+    peaks: Mapping[tuple[int, str], float]
+
+    @property
+    def residual_scale(self) -> float:
+        return _shrink(max(peak for (_, name), peak in self.peaks.items() if name in ("o", "down", "residual")))
+
+    def apply(self, layer: Layer, index: int) -> Layer:
+        v = _shrink(self.peaks[index, "v"])
+        up = _shrink(max(self.peaks[index, "up"], self.peaks[index, "down.in"]))
+        residual = self.residual_scale
+        return replace(
+            layer,
+            v=layer.v.times(v),
+            o=layer.o.map_inputs(lambda w: w / v).times(residual),
+            up=layer.up.times(up),
+            down=layer.down.map_inputs(lambda w: w / up).times(residual),
+        )
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Orthogonal changes of basis that spread outliers."""
+
+    residual: Tensor  # [dim, dim]
+    values: Tensor  # [head_dim, head_dim], between V and O in every head
+
+    @staticmethod
+    def random(config: ModelConfig, seed: int) -> "Rotation":
+        generator = torch.Generator().manual_seed(seed)
+        sizes = (config.dim, config.head_dim)
+        return Rotation(*(torch.linalg.qr(torch.randn(n, n, generator=generator)).Q for n in sizes))
+
+    def rotate(self, rows: Tensor) -> Tensor:
+        return rows @ self.residual
+
+    def _rotate_heads(self, rows: Tensor) -> Tensor:
+        return (rows.unflatten(-1, (-1, len(self.values))) @ self.values).flatten(-2)
+
+    def layer(self, layer: Layer) -> Layer:
+        # A norm commutes with a rotation only once its gain is gone.
+        layer = layer.folded().map(
+            lambda name, m: m.map_outputs(self.rotate) if name in ("o", "down") else m.map_inputs(self.rotate)
+        )
+        return replace(layer, v=layer.v.map_outputs(self._rotate_heads), o=layer.o.map_inputs(self._rotate_heads))
+
+    def head(self, head: Head) -> Head:
+        return Head(tuple(block.map_inputs(self.rotate) for block in head.folded().blocks), None)
+
+
+@dataclass(frozen=True)
+class FloatWeights:
+    """The weights as they go into rounding: read on demand, given headroom, and rotated."""
+
+    checkpoint: Checkpoint
+    headroom: Headroom | None = None
+    rotation: Rotation | None = None
+
+    @property
+    def reference(self) -> Reference:
+        return Reference(self.checkpoint.config, self.headroom.residual_scale if self.headroom else 1.0)
+
+    def _into_residual(self, rows: Tensor) -> Tensor:
+        rows = rows.float() * self.reference.residual_scale
+        return self.rotation.rotate(rows) if self.rotation else rows
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._into_residual(embed(Matrix(self.checkpoint.read("embedding")), tokens))
+
+    def embedding_blocks(self) -> Iterator[Matrix]:
+        for block in self.checkpoint.read("embedding").split(BLOCK_ROWS):
+            yield Matrix(self._into_residual(block))
+
+    def layer(self, index: int) -> Layer:
+        layer = read_layer(self.checkpoint, index)
+        layer = self.headroom.apply(layer, index) if self.headroom else layer
+        return self.rotation.layer(layer) if self.rotation else layer
+
+    def head_blocks(self) -> Iterator[Matrix]:
+        """With the final norm's gain folded in."""
+        head = read_head(self.checkpoint)
+        for block in head.blocks:
+            (folded,) = Head((block,), head.gain).folded().blocks
+            yield folded.map_inputs(self.rotation.rotate) if self.rotation else folded
