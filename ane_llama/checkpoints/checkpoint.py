@@ -14,6 +14,7 @@ from ane_llama.checkpoints.tensors import (
     HF,
     LINEARS,
     META_SHARD,
+    ROLES,
     by_canonical_name,
     check_names,
     check_shard_count,
@@ -26,7 +27,6 @@ from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 
 _FP16_MAX = torch.finfo(torch.float16).max
-_ROTATED = {"q", "k", "q.bias", "k.bias", "q_norm", "k_norm"}
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Checkpoint:
                 f"Tensor {stored.name} in {stored.file} holds a value of size {peak:g}; weights must be "
                 f"finite and within fp16's {_FP16_MAX:g}. The file is damaged, or training diverged."
             )
-        if self.interleaved and role(name) in _ROTATED:
+        if self.interleaved and ROLES[role(name)].follows_rope:
             pairs = tensor.unflatten(0, (-1, self.config.head_dim // 2, 2))
             return pairs.transpose(1, 2).flatten(0, 2).contiguous()
         return tensor

@@ -5,11 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ane_llama.checkpoints.families import FAMILIES, Family, llama
 from ane_llama.checkpoints.settings import Keys, RopeSettings, Settings
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
 
-_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 _SIZES = {
     "dim": "hidden_size",
     "hidden_dim": "intermediate_size",
@@ -27,16 +27,14 @@ _SCALING_KEYS = {
 }
 _READ = (
     *_SIZES.values(),
-    *("rms_norm_eps", "tie_word_embeddings", "attention_bias", "mlp_bias", "use_hf_rope"),
+    *("rms_norm_eps", "tie_word_embeddings", "use_hf_rope", "sliding_window", "layer_types"),
     *("rope_theta", "max_position_embeddings", "original_max_position_embeddings"),
-    *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types"),
+    *(key for family in FAMILIES.values() for key in family.keys),
 )
 _ONLY: dict[str, tuple] = {
-    "model_type": _FAMILIES,
+    "model_type": tuple(FAMILIES),
     "architectures": tuple(
-        [f"{family}{head}"]
-        for family in ("Llama", "LLaMA", "Mistral", "Qwen2", "Qwen3")
-        for head in ("ForCausalLM", "Model")
+        [name + head] for family in FAMILIES.values() for name in family.classes for head in ("ForCausalLM", "Model")
     ),
     "hidden_act": ("silu", "swish"),
     "rope_type": tuple(_SCALING_KEYS),
@@ -65,24 +63,18 @@ def read_hf_config(path: Path, values: dict[str, Any]) -> Settings:
     scaling = str(keys.values.get("rope_type") or "default")
     keys.screen((*_READ, *_SCALING_KEYS.get(scaling, ())), _HARMLESS, _ONLY)
     if "model_type" not in keys:
-        raise AneLlamaError(f'{path} lacks "model_type". Add one of: {", ".join(_FAMILIES)}.')
-    family = values["model_type"]
+        raise AneLlamaError(f'{path} lacks "model_type". Add one of: {", ".join(FAMILIES)}.')
+    family = FAMILIES[values["model_type"]]
     stated = {size: key for size, key in _SIZES.items() if key in keys or size == "n_heads"}
     generation = path.with_name("generation_config.json")
     tokens = Keys(str(generation), read_json(generation) if generation.exists() else {})
-    attention_bias = keys.flag("attention_bias")
     return Settings(
         source=str(path),
         sizes={size: keys.size(key) for size, key in stated.items()},
         quotes={size: keys.show(key) for size, key in stated.items()},
         norm_eps=keys.number("rms_norm_eps", 1e-6),
         rope=_rope(keys, scaling),
-        extras={
-            **dict.fromkeys(("q.bias", "k.bias", "v.bias"), attention_bias or family == "qwen2"),
-            "o.bias": attention_bias and family != "qwen2",
-            **dict.fromkeys(("gate.bias", "up.bias", "down.bias"), keys.flag("mlp_bias")),
-            **dict.fromkeys(("q_norm", "k_norm"), family == "qwen3"),
-        },
+        extras=llama.biases(" ".join(llama.LINEARS), False) | family.optional(keys),
         tied=keys.flag("tie_word_embeddings"),
         half_split=keys.optional_flag("use_hf_rope"),
         trained_length=keys.optional_size("max_position_embeddings"),
@@ -138,20 +130,10 @@ def _rope(keys: Keys, kind: str) -> RopeSettings:
     )
 
 
-def _sliding_window(keys: Keys, family: str) -> int | None:
+def _sliding_window(keys: Keys, family: Family) -> int | None:
     kinds = keys.values.get("layer_types") or []
     if not isinstance(kinds, list) or any(k not in ("full_attention", "sliding_attention") for k in kinds):
         raise AneLlamaError(
             f"{keys.source} has {keys.show('layer_types')}. Only full and sliding attention are implemented."
         )
-    if kinds and "sliding_attention" not in kinds:
-        return None
-    if family.startswith("qwen"):
-        first_sliding = keys.values.get("max_window_layers", 28)
-        if not keys.flag("use_sliding_window") or (
-            not kinds and type(first_sliding) is int and first_sliding >= keys.size("num_hidden_layers")
-        ):
-            return None
-    if "sliding_window" not in keys.values and family != "llama":
-        return 4096  # transformers' default; only an explicit null switches it off
-    return keys.optional_size("sliding_window")
+    return None if kinds and "sliding_attention" not in kinds else family.sliding_window(keys)

@@ -38,8 +38,8 @@ class Keys:
         if refused:
             raise AneLlamaError(
                 f"{self.source} has settings that are not implemented and could change the results: "
-                f"{', '.join(map(self.show, refused))}. Use an unquantized Llama, Mistral, Qwen2 or Qwen3 "
-                "model, or remove a key that you know to have no effect."
+                f"{', '.join(map(self.show, refused))}. Use an unquantized model of a supported family, "
+                "or remove a key that you know to have no effect."
             )
 
     def size(self, key: str) -> int:

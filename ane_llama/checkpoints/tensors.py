@@ -9,37 +9,17 @@ from pathlib import Path
 
 import torch
 
+from ane_llama.checkpoints.families import FAMILIES, llama
 from ane_llama.checkpoints.formats import StoredTensor
 from ane_llama.checkpoints.settings import Settings
 from ane_llama.errors import AneLlamaError
 
 HF, META, TORCHTUNE = range(3)
-LINEARS = ("q", "k", "v", "o", "gate", "up", "down")
+LINEARS = tuple(llama.LINEARS)
 
-_MODEL = {
-    "embedding": ("embed_tokens.weight", "tok_embeddings.weight", "tok_embeddings.weight"),
-    "norm": ("norm.weight", "norm.weight", "norm.scale"),
-    "head": ("lm_head.weight", "output.weight", "output.weight"),
-}
-_LAYER = {
-    "attention_norm": ("input_layernorm.weight", "attention_norm.weight", "sa_norm.scale"),
-    "ffn_norm": ("post_attention_layernorm.weight", "ffn_norm.weight", "mlp_norm.scale"),
-    "q_norm": ("self_attn.q_norm.weight", "attention.q_norm_fn.weight", "attn.q_norm.scale"),
-    "k_norm": ("self_attn.k_norm.weight", "attention.k_norm_fn.weight", "attn.k_norm.scale"),
-    "q": ("self_attn.q_proj.weight", "attention.wq.weight", "attn.q_proj.weight"),
-    "k": ("self_attn.k_proj.weight", "attention.wk.weight", "attn.k_proj.weight"),
-    "v": ("self_attn.v_proj.weight", "attention.wv.weight", "attn.v_proj.weight"),
-    "o": ("self_attn.o_proj.weight", "attention.wo.weight", "attn.output_proj.weight"),
-    "gate": ("mlp.gate_proj.weight", "feed_forward.w1.weight", "mlp.w1.weight"),
-    "up": ("mlp.up_proj.weight", "feed_forward.w3.weight", "mlp.w3.weight"),
-    "down": ("mlp.down_proj.weight", "feed_forward.w2.weight", "mlp.w2.weight"),
-}
-_SPELLINGS: dict[str, tuple[str, ...]] = {
-    **_MODEL,
-    **_LAYER,
-    **{f"{key}.bias": tuple(name.replace(".weight", ".bias") for name in _LAYER[key]) for key in LINEARS},
-}
+ROLES = {name: role for family in FAMILIES.values() for name, role in family.roles.items()}
 _WRAPPER = re.compile(r"_orig_mod\.|_checkpoint_wrapped_module\.|^(?:_orig_mod\.|module\.|model\.)+")
+META_SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
 _LAYER_PREFIX = re.compile(r"layers\.\d+\.")
 # Buffers that older code saved, and that follow from the config.
 _STALE = re.compile(r"(rope\.freqs|\.inv_freq|freqs_(cos|sin|cis)|attention\.mask)$")
@@ -54,16 +34,16 @@ def role(name: str) -> str:
 def spell(name: str, style: int) -> str:
     """A canonical name as a file of this style has it."""
     prefix = "model." if style == HF and name != "head" else ""
-    return prefix + name.removesuffix(role(name)) + _SPELLINGS[role(name)][style]
+    return prefix + name.removesuffix(role(name)) + ROLES[role(name)].spellings[style]
 
 
 def naming_style(tensors: Iterable[StoredTensor]) -> int:
     found = {role(_WRAPPER.sub("", tensor.name)) for tensor in tensors}
-    return max((HF, META, TORCHTUNE), key=lambda style: sum(n[style] in found for n in _SPELLINGS.values()))
+    return max((HF, META, TORCHTUNE), key=lambda style: sum(r.spellings[style] in found for r in ROLES.values()))
 
 
 def by_canonical_name(tensors: Iterable[StoredTensor], style: int) -> dict[str, StoredTensor]:
-    roles = {names[style]: key for key, names in _SPELLINGS.items()}
+    roles = {entry.spellings[style]: key for key, entry in ROLES.items()}
     named: dict[str, StoredTensor] = {}
     for tensor in tensors:
         bare = _WRAPPER.sub("", tensor.name)
@@ -75,7 +55,7 @@ def by_canonical_name(tensors: Iterable[StoredTensor], style: int) -> dict[str, 
         if role(bare) not in roles:
             raise AneLlamaError(
                 f"{where} is unknown, and ignoring it could change the results. Use a float checkpoint "
-                "of a Llama, Mistral, Qwen2 or Qwen3 model, with any adapter merged."
+                f"of a model of type {', '.join(FAMILIES)}, with any adapter merged."
             )
         if not tensor.shape or 0 in tensor.shape:
             raise AneLlamaError(f"{where} has the impossible shape {list(tensor.shape)}. Save it again.")
@@ -84,21 +64,6 @@ def by_canonical_name(tensors: Iterable[StoredTensor], style: int) -> dict[str, 
             raise AneLlamaError(f"{where} repeats {named[name].name} in {named[name].file}. Remove one.")
         named[name] = tensor
     return named
-
-
-_Q, _KV, _DIM, _HIDDEN = ("n_heads", "head_dim"), ("n_kv_heads", "head_dim"), ("dim",), ("hidden_dim",)
-# Each axis is the product of the sizes named.
-_AXES: dict[str, tuple[tuple[str, ...], ...]] = {
-    **dict.fromkeys(("embedding", "head"), (("vocab_size",), _DIM)),
-    **dict.fromkeys(("norm", "attention_norm", "ffn_norm"), (_DIM,)),
-    **dict.fromkeys(("q_norm", "k_norm"), (("head_dim",),)),
-    **dict.fromkeys(("k", "v"), (_KV, _DIM)),
-    **dict.fromkeys(("gate", "up"), (_HIDDEN, _DIM)),
-    "q": (_Q, _DIM),
-    "o": (_DIM, _Q),
-    "down": (_DIM, _HIDDEN),
-}
-_AXES |= {f"{linear}.bias": _AXES[linear][:1] for linear in LINEARS}
 
 
 def check_names(tensors: dict[str, StoredTensor], settings: Settings, style: int, files: str) -> int:
@@ -110,8 +75,8 @@ def check_names(tensors: dict[str, StoredTensor], settings: Settings, style: int
             "Give the params and weights of one model."
         )
     extras = {role(name): True for name in tensors if name.endswith(".bias")} | settings.extras
-    per_layer = ["attention_norm", "ffn_norm", *LINEARS, *(name for name, used in extras.items() if used)]
-    expected = ["embedding", "norm", "head", *(f"layers.{i}.{n}" for i in range(n_layers) for n in per_layer)]
+    per_layer = [*llama.NORMS, *LINEARS, *(name for name, used in extras.items() if used)]
+    expected = [*llama.OUTSIDE_LAYERS, *(f"layers.{i}.{n}" for i in range(n_layers) for n in per_layer)]
     for name in expected:
         if name not in tensors:
             advice = "Check that the file is complete and goes with"
@@ -142,7 +107,7 @@ def settle_sizes(tensors: dict[str, StoredTensor], settings: Settings) -> dict[s
             origins[size] = f"{size} {sizes[size]} (from {tensors[name].name})"
     # Q goes first: the head size that it gives enters most other shapes.
     for name, tensor in ({"layers.0.q": tensors["layers.0.q"]} | tensors).items():
-        axes = _AXES[role(name)]
+        axes = [axis.split("*") for axis in ROLES[role(name)].axes]
         expected = [math.prod(sizes[size] for size in axis) for axis in axes]
         if list(tensor.shape) != expected:
             wrong = [axis for i, axis in enumerate(axes) if tensor.shape[i : i + 1] != (expected[i],)]
@@ -157,9 +122,6 @@ def settle_sizes(tensors: dict[str, StoredTensor], settings: Settings) -> dict[s
             "heads need an even size, and the same number of them for each KV head. Correct the counts."
         )
     return sizes
-
-
-META_SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
 
 
 def join_shards(files: list[Path], shards: list[dict[str, StoredTensor]]) -> dict[str, StoredTensor]:
