@@ -5,6 +5,7 @@ Calibration and the checks run it a layer at a time. It shares only RoPE with th
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,6 +25,16 @@ def _unit(x: Tensor, eps: float, gain: Tensor | None) -> Tensor:
 
 
 @dataclass(frozen=True)
+class Sublayer:
+    """Half a layer. Its readers take the normed residual stream, `mix` joins their outputs, and its writer adds."""
+
+    gain: Tensor | None
+    readers: tuple[str, ...]
+    mix: Callable[..., Tensor]
+    writer: str
+
+
+@dataclass(frozen=True)
 class Reference:
     config: ModelConfig
     residual_scale: float = 1.0
@@ -32,7 +43,7 @@ class Reference:
     def norm(self, x: Tensor, gain: Tensor | None) -> Tensor:
         return _unit(x, self.config.norm_eps * self.residual_scale**2, gain)
 
-    def attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None = None) -> Tensor:
+    def _attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None = None) -> Tensor:
         """Causal attention. A cache, [2, batch, kv_heads, tokens, head_dim], takes one new token last."""
         config = self.config
         q, k, v = (t.unflatten(-1, (-1, config.head_dim)).transpose(1, 2) for t in (q, k, v))
@@ -51,6 +62,12 @@ class Reference:
         groups = q.reshape(len(q), config.n_kv_heads, -1, config.head_dim)
         return scaled_dot_product_attention(groups, cache[0], cache[1], scale=1.0).reshape(len(q), 1, -1)
 
+    def sublayers(self, layer: Layer, cache: Tensor | None = None) -> tuple[Sublayer, ...]:
+        return (
+            Sublayer(layer.attention_gain, ("q", "k", "v"), partial(self._attend, layer, cache=cache), "o"),
+            Sublayer(layer.ffn_gain, ("gate", "up"), lambda gate, up: silu(gate).mul_(up), "down"),
+        )
+
     def layer(self, layer: Layer, x: Tensor, cache: Tensor | None = None, watch: Watch | None = None) -> Tensor:
         """One layer. `watch` sees each linear's input, as `<name>.in`, and its output."""
 
@@ -61,10 +78,10 @@ class Reference:
                 watch(name, outputs)
             return outputs
 
-        h = self.norm(x, layer.attention_gain)
-        x = x + apply("o", self.attend(layer, apply("q", h), apply("k", h), apply("v", h), cache))
-        h = self.norm(x, layer.ffn_gain)
-        return x + apply("down", silu(apply("gate", h)) * apply("up", h))
+        for sublayer in self.sublayers(layer, cache):
+            h = self.norm(x, sublayer.gain)
+            x = x + apply(sublayer.writer, sublayer.mix(*(apply(name, h) for name in sublayer.readers)))
+        return x
 
     def logits(self, head: Head, x: Tensor) -> Tensor:
         h = self.norm(x, head.gain)

@@ -6,10 +6,10 @@ regression moves it towards giving the float outputs from our inputs, which repa
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from ane_llama.model.reference import embed
 from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Matrix
@@ -109,28 +109,22 @@ class Calibration:
 
     @torch.no_grad()
     def layer(self, index: int) -> Layer:
-        layer, attend, prefix = self._floats.layer(index), self._reference.attend, f"layers.{index}."
+        layer, prefix = self._floats.layer(index), f"layers.{index}."
         done: dict[str, Matrix] = {}
-
-        def round_readers(*names: str) -> list[Matrix]:
-            matrices = {prefix + name: getattr(layer, name) for name in names}
-            rounded = self._readers(matrices.items(), ours, exact, self._first_token(matrices))
-            done.update(zip(names, rounded, strict=True))
-            return [done[name].widened() for name in names]
-
-        ours, exact = self._normed()
-        # V gets its own moments: every token reads the first one's value, so its error counts many times.
-        (q, k), (v,) = round_readers("q", "k"), round_readers("v")
-        inputs = [attend(layer, q(x), k(x), v(x)) for x in ours]
-        outputs = [layer.o(attend(layer, layer.q(x), layer.k(x), layer.v(x))) for x in exact]
-        done["o"] = self._writer(prefix + "o", layer.o, inputs, outputs)
-
-        ours, exact = self._normed()
-        gate, up = round_readers("gate", "up")
-        inputs = [silu(gate(x), inplace=True).mul_(up(x)) for x in ours]
-        outputs = [layer.down(silu(layer.gate(x), inplace=True).mul_(layer.up(x))) for x in exact]
-        done["down"] = self._writer(prefix + "down", layer.down, inputs, outputs)
-        return layer.map(lambda name, _: done[name])
+        for sublayer in self._reference.sublayers(layer):
+            ours, exact = self._normed()
+            # V gets its own moments: every token reads the first one's value, so its error counts many times.
+            for _, names in groupby(sublayer.readers, lambda name: name == "v"):
+                group = {prefix + name: getattr(layer, name) for name in names}
+                done.update(
+                    zip(group, self._readers(group.items(), ours, exact, self._first_token(group)), strict=True)
+                )
+            rounded = [done[prefix + name].widened() for name in sublayer.readers]
+            readers, writer = [getattr(layer, name) for name in sublayer.readers], getattr(layer, sublayer.writer)
+            inputs = [sublayer.mix(*(matrix(x) for matrix in rounded)) for x in ours]
+            outputs = [writer(sublayer.mix(*(matrix(x) for matrix in readers))) for x in exact]
+            done[prefix + sublayer.writer] = self._writer(prefix + sublayer.writer, writer, inputs, outputs)
+        return layer.map(lambda name, _: done[prefix + name])
 
     @torch.no_grad()
     def head(self) -> Head:
