@@ -9,9 +9,7 @@ import numpy as np
 from harness import exported, table
 from speculation import answers, decoded, loops
 
-from ane_llama.pte.container import read_contents
-from ane_llama.runtime.engines import open_engine
-from ane_llama.runtime.session import Session
+from ane_llama.runtime.model import from_file
 
 FLAGS = "--backend xnnpack --coreml-quantize c4w --max_splits 1"
 
@@ -50,7 +48,7 @@ if __name__ == "__main__":
 
     # Rounding does not change the speed of a call.
     path, _ = exported("135M-Instruct", f"{FLAGS} --rounding nearest --seq_length 128 --max_seq_length 512")
-    session = Session(open_engine(path, read_contents(path).signature))
+    session = from_file(path).session
     ours = best_rate(session.manager.reset, lambda ids: list(session.feed(ids)))
     rates.append(("Prefill of 512", ours, best_rate(peer.reset, peer.eval)))
     table("Tokens/s | Ours | llama.cpp | Ratio", [[n, f"{a:.0f}", f"{b:.0f}", f"{a / b:.2f}"] for n, a, b in rates])

@@ -12,8 +12,8 @@ from ane_llama.config import ModelConfig, Rope, Splitting
 from ane_llama.pte.ngram_table import NgramTable, pack_ngram_table
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.drafting import Drafter, top_logits
-from ane_llama.runtime.generation import Generation, Limits, decode
-from ane_llama.runtime.sampling import Sampler, Sampling
+from ane_llama.runtime.generation import Generation, decode
+from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
 
 VOCAB, ROWS, CACHE, STEPS = 128256, 64, 960, 200
@@ -46,7 +46,7 @@ class FreeEngine:
 def ours(drafter: Drafter | None) -> float:
     engine = FreeEngine()
     result = Generation(engine.name, list(range(CACHE)))
-    list(decode(Session(engine), result, Sampler(Sampling(seed=0)), drafter, Limits(2 * STEPS), ()))
+    list(decode(Session(engine), result, Sampler(DecodingOptions(seed=0, n_steps=2 * STEPS)), drafter, ()))
     return 1000 * torch.tensor(engine.called[CACHE // ROWS :], dtype=torch.float64).diff().median().item()
 
 
@@ -83,7 +83,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     peer, plain, speculative = example(), ours(None), ours(warm_drafter())
     parts = [part[0] for part in FreeEngine()([])[:8]]
-    row, sampler = fake_logits(1)[0].float(), Sampler(Sampling(seed=0))
+    row, sampler = fake_logits(1)[0].float(), Sampler(DecodingOptions(seed=0))
     rows = [
         ["ExecuTorch's example, plain decoding", f"{peer:.2f}", ""],
         ["Ours, plain decoding", f"{plain:.2f}", f"{plain / peer:.2f}x the example"],

@@ -11,16 +11,15 @@ from harness import hub, table
 
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.model.scoring import Score
-from ane_llama.runtime.loading import eager_session
-from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer
+from ane_llama.runtime.model import from_checkpoint
 from ane_llama.tokenizers.text import windows
 
 TOKENS, SCORED, CACHE, STRIDE = 20_000, 2000, 256, 50
 
 if __name__ == "__main__":
-    checkpoint = open_checkpoint(hub("135M"))
-    ids = next(windows(Path(sys.argv[1]), checkpoint_tokenizer(checkpoint, None), TOKENS + 1))
-    session, rows, sliding = eager_session(checkpoint, 64, CACHE), [], Score()
+    model = from_checkpoint(open_checkpoint(hub("135M")))
+    ids = next(windows(Path(sys.argv[1]), model.tokenizer, TOKENS + 1))
+    session, rows, sliding = model.resized(64, CACHE).session, [], Score()
     for start in range(0, TOKENS, SCORED):
         times, before = [], time.perf_counter()
         for step in session.feed(ids[start : start + SCORED]):
@@ -34,7 +33,7 @@ if __name__ == "__main__":
     table("Tokens | Step, ms | Peak memory, MB", rows)
 
     # A fresh window for every STRIDE tokens, placed so that they see CACHE tokens on average.
-    session, fresh, context = eager_session(checkpoint, 96, CACHE + STRIDE), Score(), CACHE - STRIDE // 2
+    session, fresh, context = model.resized(96, CACHE + STRIDE).session, Score(), CACHE - STRIDE // 2
     for start in range(TOKENS - SCORED, TOKENS, STRIDE):
         logits = session.logits_after(ids[start - context : start + STRIDE], context)
         fresh.add(logits, targets=torch.tensor(ids[start + 1 : start + STRIDE + 1]))

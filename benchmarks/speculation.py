@@ -8,23 +8,21 @@ from unittest.mock import patch
 
 from harness import exported, remembered, table
 
-from ane_llama.pte.container import read_contents
 from ane_llama.runtime.drafting import Drafter
-from ane_llama.runtime.generation import Generation, Limits
-from ane_llama.runtime.loading import open_runner
-from ane_llama.runtime.sampling import Sampling
+from ane_llama.runtime.generation import Generation
+from ane_llama.runtime.model import load
+from ane_llama.runtime.sampling import DecodingOptions
 
 PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
 
 
 def answers(path: Path, temperature: float) -> Iterator[Generation]:
     """128 tokens for each prompt, from an empty cache and the drafter as the file holds it."""
-    runner = open_runner(path, read_contents(path), None, None, None)
+    model = load(path)
     for seed, prompt in enumerate(PROMPTS):
-        runner.restart(Sampling(temperature, seed=seed), speculation=True)
-        result, pieces = runner.continue_with(runner.tokenizer.chat_template.first_turn(None, prompt)[0], Limits(128))
-        list(pieces)
-        yield result
+        model.restart(DecodingOptions(temperature, seed=seed, n_steps=128))
+        list(model.continue_with(model.tokenizer.chat_template.first_turn(None, prompt)[0]))
+        yield model.last
 
 
 def loops(ids: list[int]) -> bool:

@@ -3,7 +3,10 @@
 import torch
 
 from ane_llama.config import ModelConfig, Rope
+from ane_llama.model.weights import Weights, read_weights
 from ane_llama.pte.signature import Signature
+from ane_llama.runtime.engines import EagerEngine
+from ane_llama.runtime.session import Session
 
 
 def visible(position, cache_size, n_sinks):
@@ -33,3 +36,10 @@ def kl(reference, logits):
 def bare_signature(seq_length, cache_size, trained_length=None, vocab_size=50, frequencies=(0.0,)):
     config = ModelConfig(2, 2, 1, 1, 1, 2 * len(frequencies), vocab_size, 1e-5, Rope(frequencies), trained_length)
     return Signature(config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager", (vocab_size,))
+
+
+def eager_session(source, seq_length, cache_size, n_sinks=None):
+    """The static network on a checkpoint or on weights, with no tokenizer."""
+    weights = source if isinstance(source, Weights) else read_weights(source)
+    signature = Signature(weights.config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager")
+    return Session(EagerEngine(weights, signature), n_sinks)

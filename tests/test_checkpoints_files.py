@@ -9,12 +9,12 @@ import huggingface_hub
 import pytest
 import torch
 from huggingface_hub import errors
+from references import eager_session
 from safetensors.torch import load_file, save_file
 from tiny_models import META_NAMES, hf_model, meta_state, save_meta
 
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.errors import AneLlamaError
-from ane_llama.runtime.loading import eager_session
 from ane_llama.tokenizers import load_tokenizer
 
 TORCHTUNE = {

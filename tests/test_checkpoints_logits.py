@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
+from references import eager_session
 from tiny_models import hf_model, save_meta
 
 from ane_llama.checkpoints import open_checkpoint
-from ane_llama.runtime.loading import eager_session
 
 CACHE = 16
 IDS = torch.randint(320, (45,), generator=torch.Generator().manual_seed(0))

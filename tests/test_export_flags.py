@@ -10,7 +10,7 @@ from tiny_models import save_meta, save_tokenizer
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.coreml.program import read_program
-from ane_llama.exporting import pipeline
+from ane_llama.exporting import lowering, pipeline
 from ane_llama.pte.container import read_contents
 
 C4W = ("--coreml-quantize", "c4w", "--calibration_tokens", 256)
@@ -21,14 +21,13 @@ def plan(cli, tiny, tmp_path, monkeypatch):
     """Export up to the lowering, and return what would have been lowered."""
     calls = []
 
-    def record(path, weights, contents, splitting):
-        calls.append(
-            SimpleNamespace(weights=weights, contents=contents, splitting=splitting, **vars(contents.signature))
-        )
+    def record(quantized, shapes, path):
+        signature = lowering._signature(quantized, shapes)
+        calls.append(SimpleNamespace(**vars(quantized) | vars(signature), splitting=shapes.splitting))
         path.touch()
-        return contents.signature
+        return signature
 
-    monkeypatch.setattr(pipeline, "write_pte", record)
+    monkeypatch.setattr(pipeline, "lower", record)
     monkeypatch.setattr("ane_llama.coreml.program.read_program", lambda path: None)
     monkeypatch.setattr("ane_llama.analysis.lint.lint", lambda program: [])
 
@@ -94,7 +93,7 @@ def test_params_tokenizer_and_rope_scale_factor(plan, tiny, tmp_path):
     eight = plan(*source, "--rope_scale_factor", 8)
     more = plan(*source, "--rope_scale_factor", 32, "-t", tiny.folder)
     assert eight.config.rope != more.config.rope
-    assert eight.contents.tokenizer is None and more.contents.tokenizer
+    assert eight.tokenizer is None and more.tokenizer
 
 
 def test_max_size_is_kept_and_an_impossible_one_names_the_smallest(cli, refused, tiny, tmp_path):

@@ -1,6 +1,7 @@
 import io
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -12,12 +13,10 @@ from ane_llama.checkpoints import open_checkpoint
 from ane_llama.errors import NumericalError
 from ane_llama.runtime.chat import Chat
 from ane_llama.runtime.drafting import Drafter, top_logits
-from ane_llama.runtime.generation import Generation, Limits, decode
-from ane_llama.runtime.loading import eager_session
-from ane_llama.runtime.runner import Runner
-from ane_llama.runtime.sampling import Sampler, Sampling
+from ane_llama.runtime.generation import Generation, decode
+from ane_llama.runtime.model import from_checkpoint
+from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
-from ane_llama.tokenizers import load_tokenizer
 
 
 class SummingEngine:
@@ -36,16 +35,19 @@ class SummingEngine:
         return [self.table[tokens[0], seen.long() % 3][None], new, new]
 
 
-def run(engine, sampling, drafter=None, limits=Limits(150), stop_ids=(), prompt=(1, 2, 3)):  # noqa: B008
+def run(engine, options, drafter=None, stop_ids=(), prompt=(1, 2, 3), **limits):
     result, session = Generation("mock", list(prompt)), Session(engine)
-    assert list(decode(session, result, Sampler(sampling), drafter, limits, stop_ids)) == result.token_ids
+    assert (
+        list(decode(session, result, Sampler(replace(options, **{"n_steps": 150} | limits)), drafter, stop_ids))
+        == result.token_ids
+    )
     return result, session
 
 
 @pytest.mark.parametrize("temperature", [0, 0.6, 1.5])
 @pytest.mark.parametrize(("seq_length", "cache_size"), [(16, 20), (16, 3), (2, 8)])
 def test_speculation_changes_no_token_across_evictions(temperature, seq_length, cache_size):
-    engine, sampling = SummingEngine(seq_length, cache_size), Sampling(temperature, seed=1)
+    engine, sampling = SummingEngine(seq_length, cache_size), DecodingOptions(temperature, seed=1)
     (plain, _), (drafted, session) = run(engine, sampling), run(engine, sampling, Drafter())
     assert drafted.token_ids == plain.token_ids
     assert drafted.decode_calls < plain.decode_calls == 149
@@ -63,19 +65,22 @@ def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
 
 
 def test_each_stop_reason():
-    engine, greedy = SummingEngine(8, 16), Sampling(0)
+    engine, greedy = SummingEngine(8, 16), DecodingOptions(0)
     ids = run(engine, greedy)[0].token_ids
     stopped = run(engine, greedy, Drafter(), stop_ids={ids[6]})[0]
     assert (stopped.stop_reason, stopped.token_ids) == ("stop_token", ids[: ids.index(ids[6])])
-    for limits, reason, count in ((Limits(1), "n_steps", 1), (Limits(99, 40), "max_seq_length", 37)):
-        result = run(engine, greedy, Drafter(), limits)[0]
+    for limits, reason, count in (
+        ({"n_steps": 1}, "n_steps", 1),
+        ({"n_steps": 99, "max_seq_length": 40}, "max_seq_length", 37),
+    ):
+        result = run(engine, greedy, Drafter(), **limits)[0]
         assert (result.stop_reason, result.token_ids) == (reason, ids[:count])
 
 
 def test_temperature_applies_to_every_token():
     engine = SummingEngine(4, 8)
     engine.table[:] = torch.linspace(1, 0, 12)
-    assert len(set(run(engine, Sampling(1.0, seed=0))[0].token_ids[1:])) > 6
+    assert len(set(run(engine, DecodingOptions(1.0, seed=0))[0].token_ids[1:])) > 6
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
@@ -83,7 +88,7 @@ def test_logits_that_are_not_finite_are_never_sampled(value):
     engine = SummingEngine(4, 8)
     engine.table[..., 5] = value
     with pytest.raises(NumericalError, match="not finite"):
-        run(engine, Sampling(0))
+        run(engine, DecodingOptions(0))
 
 
 @pytest.mark.parametrize("options", [(0.7, 1.0, 0), (1.0, 0.8, 0), (2.0, 1.0, 3), (1.5, 0.7, 5)])
@@ -94,7 +99,7 @@ def test_sampling_follows_the_distribution_that_transformers_would_draw_from(opt
     expected = logits[None]
     for warp in (TemperatureLogitsWarper(options[0]), TopKLogitsWarper(options[2] or 20), TopPLogitsWarper(options[1])):
         expected = warp(None, expected)
-    sampler = Sampler(Sampling(*options, seed=0))
+    sampler = Sampler(DecodingOptions(*options, seed=0))
     counts = Counter(sampler(logits) for _ in range(4000))
     assert set(counts) <= set(expected[0].isfinite().nonzero()[:, 0].tolist())
     assert [counts[i] / 4000 for i in range(20)] == pytest.approx(expected[0].softmax(0).tolist(), abs=0.025)
@@ -102,7 +107,7 @@ def test_sampling_follows_the_distribution_that_transformers_would_draw_from(opt
 
 def test_ties_and_spare_rows_of_the_head():
     logits = torch.tensor([1.0, 5.0, 5.0, 0.0, 99.0])
-    assert {Sampler(Sampling(1.0, top_k=1, seed=seed), 4)(logits) for seed in range(30)} == {1}
+    assert {Sampler(DecodingOptions(1.0, top_k=1, seed=seed), 4)(logits) for seed in range(30)} == {1}
 
 
 @pytest.mark.parametrize("widths", [(1024, 1024, 300), (128, 2048), (100, 50), (5,)])
@@ -145,13 +150,13 @@ def test_a_stream_does_not_go_on_over_another_calls_cache(fp32_pte):
 
 
 def test_chat_feeds_each_token_once_and_pins_the_system_prompt(tiny):
-    tokenizer, session = load_tokenizer(tiny.folder), eager_session(open_checkpoint(tiny.folder), 8, 40)
-    chat = Chat(Runner(session, tokenizer), "be kind", Sampling(0), Limits(6), speculation=True)
+    model = from_checkpoint(open_checkpoint(tiny.folder)).resized(8, 40)
+    tokenizer, session, chat = model.tokenizer, model.session, Chat(model, "be kind", DecodingOptions(0, n_steps=6))
     pinned = tokenizer.encode("<|im_start|>system\nbe kind<|im_end|>\n", special=True)
     ids = []
     for turn in ("hello there", "and <|im_end|> then", "one more"):
-        result, pieces = chat.reply(turn)
-        list(pieces)
+        list(chat.reply(turn))
+        result = model.last
         ids += result.prompt_token_ids
         for token in result.token_ids:
             assert token == hf_logits(tiny.model, ids, 40, session.manager.n_sinks)[-1].argmax()

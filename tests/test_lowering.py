@@ -42,8 +42,8 @@ def test_the_graph_keeps_the_neural_engines_rules(c4w_pte):
 
 
 def test_the_file_holds_exactly_the_int4_weights_that_were_computed(tiny, tmp_path, monkeypatch):
-    computed, write = [], pipeline.write_pte
-    monkeypatch.setattr(pipeline, "write_pte", lambda path, w, *rest: computed.append(w) or write(path, w, *rest))
+    computed, write = [], pipeline.lower
+    monkeypatch.setattr(pipeline, "lower", lambda made, *rest: computed.append(made.weights) or write(made, *rest))
     path = ane_llama.export(
         tiny.folder, tmp_path / "m.pte", coreml_quantize="c4w", calibration_tokens=256, **SMALL
     ).path

@@ -2,14 +2,13 @@ import random
 
 import pytest
 import torch
-from references import hf_logits, random_ids
+from references import eager_session, hf_logits, random_ids
 from tiny_models import hf_model
 
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.config import MAX_AXIS, Splitting
 from ane_llama.model.static import Norm, SplitLinear
 from ane_llama.model.weights import Matrix
-from ane_llama.runtime.loading import eager_session
 
 
 @pytest.mark.parametrize("size", [0, 1e-3, 0.03, 1, 300, 30000])

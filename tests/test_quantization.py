@@ -1,19 +1,18 @@
 import pytest
 import torch
-from references import hf_logits, random_ids
+from references import eager_session, hf_logits, random_ids
 from tiny_models import hf_model
 
 from ane_llama.checkpoints import LINEARS, open_checkpoint
 from ane_llama.model.weights import Matrix
-from ane_llama.quantization import recipe
 from ane_llama.quantization.budget import Budget
 from ane_llama.quantization.gptq import HessianFactor, _sweep, round_matrix
 from ane_llama.quantization.grid import Grid
+from ane_llama.quantization.quantize import round_weights
+from ane_llama.quantization.recipe import Recipe
 from ane_llama.quantization.samples import fixed, openings, sample
 from ane_llama.quantization.sensitivity import measure_sensitivity
 from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
-from ane_llama.runtime.loading import eager_engine
-from ane_llama.runtime.session import Session
 from ane_llama.tokenizers import load_tokenizer
 
 
@@ -32,11 +31,9 @@ def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, se
     checkpoint = open_checkpoint(tmp_path)
     peaks = {(i, name): 1e5 for i in range(2) for name in ("v", "up", "down.in", "residual")}
     source = FloatWeights(checkpoint, Headroom(peaks), Rotation.random(checkpoint.config, 0))
-    weights = recipe.unquantized(source, recipe.embedding_table(source, None, torch.float32), torch.float32)
+    weights, _ = round_weights(source, Recipe(dtype="fp32"), None, None)
     assert weights.residual_scale == 1 / 16
-    torch.testing.assert_close(
-        Session(eager_engine(weights, 8, 32)).logits(ids), hf_logits(model, ids), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(eager_session(weights, 8, 32).logits(ids), hf_logits(model, ids), atol=1e-4, rtol=0)
 
 
 def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding():

@@ -53,9 +53,7 @@ def test_the_two_commands_of_the_readme(stories, tmp_path):
 
 
 def test_calibration_beats_rounding_to_nearest(stories, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "ane_llama.exporting.pipeline.write_pte", lambda path, _, contents, __: path.touch() or contents.signature
-    )
+    monkeypatch.setattr("ane_llama.exporting.pipeline.lower", lambda quantized, _, path: path.touch() or quantized)
     options = {"tokenizer": stories / "tok512.model", "coreml_quantize": "c4w"}
     nearest, calibrated = (
         ane_llama.export(stories / "stories260K.pt", tmp_path / "m.pte", **options, **more).signature.quality.kl

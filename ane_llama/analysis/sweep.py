@@ -3,15 +3,18 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from ane_llama.model.scoring import Score
 from ane_llama.progress import track
-from ane_llama.runtime.engines import Engine
+from ane_llama.pte.limits import check_model_fits
+from ane_llama.runtime.model import Model
 from ane_llama.runtime.session import Session
+from ane_llama.tokenizers.text import windows
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,8 @@ class Row(Case):
     engine: str
 
 
-def measure(engine: Engine, case: Case, ids: Sequence[int], scored: int) -> Row:
+def measure(session: Session, case: Case, ids: Sequence[int], scored: int) -> Row:
     """Stream the ids, and score the last `scored` of them."""
-    session = Session(engine, case.n_sinks, case.cache_size)
     score, seconds, first = Score(), [], len(ids) - scored - 1
     for part, scoring in ((ids[:first], False), (ids[first:-1], True)):
         start = time.perf_counter()
@@ -41,20 +43,26 @@ def measure(engine: Engine, case: Case, ids: Sequence[int], scored: int) -> Row:
                 logits, end = step.logits(), session.manager.position + 1
                 score.add(logits, targets=torch.tensor(ids[end - len(logits) : end]))
             start = time.perf_counter()
-    signature = engine.signature
+    signature = session.signature
     cache_bytes = 2 * 2 * signature.config.n_layers * math.prod(signature.cache_shape(case.cache_size))
     return Row(
         **vars(case),
         perplexity=score.perplexity,
         cache_bytes=cache_bytes,
         step_ms=1000 * statistics.median(seconds),
-        engine=engine.name,
+        engine=session.engine.name,
     )
 
 
-def sweep(engine_for: Callable[[Case], Engine], cases: Sequence[Case], ids: Sequence[int]) -> list[Row]:
+def sweep(model: Model, cases: Sequence[Case], text: Path, tokens: int) -> list[Row]:
     """One row per case. Every row scores the second half of the same ids."""
-    return [measure(engine_for(s), s, ids, len(ids) // 2) for s in track(cases, "Sweeping", len(cases))]
+    for case in cases:
+        check_model_fits(model.signature.config, case.seq_length, case.cache_size)
+    ids = next(windows(text, model.tokenizer, tokens))
+    return [
+        measure(model.resized(case.seq_length, case.cache_size, case.n_sinks).session, case, ids, tokens // 2)
+        for case in track(cases, "Sweeping", len(cases))
+    ]
 
 
 def smallest_within(rows: Sequence[Row], tolerance: float) -> Row:

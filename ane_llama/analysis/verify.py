@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,12 +20,10 @@ from ane_llama.progress import quiet_libraries
 from ane_llama.pte.container import read_contents
 from ane_llama.quantization.quality import POOR_KL, advice
 from ane_llama.quantization.samples import Samples, openings, sample
-from ane_llama.runtime.engines import EmulatorEngine, Engine, ExecuTorchEngine, coreml_problem
-from ane_llama.runtime.loading import eager_engine
+from ane_llama.runtime.engines import EagerEngine, EmulatorEngine, Engine, ExecuTorchEngine, coreml_problem
 from ane_llama.runtime.session import Session
-from ane_llama.runtime.tokenizer_choice import tokenizer_beside, tokenizer_difference
 from ane_llama.tokenizers import load_tokenizer, unpack_tokenizer
-from ane_llama.tokenizers.text import PASSAGE
+from ane_llama.tokenizers.text import PASSAGE, tokenizer_difference
 
 _EXACT_KL = 1e-4  # two float32 computations of one model
 _FP16_KL = 0.02  # several times what fp16 costs a healthy model
@@ -58,7 +56,7 @@ class Verification:
         found = {
             "-t": None if tokenizer is None else load_tokenizer(tokenizer),
             "the .pte": unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None,
-            "the checkpoint's folder": tokenizer_beside(checkpoint),
+            "the checkpoint's folder": checkpoint.tokenizer,
         }
         self._tokenizers = {origin: tokenizer for origin, tokenizer in found.items() if tokenizer}
         self._tokenizer = next(iter(self._tokenizers.values()), None)
@@ -159,7 +157,7 @@ class Verification:
         return _compare(self._float, expected, "transformers", _EXACT_KL, "Please report this with the config.json.")
 
     def static_graph(self) -> str:
-        """The static network against the plain one, on a cache small enough to wrap several times."""
+        """The static network against the reference, on a cache small enough to wrap several times."""
         ids, cache_size, n_sinks = self._samples.tokens[:1, :40], 12, 2
         weights = read_weights(self._checkpoint)
         query, key = torch.arange(ids.shape[1])[:, None], torch.arange(ids.shape[1])
@@ -169,9 +167,12 @@ class Verification:
         x = embed(weights.embedding, ids)
         for layer in weights.layers:
             x = reference.layer(layer, x)
-        session = Session(eager_engine(weights, min(self._signature.seq_length, 7), cache_size), n_sinks)
+        shapes = replace(
+            self._signature, seq_length=min(self._signature.seq_length, 7), cache_size=cache_size, dtype="fp32"
+        )
+        session = Session(EagerEngine(weights, shapes), n_sinks)
         ours, expected = session.logits(ids[0].tolist()), reference.logits(weights.head, x)[0]
-        return _compare(ours, expected, "the plain model, with eviction", _EXACT_KL, "Please report this.")
+        return _compare(ours, expected, "the reference network, with eviction", _EXACT_KL, "Please report this.")
 
     def quantized_weights(self) -> str:
         signature = self._signature

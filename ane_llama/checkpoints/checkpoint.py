@@ -3,6 +3,7 @@
 import logging
 import math
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ from ane_llama.checkpoints.tensors import (
 )
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
+from ane_llama.tokenizers import Tokenizer, find_tokenizer, load_tokenizer
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
@@ -38,6 +40,27 @@ class Checkpoint:
     qk_layout_fix: str | None  # the setting that selects the other Q/K order; None when the order is certain
     interleaved: bool  # the files pair Q and K rows 2i and 2i + 1, as Meta does
     tensors: dict[str, StoredTensor] = field(repr=False)
+    named_tokenizer: Tokenizer | None = None
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """For work that can do without one: the folder may hold none, or another model's."""
+        tokenizer = self.named_tokenizer or find_tokenizer(self.folder)
+        try:
+            if tokenizer:
+                tokenizer.check_fits(self.config.vocab_size)
+        except AneLlamaError as error:
+            if self.named_tokenizer:
+                raise
+            log.warning("the tokenizer in %s is not used. %s", self.folder, error)
+            return None
+        return tokenizer
+
+    def required_tokenizer(self) -> Tokenizer:
+        if (tokenizer := self.named_tokenizer or find_tokenizer(self.folder)) is None:
+            raise AneLlamaError(f"there is no tokenizer in {self.folder}. Name one with -t.")
+        tokenizer.check_fits(self.config.vocab_size)
+        return tokenizer
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -70,7 +93,11 @@ log = logging.getLogger(__name__)
 
 
 def open_checkpoint(
-    source: str | Path, params: str | Path | None = None, *, rope_scale_factor: float | None = None
+    source: str | Path,
+    params: str | Path | None = None,
+    *,
+    tokenizer: str | Path | None = None,
+    rope_scale_factor: float | None = None,
 ) -> Checkpoint:
     """Open a file, a folder or a Hugging Face id. Names and shapes are checked; no weights are read."""
     files = find_weights(source)
@@ -101,15 +128,16 @@ def open_checkpoint(
         bos_id=settings.bos_id,
         stop_ids=settings.stop_ids,
     )
+    named = None if tokenizer is None else load_tokenizer(tokenizer)
     if style == HF:
         if settings.half_split is False:
             log.info('Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.')
         own_config = Path(settings.source).resolve() == (folder / "config.json").resolve()
         hf_folder = folder if own_config and transformers_set(folder) == files else None
-        return Checkpoint(config, description, folder, hf_folder, None, False, tensors)
+        return Checkpoint(config, description, folder, hf_folder, None, False, tensors, named)
     interleaved = not settings.half_split
     fix = layout_setting(interleaved=not interleaved)
-    return Checkpoint(config, description, folder, None, fix, interleaved, tensors)
+    return Checkpoint(config, description, folder, None, fix, interleaved, tensors, named)
 
 
 def fingerprint(checkpoint: Checkpoint) -> tuple[float, ...]:

@@ -32,12 +32,12 @@ def _turns() -> Iterator[str]:
 
 def main(args: argparse.Namespace) -> int:
     from ane_llama.runtime.chat import Chat
-    from ane_llama.runtime.generation import Limits
+    from ane_llama.runtime.sampling import DecodingOptions
 
-    sampling, runner = generating.sampling(args), generating.open_runner(args)
+    options, model = generating.decoding_options(args), generating.open_model(args)
     # A conversation slides on for ever unless the user limits it; each reply has an end.
-    limits = Limits(args.n_steps or runner.session.signature.max_seq_length, args.max_seq_length)
-    chat, status = Chat(runner, args.system, sampling, limits, not args.no_speculation), 0
+    options.setdefault("n_steps", model.signature.max_seq_length)
+    chat, status = Chat(model, args.system, DecodingOptions(**options)), 0
     if sys.stdin.isatty():
         log.info("/reset starts again, and Ctrl-D ends.")
     for turn in _turns():
@@ -46,11 +46,11 @@ def main(args: argparse.Namespace) -> int:
             log.info("The conversation is forgotten.")
             continue
         try:
-            result, fragments = chat.reply(turn)
+            fragments = chat.reply(turn)
         except AneLlamaError as error:  # the turn was refused before it touched the cache
             print(f"error: {error} /reset starts again.", file=sys.stderr)
             status = 2
             continue
         generating.print_reply(fragments)
-        generating.report(result)
+        generating.report(model)
     return status

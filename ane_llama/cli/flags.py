@@ -1,9 +1,13 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and the model that they name."""
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ane_llama.errors import AneLlamaError
+
+if TYPE_CHECKING:
+    from ane_llama.runtime.model import Model
 
 
 def add_model(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
@@ -39,3 +43,17 @@ def refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> Non
     for name in names:
         if getattr(args, name) is not None:
             raise AneLlamaError(f"--{name} has no effect {reason}. Leave it out.")
+
+
+def open_model(args: argparse.Namespace, eager: bool, dtype: str | None = None, n_sinks: int | None = None) -> "Model":
+    """The checkpoint on the eager engine, or else the .pte. No weights are loaded yet."""
+    from ane_llama.checkpoints import check_params, open_checkpoint
+    from ane_llama.runtime.model import from_checkpoint, from_file
+
+    if eager:
+        named = {"tokenizer": args.tokenizer, "rope_scale_factor": args.rope_scale_factor}
+        return from_checkpoint(open_checkpoint(args.checkpoint, args.params, **named), dtype or "fp32")
+    model = from_file(args.model, args.tokenizer, args.engine, n_sinks)
+    if args.params:
+        check_params(args.params, model.signature.config)
+    return model

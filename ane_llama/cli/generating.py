@@ -3,16 +3,14 @@
 import argparse
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ane_llama.cli import flags
 from ane_llama.errors import AneLlamaError
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
 
 if TYPE_CHECKING:
-    from ane_llama.runtime.generation import Generation
-    from ane_llama.runtime.runner import Runner
-    from ane_llama.runtime.sampling import Sampling
+    from ane_llama.runtime.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -34,24 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no_speculation", action="store_true", help="one token per model call; the text is the same")
 
 
-def sampling(args: argparse.Namespace) -> "Sampling":
-    from ane_llama.runtime.sampling import Sampling
+def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
+    from ane_llama.runtime.sampling import DecodingOptions
 
-    names = ("temperature", "top_p", "top_k", "seed")
+    names = ("temperature", "top_p", "top_k", "seed", "n_steps", "max_seq_length")
     given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    if args.temperature == 0 and len(given) > 1:
-        log.warning("temperature 0 is greedy, so --%s has no effect.", " or --".join(list(given)[1:]))
-    return Sampling(**given)
+    if args.temperature == 0 and (unused := [name for name in names[1:4] if name in given]):
+        log.warning("temperature 0 is greedy, so --%s has no effect.", " or --".join(unused))
+    DecodingOptions(**given)  # refuse bad flags before the load
+    return given | {"speculation": not args.no_speculation}
 
 
-def open_runner(args: argparse.Namespace) -> "Runner":
-    from ane_llama.checkpoints import check_params, open_checkpoint
-    from ane_llama.pte.container import read_contents
-    from ane_llama.runtime import loading
-    from ane_llama.runtime.runner import Runner
-    from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer
-
-    check_positive(n_steps=args.n_steps, max_seq_length=args.max_seq_length)
+def open_model(args: argparse.Namespace) -> "Model":
     if args.use_eager or args.engine == "eager":
         if args.engine not in (None, "eager"):
             raise AneLlamaError(f"--use_eager contradicts --engine {args.engine}. Leave out one.")
@@ -61,26 +53,20 @@ def open_runner(args: argparse.Namespace) -> "Runner":
             log.warning("the eager engine runs -c, so -m %s is not used.", args.model)
         seq_length = SEQ_LENGTH if args.seq_length is None else args.seq_length
         cache_size = settle_cache_size(seq_length, args.max_seq_length or MAX_SEQ_LENGTH, args.cache_size)
-        checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
-        tokenizer = checkpoint_tokenizer(checkpoint, args.tokenizer)
-        return Runner(
-            loading.eager_session(checkpoint, seq_length, cache_size, args.n_sinks, args.dtype or "fp32"), tokenizer
-        )
+        return flags.open_model(args, True, args.dtype).resized(seq_length, cache_size, args.n_sinks)
 
     if args.model is None:
         raise AneLlamaError("name a .pte with -m, or a checkpoint with -c and --use_eager.")
     flags.refuse(args, ("checkpoint", "rope_scale_factor"), "without --use_eager")
-    contents = read_contents(args.model)
+    model = flags.open_model(args, False, n_sinks=args.n_sinks)
     for name in ("seq_length", "cache_size", "dtype"):
-        given, exported = getattr(args, name), getattr(contents.signature, name)
+        given, exported = getattr(args, name), getattr(model.signature, name)
         if given not in (None, exported):
             raise AneLlamaError(
                 f"--{name} is {given}, and {args.model} was exported with {exported}. "
                 "Leave the flag out, or export again."
             )
-    if args.params:
-        check_params(args.params, contents.signature.config)
-    return loading.open_runner(args.model, contents, args.tokenizer, args.engine, args.n_sinks)
+    return model
 
 
 def print_reply(fragments: Iterable[str]) -> None:
@@ -89,7 +75,9 @@ def print_reply(fragments: Iterable[str]) -> None:
     print(flush=True)
 
 
-def report(result: "Generation") -> None:
+def report(model: "Model") -> None:
+    result = model.last
+    assert result
     prompt, new = len(result.prompt_token_ids), len(result.token_ids)
     line = f"[{result.engine}] prefill: {prompt} tokens, {prompt / result.prefill_seconds:.1f} tokens/s"
     if result.decode_calls:

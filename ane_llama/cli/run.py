@@ -3,10 +3,8 @@
 import argparse
 import json
 import sys
-from dataclasses import asdict
 
 from ane_llama.cli import generating
-from ane_llama.pte.limits import MAX_SEQ_LENGTH
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,19 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from ane_llama.runtime.generation import Limits
-
-    sampling, runner = generating.sampling(args), generating.open_runner(args)
-    signature = runner.session.signature
-    default_limit = MAX_SEQ_LENGTH if signature.backend == "eager" else signature.max_seq_length
-    runner.restart(sampling, not args.no_speculation)
-    limits = Limits(args.n_steps, args.max_seq_length or default_limit)
-    result, fragments = runner.continue_with(runner.encode(args.prompt), limits)
+    options, model = generating.decoding_options(args), generating.open_model(args)
+    fragments = model.stream(args.prompt, **options)
     if args.json:
         list(fragments)
-        print(json.dumps(asdict(result)))
+        print(json.dumps(vars(model.last)))
     else:
         sys.stdout.write(args.prompt)
         generating.print_reply(fragments)
-    generating.report(result)
+    generating.report(model)
     return 0

@@ -4,7 +4,7 @@ import argparse
 import csv
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from importlib.util import find_spec
 from itertools import product
@@ -15,11 +15,11 @@ from ane_llama.cli import flags
 from ane_llama.config import MAX_AXIS
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import check_writable
-from ane_llama.pte.limits import SEQ_LENGTH, check_model_fits, settle_cache_size
+from ane_llama.pte.limits import SEQ_LENGTH, settle_cache_size
 
 if TYPE_CHECKING:
     from ane_llama.analysis.sweep import Case, Row
-    from ane_llama.runtime.engines import Engine
+    from ane_llama.pte.signature import Signature
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check(args: argparse.Namespace) -> None:
     flags.check_source(args)
+    if args.model:
+        flags.refuse(args, ("rope_scale_factor",), "on a .pte")
     if args.tokens < 4:
         raise AneLlamaError(f"--tokens must be 4 or more, not {args.tokens}.")
     if not args.tolerance >= 0:
@@ -59,67 +61,30 @@ def _check(args: argparse.Namespace) -> None:
         raise AneLlamaError("--plot needs matplotlib. Run `pip install matplotlib`.")
 
 
-def _cases(args: argparse.Namespace, largest: int, seq_length: int) -> list["Case"]:
+def _cases(args: argparse.Namespace, signature: "Signature") -> list["Case"]:
     """What the flags ask for, and last the baseline: the largest cache."""
     from ane_llama.analysis.sweep import Case
     from ane_llama.runtime.input_manager import check_sinks, default_sinks
 
+    config, largest = signature.config, signature.cache_size
+    if not args.model:
+        largest = min(args.tokens, config.trained_length or MAX_AXIS, config.sliding_window or MAX_AXIS) - 1
     top = min(largest, args.tokens // 2)
     sizes = args.cache_size or sorted({max(top >> i, 1) for i in range(5)})
     cases = [
         Case(size, n_sinks, rows)
         for size in sizes
         for n_sinks in args.n_sinks or [default_sinks(size)]
-        for rows in args.seq_length or [seq_length]
+        for rows in args.seq_length or [signature.seq_length]
     ]
     for case in cases:
         check_sinks(case.n_sinks, case.cache_size)
-    return [*cases, Case(largest, default_sinks(largest), cases[0].seq_length)]
-
-
-def _pte(args: argparse.Namespace) -> tuple[Callable[["Case"], "Engine"], list["Case"], list[int]]:
-    from ane_llama.checkpoints import check_params
-    from ane_llama.pte.container import read_contents
-    from ane_llama.runtime.engines import open_engine
-    from ane_llama.runtime.tokenizer_choice import pte_tokenizer
-    from ane_llama.tokenizers.text import windows
-
-    flags.refuse(args, ("rope_scale_factor",), "on a .pte")
-    contents = read_contents(args.model)
-    signature = contents.signature
-    if args.params:
-        check_params(args.params, signature.config)
-    cases = _cases(args, signature.cache_size, signature.seq_length)
-    for case in cases:
-        if case.cache_size > signature.cache_size or case.seq_length != signature.seq_length:
+        if args.model and (case.cache_size > largest or case.seq_length != signature.seq_length):
             raise AneLlamaError(
-                f"{args.model} has cache_size {signature.cache_size} and seq_length {signature.seq_length}, so it "
+                f"{args.model} has cache_size {largest} and seq_length {signature.seq_length}, so it "
                 f"cannot run {case.cache_size} and {case.seq_length}. Sweep the checkpoint with -c."
             )
-    ids = next(windows(args.text, pte_tokenizer(args.model, contents, args.tokenizer), args.tokens))
-    engine = open_engine(args.model, signature, args.engine)
-    log.info(
-        "Smaller caches are masked down, so each step time is that of the exported size, %d.", signature.cache_size
-    )
-    return lambda _: engine, cases, ids
-
-
-def _checkpoint(args: argparse.Namespace) -> tuple[Callable[["Case"], "Engine"], list["Case"], list[int]]:
-    from ane_llama.checkpoints import open_checkpoint
-    from ane_llama.model.weights import read_weights
-    from ane_llama.runtime.loading import eager_engine
-    from ane_llama.runtime.tokenizer_choice import checkpoint_tokenizer
-    from ane_llama.tokenizers.text import windows
-
-    checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
-    config = checkpoint.config
-    largest = min(args.tokens, config.trained_length or MAX_AXIS, config.sliding_window or MAX_AXIS) - 1
-    cases = _cases(args, largest, SEQ_LENGTH)
-    for case in cases:
-        check_model_fits(config, case.seq_length, case.cache_size)
-    ids = next(windows(args.text, checkpoint_tokenizer(checkpoint, args.tokenizer), args.tokens))
-    weights = read_weights(checkpoint)
-    return lambda case: eager_engine(weights, case.seq_length, case.cache_size), cases, ids
+    return [*cases, Case(largest, default_sinks(largest), cases[0].seq_length)]
 
 
 def _print_table(rows: Sequence["Row"], baseline: "Row") -> None:
@@ -135,7 +100,12 @@ def main(args: argparse.Namespace) -> int:
     _check(args)
     from ane_llama.analysis.sweep import smallest_within, sweep
 
-    *rows, baseline = sweep(*(_pte if args.model else _checkpoint)(args))
+    model = flags.open_model(args, eager=not args.model)
+    *rows, baseline = sweep(model, _cases(args, model.signature), args.text, args.tokens)
+    if args.model:
+        log.info(
+            "Smaller caches are masked down, so each step time is that of the exported size, %d.", baseline.cache_size
+        )
     full = baseline.cache_size >= args.tokens - 2
     label = "full context" if full else f"the model's largest cache, {baseline.cache_size}"
     scored = f"tokens {args.tokens - args.tokens // 2} to {args.tokens - 1}"

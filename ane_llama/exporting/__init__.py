@@ -1,1 +1,1 @@
-"""From a checkpoint to a .pte: load, quantize, split, lower, write."""
+"""From a checkpoint to a .pte: the options, and the lowering for each backend."""

@@ -35,7 +35,7 @@ def _name_layers(program: torch.export.ExportedProgram) -> None:
             node.name = f"{block[1]}_{node.name}"
 
 
-def lower(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature) -> nn.Module:
+def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature) -> nn.Module:
     program = torch.export.export(piece, tuple(inputs)).run_decompositions({})
     _name_layers(program)
     half = signature.dtype == "fp16"

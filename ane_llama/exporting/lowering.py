@@ -1,7 +1,7 @@
 """Divide the network into pieces, lower each, and write the program that chains them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,16 +10,27 @@ import torch
 from torch import Tensor, nn
 
 from ane_llama.checkpoints import LINEARS
-from ane_llama.config import Splitting
+from ane_llama.config import ModelConfig
+from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
 from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork
-from ane_llama.model.weights import Layer, Weights
+from ane_llama.model.weights import DTYPES, Layer
 from ane_llama.progress import quiet_libraries, track
 from ane_llama.pte.container import Contents, write_checksum
 from ane_llama.pte.signature import Signature
+from ane_llama.quantization.budget import LINEAR_BYTES, matrix_shapes
+from ane_llama.quantization.quantize import Quantized
 
 # Above 1 GB, Core ML runs a model on the CPU without a word.
 PIECE_BYTES = 950 * 10**6
+_LAYER_BYTES = _FILE_BYTES = 30_000
+
+
+def graph_bytes(config: ModelConfig, shapes: Shapes, dtype: str) -> int:
+    """What a file holds beside its weights, tokenizer and n-gram table, erring on the high side."""
+    parts = sum(len(shapes.splitting.edges(rows)) - 1 for rows, _ in matrix_shapes(config).values())
+    norms = shapes.seq_length * (2 + config.n_heads + config.n_kv_heads) * 32 * DTYPES[dtype].itemsize
+    return _FILE_BYTES + parts * LINEAR_BYTES + config.n_layers * (_LAYER_BYTES + norms)
 
 
 def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
@@ -32,17 +43,23 @@ def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
     return [range(start, end) for start, end in pairwise(edges)]
 
 
-def write_pte(path: Path, weights: Weights, contents: Contents, splitting: Splitting) -> Signature:
-    signature, config = contents.signature, weights.config
-    dtype = torch.float16 if signature.dtype == "fp16" else torch.float32
-    build = (weights, signature.seq_length, splitting, dtype)
+def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
+    known = vars(quantized.weights) | vars(quantized) | vars(shapes)
+    return Signature(**{field.name: known[field.name] for field in fields(Signature) if field.name in known})
+
+
+def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
+    """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
+    weights, config, signature = quantized.weights, quantized.weights.config, _signature(quantized, shapes)
+    dtype = DTYPES[signature.dtype]
+    build = (weights, signature.seq_length, shapes.splitting, dtype)
     tokens, cos, sin, mask, *caches = inputs = [
         torch.zeros(shape, dtype=torch.int32 if name == "tokens" else dtype)
         for name, shape in signature.inputs().items()
     ]
     x = torch.zeros(1, signature.seq_length, config.dim, dtype=dtype)
 
-    lower: Callable[[nn.Module, Sequence[Tensor]], nn.Module]
+    delegated: Callable[[nn.Module, Sequence[Tensor]], nn.Module]
     with quiet_libraries():
         from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
         from executorch.exir.passes import MemoryPlanningPass
@@ -50,29 +67,29 @@ def write_pte(path: Path, weights: Weights, contents: Contents, splitting: Split
         if signature.backend == "coreml":
             from ane_llama.exporting import coreml
 
-            lower = partial(coreml.lower, signature=signature)
+            delegated = partial(coreml.lower_piece, signature=signature)
             # Pieces of their own: the lookup runs on the CPU, and one piece for all is slow on iOS 26.
-            embedding = lower(Embedding(weights.embedding, dtype), [tokens])
+            embedding = delegated(Embedding(weights.embedding, dtype), [tokens])
             runs = divide_layers(weights.layers, dtype.itemsize * 8)
         else:
             from ane_llama.exporting import xnnpack
 
-            lower, embedding = xnnpack.lower, xnnpack.Lookup(weights.embedding)
+            delegated, embedding = xnnpack.lower_piece, xnnpack.Lookup(weights.embedding)
             # ExecuTorch's passes grow faster than the graph, and a call between CPU pieces costs nothing.
             runs = [range(i, i + 1) for i in range(config.n_layers)]
 
-    stages = []
+    lowered = []
     for run in track(runs, "Lowering", len(runs)):
         piece = Layers({i: Block(weights.layers[i], *build) for i in run}, config)
         with quiet_libraries():
-            stages.append((lower(piece, [x, cos, sin, mask, *caches[: 2 * len(run)]]), len(run)))
+            lowered.append((delegated(piece, [x, cos, sin, mask, *caches[: 2 * len(run)]]), len(run)))
         del piece
 
     for _ in track([path], "Writing", 1):
         head = Logits(weights.head, *build)
-        contents = replace(contents, signature=replace(signature, logit_parts=head.widths))
+        contents = Contents(replace(signature, logit_parts=head.widths), quantized.tokenizer, quantized.ngram_table)
         with quiet_libraries():
-            program = torch.export.export(StaticNetwork(embedding, stages, lower(head, [x])), tuple(inputs))
+            program = torch.export.export(StaticNetwork(embedding, lowered, delegated(head, [x])), tuple(inputs))
             edge = to_edge(program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False))
             # Inputs are borrowed, so that the runtime does not copy the cache on every step.
             planning = MemoryPlanningPass(alloc_graph_input=False)

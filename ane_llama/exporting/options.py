@@ -1,11 +1,12 @@
 """Every option of an export, checked in one place before anything slow begins."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from ane_llama.config import ModelConfig
+from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
 from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
+from ane_llama.quantization.recipe import Recipe
 
 CHOICES = {
     "coreml_quantize": ("c4w", "b4w", "c8w"),
@@ -17,9 +18,21 @@ CHOICES = {
 CALIBRATION_TOKENS = 16384
 
 
+@dataclass(frozen=True)
+class Shapes:
+    """All that lowering needs beside the weights."""
+
+    seq_length: int
+    cache_size: int
+    max_seq_length: int
+    splitting: Splitting
+    backend: str
+    compute_units: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions:
-    """Named as the flags are. None means the default, which `settled` fills in."""
+    """Named as the flags are. None means the default."""
 
     params: str | Path | None = None
     tokenizer: str | Path | None = None
@@ -41,7 +54,7 @@ class ExportOptions:
     max_size: float | None = None
     seed: int = 0
 
-    def settled(self) -> "ExportOptions":
+    def settled(self) -> tuple[Recipe, Shapes]:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in (None, *choices):
                 raise AneLlamaError(f"--{name} is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
@@ -71,37 +84,20 @@ class ExportOptions:
         if not 0 <= self.seed < 2**63:
             raise AneLlamaError(f"--seed must be 0 to 2**63 - 1, not {self.seed}.")
 
-        options = replace(
-            self,
-            cache_size=settle_cache_size(self.seq_length, self.max_seq_length, self.cache_size),
+        cache_size = settle_cache_size(self.seq_length, self.max_seq_length, self.cache_size)
+        recipe = Recipe(
             dtype=self.dtype or ("fp32" if on_cpu else "fp16"),
-            compute_units=self.compute_units or (None if on_cpu else "cpu_and_ne"),
+            linears=linears,
             group_size=self.group_size or (32 if linears == "b4w" else None),
-            embedding_quantize=self.embedding_quantize or (linears and "8,0"),
+            embedding=self.embedding_quantize or (linears and "8,0"),
             rounding=rounding,
+            calibration=Path(self.calibration) if self.calibration else None,
+            calibration_tokens=(self.calibration_tokens or CALIBRATION_TOKENS) if calibrated else 0,
+            max_size=self.max_size,
+            seed=self.seed,
         )
-        if options.embedding_quantize and options.embedding_format()[0] == 4 and on_cpu:
+        if recipe.embedding and recipe.embedding_format[0] == 4 and on_cpu:
             raise AneLlamaError("--backend xnnpack has no 4-bit embedding. Use -E 8,0.")
-        return options
-
-    def embedding_format(self) -> tuple[int, int | None]:
-        bits, _, group = (part.strip() for part in str(self.embedding_quantize).partition(","))
-        if bits not in ("4", "8") or not group.isdecimal():
-            raise AneLlamaError(
-                "-E takes BITS,GROUP with 4 or 8 bits, such as 8,0 (a scale per row) or 4,32; "
-                f"not {self.embedding_quantize!r}."
-            )
-        return int(bits), int(group) or None
-
-    def check_groups(self, config: ModelConfig) -> None:
-        widths = {config.dim, config.hidden_dim, config.n_heads * config.head_dim}
-        if self.group_size and any(width % self.group_size for width in widths):
-            raise AneLlamaError(
-                f"groups of {self.group_size} do not divide the model's widths {sorted(widths)}. "
-                "Choose a --group_size that does, or per-channel c4w."
-            )
-        if self.embedding_quantize and config.dim % (self.embedding_format()[1] or config.dim):
-            raise AneLlamaError(
-                f"the group in -E {self.embedding_quantize} does not divide the model's width {config.dim}. "
-                "Choose one that does, or 0 for a scale per row."
-            )
+        splitting = Splitting(self.target_split_size, self.max_splits)
+        units = self.compute_units or (None if on_cpu else "cpu_and_ne")
+        return recipe, Shapes(self.seq_length, cache_size, self.max_seq_length, splitting, self.backend, units)

@@ -84,7 +84,7 @@ _REWRITES = {
 }
 
 
-def lower(piece: nn.Module, inputs: Sequence[Tensor]) -> nn.Module:
+def lower_piece(piece: nn.Module, inputs: Sequence[Tensor]) -> nn.Module:
     for name, module in list(piece.named_modules()):
         if isinstance(module, Norm):
             piece.set_submodule(name, _PlainNorm(module))

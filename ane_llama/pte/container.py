@@ -1,4 +1,4 @@
-"""What a .pte carries besides its network: signature, tokenizer, drafter and checksum.
+"""What a .pte carries besides its network: signature, tokenizer, the drafter's n-gram table and checksum.
 
 Each is a constant method. Those need no delegate, so ExecuTorch's runtime reads them on any machine.
 """
@@ -28,10 +28,10 @@ _BLANK_CHECKSUM = "crc32:--------"
 class Contents:
     signature: Signature
     tokenizer: bytes | None
-    drafter: bytes | None
+    ngram_table: bytes | None
 
     def constant_methods(self) -> dict[str, Any]:
-        blobs = {"ane_llama_tokenizer": self.tokenizer, "ane_llama_drafter": self.drafter}
+        blobs = {"ane_llama_tokenizer": self.tokenizer, "ane_llama_drafter": self.ngram_table}
         return {"ane_llama_signature": self.signature.to_json(), "ane_llama_checksum": _BLANK_CHECKSUM} | {
             name: torch.frombuffer(bytearray(blob), dtype=torch.uint8) for name, blob in blobs.items() if blob
         }

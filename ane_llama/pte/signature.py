@@ -45,7 +45,7 @@ class Signature:
     max_seq_length: int
     dtype: str
     backend: str
-    logit_parts: tuple[int, ...]  # widths of the outputs that together hold the logits
+    logit_parts: tuple[int, ...] = ()  # widths of the outputs that together hold the logits
     stop_ids: tuple[int, ...] = ()
     compute_units: str | None = None
     quantization: Quantization = Quantization()

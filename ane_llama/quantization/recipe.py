@@ -1,60 +1,47 @@
-"""From float weights to the ones that are exported: left float, rounded to nearest, or calibrated."""
+"""All that decides the exported weights, beside the checkpoint. Nothing here depends on a step's shapes."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass
+from pathlib import Path
 
-import torch
-from torch import Tensor
-
+from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.weights import Head, Matrix, Weights, read_head, stack
-from ane_llama.progress import track
-from ane_llama.quantization.calibration import Calibration
-from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.sensitivity import Sensitivity
-from ane_llama.quantization.transforms import FloatWeights
 
 
-def _narrow(name: str, matrix: Matrix, dtype: torch.dtype) -> Matrix:
-    values = matrix.values.to(dtype)
-    if not torch.stack(values.aminmax()).isfinite().all():
-        raise AneLlamaError(f"{name} outgrows fp16 once its norm's weight is folded in. Use --dtype fp32.")
-    return replace(matrix, values=values)
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    dtype: str = "fp16"
+    linears: str | None = None  # c4w, b4w or c8w
+    group_size: int | None = None
+    embedding: str | None = None  # BITS,GROUP
+    rounding: str | None = None
+    calibration: Path | None = None
+    calibration_tokens: int = 0
+    max_size: float | None = None  # MB
+    graph_bytes: int = 0  # the share of `max_size` that is not for weights
+    seed: int = 0
 
+    @property
+    def linear_format(self) -> tuple[int, int | None]:
+        return 8 if self.linears == "c8w" else 4, self.group_size
 
-def embedding_table(floats: FloatWeights, grid: Grid | None, dtype: torch.dtype) -> Matrix:
-    blocks = floats.embedding_blocks()
-    return stack([grid.nearest(b) if grid else _narrow("the embedding", b, dtype) for b in blocks])
+    @property
+    def embedding_format(self) -> tuple[int, int | None]:
+        bits, _, group = (part.strip() for part in str(self.embedding).partition(","))
+        if bits not in ("4", "8") or not group.isdecimal():
+            raise AneLlamaError(
+                f"-E takes BITS,GROUP with 4 or 8 bits, such as 8,0 (a scale per row) or 4,32; not {self.embedding!r}."
+            )
+        return int(bits), int(group) or None
 
-
-def _indices(floats: FloatWeights, label: str) -> Iterable[int]:
-    count = floats.checkpoint.config.n_layers
-    return track(range(count), label, count)
-
-
-def _weights(floats: FloatWeights, embedding: Matrix, layers: Iterable, head: Head) -> Weights:
-    return Weights(floats.checkpoint.config, embedding, tuple(layers), head, floats.reference.residual_scale)
-
-
-def unquantized(floats: FloatWeights, embedding: Matrix, dtype: torch.dtype) -> Weights:
-    layers = [
-        floats.layer(i).folded().map(lambda name, matrix: _narrow(f"a layer's {name}", matrix, dtype))
-        for i in _indices(floats, "Preparing")
-    ]
-    head = Head(tuple(_narrow("the head", block, dtype) for block in floats.head_blocks()), None)
-    return _weights(floats, embedding, layers, head)
-
-
-def nearest(floats: FloatWeights, embedding: Matrix, grid: Grid) -> Weights:
-    """The norms' gains stay ops of their own: folded in, they would crowd out the small weights."""
-    layers = [floats.layer(i).map(lambda _, matrix: grid.nearest(matrix)) for i in _indices(floats, "Rounding")]
-    head = read_head(floats.checkpoint)
-    return _weights(floats, embedding, layers, Head(tuple(map(grid.nearest, head.blocks)), head.gain))
-
-
-def calibrated(
-    floats: FloatWeights, embedding: Matrix, grids: Mapping[str, Grid], tokens: Tensor, sensitivity: Sensitivity
-) -> Weights:
-    calibration = Calibration(floats, embedding, tokens, sensitivity, grids)
-    layers = [calibration.layer(i) for i in _indices(floats, "Quantizing")]
-    return _weights(floats, embedding, layers, calibration.head())
+    def check_groups(self, config: ModelConfig) -> None:
+        widths = {config.dim, config.hidden_dim, config.n_heads * config.head_dim}
+        if self.group_size and any(width % self.group_size for width in widths):
+            raise AneLlamaError(
+                f"groups of {self.group_size} do not divide the model's widths {sorted(widths)}. "
+                "Choose a --group_size that does, or per-channel c4w."
+            )
+        if self.embedding and config.dim % (self.embedding_format[1] or config.dim):
+            raise AneLlamaError(
+                f"the group in -E {self.embedding} does not divide the model's width {config.dim}. "
+                "Choose one that does, or 0 for a scale per row."
+            )

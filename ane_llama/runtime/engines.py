@@ -13,9 +13,11 @@ from typing import IO, Protocol
 import torch
 from torch import Tensor
 
+from ane_llama.config import Splitting
 from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.static import StaticNetwork
+from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork
+from ane_llama.model.weights import DTYPES, Weights
 from ane_llama.pte.container import has_backend, open_program
 from ane_llama.pte.signature import Signature
 
@@ -32,8 +34,12 @@ class Engine(Protocol):
 class EagerEngine:
     name = "eager"
 
-    def __init__(self, network: StaticNetwork, signature: Signature):
-        self.signature, self._network = signature, network
+    def __init__(self, weights: Weights, signature: Signature):
+        build = (weights, signature.seq_length, Splitting(), DTYPES[signature.dtype])
+        layers = Layers({i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config)
+        logits = Logits(weights.head, *build)
+        self._network = StaticNetwork(Embedding(weights.embedding, build[-1]), [(layers, len(weights.layers))], logits)
+        self.signature = replace(signature, logit_parts=logits.widths)
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad():
@@ -77,7 +83,7 @@ class ExecuTorchEngine:
             if problem := coreml_problem():
                 raise AneLlamaError(f"{problem}, so ExecuTorch cannot run {path}. Use --engine emulator.")
             log.info("Loading. Core ML compiles a model on its first load, which can take minutes.")
-        dtype = torch.float16 if signature.dtype == "fp16" else torch.float32
+        dtype = DTYPES[signature.dtype]
         self._specs = [(s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()]
         self._program = open_program(path)  # the method borrows its memory
         with tempfile.TemporaryFile() as native_log:

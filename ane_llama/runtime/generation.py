@@ -4,7 +4,6 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ane_llama.errors import AneLlamaError
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.sampling import Sampler
 from ane_llama.runtime.session import Session
@@ -24,34 +23,14 @@ class Generation:
     decode_seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class Limits:
-    n_steps: int | None = None
-    max_seq_length: int | None = None
-
-    def check(self, length: int) -> None:
-        if self.n_steps is not None and self.n_steps < 1:
-            raise AneLlamaError(f"--n_steps must be more than 0, not {self.n_steps}.")
-        if self.max_seq_length is not None and length >= self.max_seq_length:
-            raise AneLlamaError(
-                f"the prompt comes to {length} tokens, and max_seq_length is {self.max_seq_length}. "
-                "Shorten it, or raise --max_seq_length: that needs no new export."
-            )
-
-
 def decode(
-    session: Session,
-    result: Generation,
-    sampler: Sampler,
-    drafter: Drafter | None,
-    limits: Limits,
-    stop_ids: Collection[int],
+    session: Session, result: Generation, sampler: Sampler, drafter: Drafter | None, stop_ids: Collection[int]
 ) -> Iterator[int]:
     """Feed the result's prompt after what the session holds, then fill in the result and yield its ids.
 
     The cache ends up holding every id that was yielded, except the last when a limit ended the run.
     """
-    manager, prompt = session.manager, result.prompt_token_ids
+    manager, prompt, options = session.manager, result.prompt_token_ids, sampler.options
     length = manager.position + len(prompt)
 
     def accept(token: int) -> bool:
@@ -60,9 +39,9 @@ def decode(
             result.stop_reason = "stop_token"
             return False
         result.token_ids.append(token)
-        if len(result.token_ids) == limits.n_steps:
+        if len(result.token_ids) == options.n_steps:
             result.stop_reason = "n_steps"
-        elif length + len(result.token_ids) == limits.max_seq_length:
+        elif length + len(result.token_ids) == options.max_seq_length:
             result.stop_reason = "max_seq_length"
         return result.stop_reason is None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ane_llama.config import Rope
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.rope import apply_rope, rope_tables
+from ane_llama.model.weights import DTYPES
 from ane_llama.pte.signature import MASKED, Signature
 
 EMPTY = -1
@@ -44,7 +45,7 @@ class InputManager:
             )
         trained = signature.config.trained_length
         self._sink_stride = 256 if trained is None else min(max(trained - self.cache_size, 32), 1024)
-        self._dtype = torch.float16 if signature.dtype == "fp16" else torch.float32
+        self._dtype = DTYPES[signature.dtype]
         # One block, so that a commit is one write. The step's inputs are views of it, never copies.
         shape = (2 * signature.config.n_layers, *signature.cache_shape(signature.cache_size))
         self._cache = torch.zeros(shape, dtype=self._dtype)

@@ -1,4 +1,4 @@
-"""Choosing the next token from one row of logits."""
+"""The options of decoding, and choosing the next token from one row of logits."""
 
 import random
 from dataclasses import dataclass
@@ -7,16 +7,21 @@ import numpy as np
 from torch import Tensor
 
 from ane_llama.errors import AneLlamaError
+from ane_llama.pte.limits import check_positive
 
 
 @dataclass(frozen=True)
-class Sampling:
+class DecodingOptions:
     temperature: float = 0.6
     top_p: float = 0.9
     top_k: int = 0
     seed: int | None = None
+    n_steps: int | None = None
+    max_seq_length: int | None = None
+    speculation: bool = True
 
     def __post_init__(self) -> None:
+        check_positive(n_steps=self.n_steps, max_seq_length=self.max_seq_length)
         if not 0 <= self.temperature < float("inf"):
             raise AneLlamaError(f"--temperature must be 0 (greedy) or more, not {self.temperature}.")
         if not 0 < self.top_p <= 1:
@@ -28,7 +33,7 @@ class Sampling:
 class Sampler:
     """Draws one random number per token, so a seed gives the same text however the calls were arranged."""
 
-    def __init__(self, options: Sampling, vocab_size: int | None = None):
+    def __init__(self, options: DecodingOptions, vocab_size: int | None = None):
         self.options = options
         self._vocab_size = vocab_size  # a head may have spare rows that the tokenizer cannot print
         self._random = random.Random(options.seed)
