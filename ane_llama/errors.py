@@ -1,4 +1,7 @@
-"""The errors that reach users. Each message names the cause and the way out."""
+"""The errors that reach users. Each message names the cause and the way out.
+
+A message writes an option as `top_p`, or with a value as `dtype=fp32`. The command layer spells those as flags.
+"""
 
 
 class AneLlamaError(Exception):

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,23 @@ def test_imports_point_downward_and_only_the_cli_prints():
                     assert rank(node.module.split(".")[1]) >= rank(own), f"{path} imports {node.module}"
             if isinstance(node, ast.Call) and own != "cli":
                 assert ast.unparse(node.func) not in ("print", "sys.exit"), path
+
+
+def test_only_the_command_layer_spells_flags(refused, fp32_pte):
+    for path in (path for path in FILES if "cli" not in path.parts):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.Constant) and node not in docstrings:
+                assert not re.search(r"(^| )(--[a-z]|-[a-zE]\b)", str(node.value)), f"{path}: {node.value}"
+    with pytest.raises(ane_llama.AneLlamaError, match=r"^`top_p` must"):
+        ane_llama.load(fp32_pte).generate("a", top_p=0)
+    assert "error: --top_p must" in refused("run", "-m", fp32_pte, "--top_p", 0)
+    assert "needs --backend coreml" in refused("export", "-c", "x", "--backend", "xnnpack", "--compute_units", "all")
+
+
+def test_four_modules_lie_outside_the_packages():
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "config", "errors", "files", "progress"}
 
 
 @pytest.mark.parametrize(

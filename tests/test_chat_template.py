@@ -105,7 +105,7 @@ def test_bos_under_a_template_that_has_none(tmp_path):
     ("source", "message"),
     [
         ("{{ messages[-1].content }}", "drops the system prompt"),
-        ("{{ raise_exception('No system role') }}", "No system role.*--system"),
+        ("{{ raise_exception('No system role') }}", "No system role.*`system`"),
         ("{% for %}", "template failed"),
         ("{{ messages.append(1) }}", "unsafe"),
     ],

@@ -139,7 +139,7 @@ def test_tied_embedding_stored_as_the_head(tmp_path):
         ({"n_layers": 3}, '"n_layers": 3.*2 layers'),
         ({"n_kv_heads": 4}, r'\[32, 64\].*"n_kv_heads": 4'),
         ({"hidden_dim": None, "multiple_of": 256}, r'\[96, 64\].*"multiple_of": 256'),
-        ({"use_scaled_rope": True}, "--rope_scale_factor"),
+        ({"use_scaled_rope": True}, "`rope_scale_factor`"),
         ({"attention_qkv_bias": True}, "wq.bias is missing"),
     ],
 )

@@ -28,7 +28,7 @@ def evaluate(model: Model, reference: Model | None, text: Path, count: int, size
     if ours != theirs:
         raise AneLlamaError(
             f"the model has a vocabulary of {ours} and the reference has {theirs}. "
-            "Give --reference the checkpoint that the model came from."
+            "Give `reference` the checkpoint that the model came from."
         )
     later = islice(windows(text, model.tokenizer, size), count)
     first = next(later)  # refuse a bad text before loading weights

@@ -47,7 +47,7 @@ def inspect(path: Path) -> Inspection:
                 placed = placement(program)
             except Exception as error:  # Core ML's failures have no common type
                 message = f"Core ML gave no compute plan for {program.method}: {error}"
-                fix = "Use macOS 15 or later, or open the pieces from --extract in Xcode."
+                fix = "Use macOS 15 or later, or open the pieces from `extract` in Xcode."
                 findings.append(Finding("no-placement", "note", 1, "seen on this Mac", message, fix))
         for index, piece in enumerate(program.pieces):
             pieces.append(_summarize(program.method, index, piece, placed[index]))

@@ -72,7 +72,7 @@ def _activations(piece: Piece) -> list[Value]:
     "error",
     basis="documented by Apple",
     message="Ops in fp32: the Neural Engine has no fp32, so they run on the CPU or GPU.",
-    fix="Export with --dtype fp16, and keep constants within 65504.",
+    fix="Export with `dtype=fp16`, and keep constants within 65504.",
 )
 def _fp32(piece: Piece) -> int:
     return sum(op.type != "cast" and any(out.dtype == "fp32" for out in op.outputs) for op in _layer_ops(piece))
@@ -161,7 +161,7 @@ def _computed_shape(piece: Piece) -> int:
     "error",
     basis="measured by others",
     message="Weights with a scale per block, as b4w makes: Core ML runs their layers on the CPU.",
-    fix="Use one scale per output channel: --coreml-quantize c4w or c8w.",
+    fix="Use one scale per output channel: `coreml_quantize=c4w` or c8w.",
 )
 def _blockwise_weights(piece: Piece) -> int:
     used = {value.name for op in _layer_ops(piece) if op.type != "gather" for value in op.operands}
@@ -272,7 +272,7 @@ def _shared_weights(piece: Piece) -> int:
     "note",
     basis="read from the file",
     message="Pieces not set to cpu_and_ne: Core ML may use the GPU, or may not use the Neural Engine at all.",
-    fix="Export with --compute_units cpu_and_ne.",
+    fix="Export with `compute_units=cpu_and_ne`.",
 )
 def _compute_units(piece: Piece) -> int:
     return piece.compile_specs.get("compute_units") != "cpu_and_ne"

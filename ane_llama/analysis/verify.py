@@ -54,7 +54,7 @@ class Verification:
         contents = read_contents(path)
         self._path, self._checkpoint, self._signature = path, checkpoint, contents.signature
         found = {
-            "-t": None if tokenizer is None else load_tokenizer(tokenizer),
+            "`tokenizer`": None if tokenizer is None else load_tokenizer(tokenizer),
             "the .pte": unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None,
             "the checkpoint's folder": checkpoint.tokenizer,
         }
@@ -105,8 +105,8 @@ class Verification:
 
     def tokenizer(self) -> str:
         if self._tokenizer is None:
-            return "not checked: there is none in the .pte or beside the checkpoint. Name one with -t."
-        origin, fix = next(iter(self._tokenizers)), "Export and run with the model's own tokenizer (-t)."
+            return "not checked: there is none in the .pte or beside the checkpoint. Name one with `tokenizer`."
+        origin, fix = next(iter(self._tokenizers)), "Export and run with the model's own tokenizer (`tokenizer`)."
         try:
             self._tokenizer.check_fits(self._signature.config.vocab_size)
         except AneLlamaError as error:
@@ -128,7 +128,7 @@ class Verification:
 
     def checkpoint(self) -> str:
         checkpoint, exported = self._checkpoint, self._signature.config
-        fix = "Give -c and -p the files that the .pte was exported from, or export again."
+        fix = "Give `checkpoint` and `params` the files that the .pte was exported from, or export again."
         ours, theirs = asdict(checkpoint.config), asdict(exported)
         for key in _ARCHITECTURE:
             if not math.isclose(ours[key], theirs[key], rel_tol=1e-6):
@@ -137,7 +137,7 @@ class Verification:
         if not np.allclose(ropes[0], ropes[1], rtol=1e-6, atol=0):
             raise _Lost(
                 f"RoPE's slowest frequency is {ropes[0][-2]:.3g} in the checkpoint and {ropes[1][-2]:.3g} in the "
-                f".pte. Check rope_theta, the scaling keys and --rope_scale_factor. {fix}"
+                f".pte. Check rope_theta, the scaling keys and `rope_scale_factor`. {fix}"
             )
         if self._qk_advice:
             raise _Lost(self._qk_advice)
@@ -186,11 +186,11 @@ class Verification:
         if self._signature.backend != "coreml":
             return "the stage above ran the lowered program on ExecuTorch's runtime"
         self._emulated = self._run(EmulatorEngine(self._path, self._signature))
-        fix = "fp16 loses this model. Use --dtype fp32, which runs on the CPU or GPU."
+        fix = "fp16 loses this model. Use `dtype=fp32`, which runs on the CPU or GPU."
         return _compare(self._emulated, self._stored, "the same weights in fp32, on the emulator", _FP16_KL, fix)
 
     def device(self) -> str:
-        fix = "Export with --compute_units cpu_only to see whether the Neural Engine is the cause, and report it."
+        fix = "Export with `compute_units=cpu_only` to see whether the Neural Engine is the cause, and report it."
         try:
             logits = self._run(ExecuTorchEngine(self._path, self._signature))
         except AneLlamaError as error:

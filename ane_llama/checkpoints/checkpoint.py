@@ -58,7 +58,7 @@ class Checkpoint:
 
     def required_tokenizer(self) -> Tokenizer:
         if (tokenizer := self.named_tokenizer or find_tokenizer(self.folder)) is None:
-            raise AneLlamaError(f"there is no tokenizer in {self.folder}. Name one with -t.")
+            raise AneLlamaError(f"there is no tokenizer in {self.folder}. Name one with `tokenizer`.")
         tokenizer.check_fits(self.config.vocab_size)
         return tokenizer
 

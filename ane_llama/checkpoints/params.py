@@ -31,7 +31,7 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
     def mismatch(stated: str, exported: str) -> AneLlamaError:
         return AneLlamaError(
             f"{path} has {stated}, but the model was exported with {exported}. "
-            "Leave out --params: the .pte knows its own."
+            "Leave out `params`: the .pte knows its own."
         )
 
     for size, value in settings.sizes.items():
@@ -54,7 +54,7 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
 
 
 def _with_exported_factor(rope: RopeSettings, config: ModelConfig) -> RopeSettings:
-    """Recover --rope_scale_factor from the slowest frequency, which is linear in 1 / factor."""
+    """Recover `rope_scale_factor` from the slowest frequency, which is linear in 1 / factor."""
     unscaled, floor = (replace(rope, factor=factor).build(config.head_dim).frequencies[-1] for factor in (1, math.inf))
     slowest = config.rope.frequencies[-1]
     if floor < slowest < unscaled * (1 - 1e-9):
@@ -69,7 +69,7 @@ def find_settings(params: str | Path | None, folder: Path, style: int, own: Sett
     path = beside if params is None else Path(params).expanduser()
     if path is None:
         if own is None:
-            raise AneLlamaError(f"{folder} has no params.json or config.json. Give one with --params.")
+            raise AneLlamaError(f"{folder} has no params.json or config.json. Give one with `params`.")
         return own
     settings = read_settings(path)
     if style == HF and beside and beside.name == "config.json" and path != beside and settings.tied is None:
@@ -97,14 +97,14 @@ def apply_factor(settings: Settings, factor: float | None) -> RopeSettings:
         if not rope.factor_stated and rope.factor == 1:
             raise AneLlamaError(
                 f'{settings.source} has "use_scaled_rope" but no factor, and is not a model whose factor is '
-                "known. Give --rope_scale_factor: Llama 3.1 uses 8, Llama 3.2 uses 32."
+                "known. Give `rope_scale_factor`: Llama 3.1 uses 8, Llama 3.2 uses 32."
             )
         return rope
     if rope.factor_stated:
         reason = "has no RoPE scaling" if rope.kind == "default" else f"states the factor {rope.factor:g}"
         raise AneLlamaError(
-            f"--rope_scale_factor {factor:g} would have no effect: {settings.source} {reason}. Leave it out."
+            f"`rope_scale_factor` {factor:g} would have no effect: {settings.source} {reason}. Leave it out."
         )
     if not 1 < factor < math.inf:
-        raise AneLlamaError(f"--rope_scale_factor must be greater than 1, not {factor:g}.")
+        raise AneLlamaError(f"`rope_scale_factor` must be greater than 1, not {factor:g}.")
     return replace(rope, factor=factor)

@@ -5,8 +5,10 @@ Those modules import the heavy parts inside `main`, so that --help is instant.
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from typing import NoReturn
 
@@ -34,7 +36,8 @@ class _Parser(argparse.ArgumentParser):
         return flags.get(flag.replace("_", "-"), flag) + equals + value if flag.startswith("--") else word
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+@cache
+def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     parser = _Parser(prog="ane-llama", description="Static-shape Llama models for Apple's Neural Engine.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -45,9 +48,22 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             command.add_argument("--json", action="store_true", help="print the result as one JSON object")
         command.add_argument("--verbose", action="store_true", help="show the libraries' own output")
         command.set_defaults(main=module.main)
-        if argv and argv[0] == name:
-            return command.parse_args([command.respell(word) for word in argv[1:]])
+    return parser, commands.choices
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser, commands = _parsers()
+    if command := commands.get(argv[0] if argv else ""):
+        return command.parse_args([command.respell(word) for word in argv[1:]])
     return parser.parse_args(argv)
+
+
+def with_flags(message: str) -> str:
+    """A message of the library, with its options spelled as flags."""
+    actions = (action for command in _parsers()[1].values() for action in command._actions)
+    flags = {action.dest: action.option_strings[-1] for action in actions}
+    pattern = rf"`({'|'.join(flags)})(?:=([\w,]+))?`"
+    return re.sub(pattern, lambda match: " ".join(filter(None, (flags[match[1]], match[2]))), message)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except (AneLlamaError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(with_flags(f"error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, NumericalError) else 2
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)

@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 
-from ane_llama.cli import generating
+from ane_llama.cli import generating, with_flags
 from ane_llama.errors import AneLlamaError
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ def main(args: argparse.Namespace) -> int:
         try:
             fragments = chat.reply(turn)
         except AneLlamaError as error:  # the turn was refused before it touched the cache
-            print(f"error: {error} /reset starts again.", file=sys.stderr)
+            print(with_flags(f"error: {error} /reset starts again."), file=sys.stderr)
             status = 2
             continue
         generating.print_reply(fragments)

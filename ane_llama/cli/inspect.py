@@ -8,6 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ane_llama.cli import with_flags
+
 if TYPE_CHECKING:
     from ane_llama.analysis.inspection import Inspection
 
@@ -22,6 +24,7 @@ def main(args: argparse.Namespace) -> int:
     from ane_llama.pte.container import find_signature
 
     report = inspect(args.model)
+    report.findings[:] = [dataclasses.replace(found, fix=with_flags(found.fix)) for found in report.findings]
     signature = find_signature(args.model)
     extracted = [str(path) for path in extract(args.model, args.extract)] if args.extract else []
     if args.json:

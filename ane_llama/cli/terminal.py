@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from ane_llama import progress
+from ane_llama.cli import with_flags
 
 
 class _Notes(logging.Handler):
@@ -21,7 +22,7 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        self._console.out(prefix + record.getMessage(), highlight=False)
+        self._console.out(prefix + with_flags(record.getMessage()), highlight=False)
 
 
 def _bar(console: Console, items: Iterable[Any], label: str, total: int) -> Iterator[Any]:

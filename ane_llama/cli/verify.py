@@ -2,9 +2,9 @@
 
 import argparse
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
-from ane_llama.cli import flags
+from ane_llama.cli import flags, with_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def main(args: argparse.Namespace) -> int:
     checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
     stages = []
     for stage in Verification(args.model, checkpoint, args.tokenizer).stages():
+        stage = replace(stage, detail=with_flags(stage.detail))
         stages.append(stage)
         if not args.json:
             print(f"{'ok' if stage.ok else 'FAILED':<7}{stage.name:<19}{stage.detail}", flush=True)

@@ -107,7 +107,7 @@ class _Instruction:
         if not op.is_weight and (overflow := find_overflow(op.type, arguments, results)):
             raise NumericalError(
                 f"Overflow in {op.type} `{op.name}` in {self.place}: {overflow}. "
-                "Export with --calibration on text like this one, or with --dtype fp32 (not for the Neural Engine)."
+                "Export with `calibration` on text like this one, or with `dtype=fp32` (not for the Neural Engine)."
             )
         for out, result in zip(op.outputs, results, strict=True):
             tensors[out.name] = result

@@ -97,7 +97,7 @@ def read_programs(path: Path) -> list[Program]:
     except (ValueError, LookupError, TypeError, RecursionError, struct.error, DecodeError) as error:
         raise AneLlamaError(f"{path} is damaged ({error}). Copy or export it again.") from error
     if not programs:
-        raise AneLlamaError(f"{path} holds no Core ML model. Export it with --backend coreml.")
+        raise AneLlamaError(f"{path} holds no Core ML model. Export it with `backend=coreml`.")
     return programs
 
 

@@ -57,7 +57,7 @@ class ExportOptions:
     def settled(self) -> tuple[Recipe, Shapes]:
         for name, choices in CHOICES.items():
             if getattr(self, name) not in (None, *choices):
-                raise AneLlamaError(f"--{name} is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
+                raise AneLlamaError(f"`{name}` is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
         sizes = ("target_split_size", "max_splits", "group_size", "calibration_tokens", "max_size")
         check_positive(**{name: getattr(self, name) for name in sizes})
         linears, on_cpu = self.coreml_quantize, self.backend == "xnnpack"
@@ -66,23 +66,23 @@ class ExportOptions:
         calibrated = bool(linears) and rounding == "calibrated"
 
         for name, applies, need in (
-            ("compute_units", not on_cpu, "--backend coreml"),
-            ("rounding", bool(linears), "--coreml-quantize"),
-            ("calibration", calibrated, "--coreml-quantize with calibrated rounding"),
-            ("calibration_tokens", calibrated, "--coreml-quantize with calibrated rounding"),
-            ("max_size", four_bit and calibrated, "--coreml-quantize c4w or b4w with calibrated rounding"),
-            ("group_size", linears == "b4w" or (on_cpu and four_bit), "--coreml-quantize b4w, or c4w on xnnpack"),
+            ("compute_units", not on_cpu, "`backend=coreml`"),
+            ("rounding", bool(linears), "`coreml_quantize`"),
+            ("calibration", calibrated, "`coreml_quantize` with calibrated rounding"),
+            ("calibration_tokens", calibrated, "`coreml_quantize` with calibrated rounding"),
+            ("max_size", four_bit and calibrated, "c4w or b4w, with calibrated rounding"),
+            ("group_size", linears == "b4w" or (on_cpu and four_bit), "`coreml_quantize=b4w`, or c4w on xnnpack"),
         ):
             if getattr(self, name) is not None and not applies:
-                raise AneLlamaError(f"--{name} has no effect here: it needs {need}. Add that, or leave it out.")
+                raise AneLlamaError(f"`{name}` has no effect here: it needs {need}. Add that, or leave it out.")
         if on_cpu and self.dtype == "fp16":
-            raise AneLlamaError("--backend xnnpack computes in fp32. Leave out --dtype fp16.")
+            raise AneLlamaError("`backend=xnnpack` computes in fp32. Leave out `dtype=fp16`.")
         if on_cpu and self.group_size and self.group_size % 32:
-            raise AneLlamaError(f"XNNPACK needs a --group_size that is a multiple of 32, not {self.group_size}.")
+            raise AneLlamaError(f"XNNPACK needs a `group_size` that is a multiple of 32, not {self.group_size}.")
         if not 256 <= (self.calibration_tokens or 256) <= 2**20:
-            raise AneLlamaError(f"--calibration_tokens must be 256 to {2**20}, not {self.calibration_tokens}.")
+            raise AneLlamaError(f"`calibration_tokens` must be 256 to {2**20}, not {self.calibration_tokens}.")
         if not 0 <= self.seed < 2**63:
-            raise AneLlamaError(f"--seed must be 0 to 2**63 - 1, not {self.seed}.")
+            raise AneLlamaError(f"`seed` must be 0 to 2**63 - 1, not {self.seed}.")
 
         cache_size = settle_cache_size(self.seq_length, self.max_seq_length, self.cache_size)
         recipe = Recipe(
@@ -97,7 +97,7 @@ class ExportOptions:
             seed=self.seed,
         )
         if recipe.embedding and recipe.embedding_format[0] == 4 and on_cpu:
-            raise AneLlamaError("--backend xnnpack has no 4-bit embedding. Use -E 8,0.")
+            raise AneLlamaError("`backend=xnnpack` has no 4-bit embedding. Use `embedding_quantize=8,0`.")
         splitting = Splitting(self.target_split_size, self.max_splits)
         units = self.compute_units or (None if on_cpu else "cpu_and_ne")
         return recipe, Shapes(self.seq_length, cache_size, self.max_seq_length, splitting, self.backend, units)

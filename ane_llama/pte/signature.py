@@ -34,7 +34,7 @@ class Quantization:
     embedding: str | None = None  # BITS,GROUP
     rounding: str | None = None
     calibration_tokens: int = 0
-    eight_bit: tuple[str, ...] = ()  # matrices that --max_size raised to 8 bits
+    eight_bit: tuple[str, ...] = ()  # matrices that `max_size` raised to 8 bits
 
 
 @dataclass(frozen=True)

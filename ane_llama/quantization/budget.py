@@ -43,7 +43,7 @@ class Budget:
         smallest += sum(stored_bytes(shape, grid, width) + shape[0] * width for shape in matrix_shapes(config).values())
         if (spare := int(recipe.max_size * 1e6) - smallest) < 0:
             raise AneLlamaError(
-                f"--max_size {recipe.max_size:g} is too small: with every linear in 4 bits, the smallest possible "
+                f"`max_size` {recipe.max_size:g} is too small: with every linear in 4 bits, the smallest possible "
                 f"is {math.ceil(smallest / 1e4) / 100:g} MB."
             )
         return Budget(spare, LINEAR_BYTES)

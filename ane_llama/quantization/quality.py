@@ -28,7 +28,7 @@ def measure_quality(checkpoint: Checkpoint, weights: Weights, tokens: Tensor) ->
 
 def advice(quantization: Quantization) -> str:
     if quantization.linears in (None, "c8w"):
-        return "Export with -E 8,0, or with no quantization."
+        return "Export with `embedding_quantize=8,0`, or with no quantization."
     if quantization.rounding == "nearest":
-        return "Export with --rounding calibrated, or with --coreml-quantize c8w."
-    return "Export with more --calibration_tokens, a --max_size that allows some 8-bit matrices, or c8w."
+        return "Export with `rounding=calibrated`, or with `coreml_quantize=c8w`."
+    return "Export with more `calibration_tokens`, a `max_size` that allows some 8-bit matrices, or c8w."

@@ -61,7 +61,7 @@ def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Quantized:
 
     log.info("Exporting %s", checkpoint.description)
     if tokenizer is None:
-        log.info("The .pte will carry no tokenizer, so `run` will need -t.")
+        log.info("The .pte will carry no tokenizer, so running it will need `tokenizer`.")
     elif problem := wrong_qk_order(checkpoint, tokenizer.encode_prompt(PASSAGE)):
         log.warning("%s", problem)
     scripts = [*map(fixed, text), *openings(config, tokenizer, count + held_out - len(text), recipe.seed)]
@@ -86,7 +86,7 @@ def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Quantized:
 
 def _read_text(path: Path, tokenizer: Tokenizer | None, count: int, length: int) -> list[list[int]]:
     if tokenizer is None:
-        raise AneLlamaError("--calibration needs a tokenizer to read the text. Name one with -t.")
+        raise AneLlamaError("`calibration` needs a tokenizer to read the text. Name one with `tokenizer`.")
     bos = tokenizer.with_bos([])
     step = length - len(bos)
     ids = list(islice(file_ids(path, tokenizer), count * step))
@@ -101,7 +101,7 @@ def _read_text(path: Path, tokenizer: Tokenizer | None, count: int, length: int)
 def _narrow(name: str, dtype: str, matrix: Matrix) -> Matrix:
     values = matrix.values.to(DTYPES[dtype])
     if not torch.stack(values.aminmax()).isfinite().all():
-        raise AneLlamaError(f"{name} outgrows fp16 once its norm's weight is folded in. Use --dtype fp32.")
+        raise AneLlamaError(f"{name} outgrows fp16 once its norm's weight is folded in. Use `dtype=fp32`.")
     return replace(matrix, values=values)
 
 

@@ -29,7 +29,7 @@ class Recipe:
         bits, _, group = (part.strip() for part in str(self.embedding).partition(","))
         if bits not in ("4", "8") or not group.isdecimal():
             raise AneLlamaError(
-                f"-E takes BITS,GROUP with 4 or 8 bits, such as 8,0 (a scale per row) or 4,32; not {self.embedding!r}."
+                f"`embedding_quantize` takes BITS,GROUP with 4 or 8 bits, such as 8,0 (a scale per row) or 4,32; not {self.embedding!r}."
             )
         return int(bits), int(group) or None
 
@@ -38,10 +38,10 @@ class Recipe:
         if self.group_size and any(width % self.group_size for width in widths):
             raise AneLlamaError(
                 f"groups of {self.group_size} do not divide the model's widths {sorted(widths)}. "
-                "Choose a --group_size that does, or per-channel c4w."
+                "Choose a `group_size` that does, or per-channel c4w."
             )
         if self.embedding and config.dim % (self.embedding_format[1] or config.dim):
             raise AneLlamaError(
-                f"the group in -E {self.embedding} does not divide the model's width {config.dim}. "
+                f"the group in `embedding_quantize` {self.embedding} does not divide the model's width {config.dim}. "
                 "Choose one that does, or 0 for a scale per row."
             )

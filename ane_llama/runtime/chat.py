@@ -13,14 +13,14 @@ class Chat:
         if template is None:
             raise AneLlamaError(
                 "this model's tokenizer has no chat template, and a guessed one gives poor answers. Use "
-                "`ane-llama run`, an instruct model, or -t with a folder whose tokenizer_config.json has one."
+                "`ane-llama run`, an instruct model, or `tokenizer` with a folder whose tokenizer_config.json has one."
             )
         pinned = template.first_turn(system, "Hello")[1]
         # Beyond three quarters of the cache, a conversation has no room left beside it.
         if 4 * pinned > 3 * manager.cache_size:
             raise AneLlamaError(
                 f"the system prompt has {pinned} tokens, and a cache_size of {manager.cache_size} can pin "
-                f"{3 * manager.cache_size // 4}. Give a shorter --system, or export with --cache_size "
+                f"{3 * manager.cache_size // 4}. Give a shorter `system`, or export with `cache_size` "
                 f"{2 * pinned} or more."
             )
         self._model, self._template, self._system, self._options = model, template, system, options

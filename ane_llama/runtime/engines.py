@@ -52,7 +52,7 @@ class EmulatorEngine:
     def __init__(self, path: Path, signature: Signature, exact: bool = False):
         if signature.backend != "coreml":
             raise AneLlamaError(
-                f"the emulator runs Core ML programs, and {path} is for {signature.backend}. Use --engine executorch."
+                f"the emulator runs Core ML programs, and {path} is for {signature.backend}. Use `engine=executorch`."
             )
         self.signature = replace(signature, dtype="fp32") if exact else signature
         self._emulator = Emulator(path, exact)
@@ -81,7 +81,7 @@ class ExecuTorchEngine:
         self.signature, self._path = signature, path
         if signature.backend == "coreml":
             if problem := coreml_problem():
-                raise AneLlamaError(f"{problem}, so ExecuTorch cannot run {path}. Use --engine emulator.")
+                raise AneLlamaError(f"{problem}, so ExecuTorch cannot run {path}. Use `engine=emulator`.")
             log.info("Loading. Core ML compiles a model on its first load, which can take minutes.")
         dtype = DTYPES[signature.dtype]
         self._specs = [(s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()]
@@ -108,7 +108,7 @@ class ExecuTorchEngine:
             advice = (
                 "Core ML gives one code for most faults. Check the free disk space, delete "
                 "~/Library/Caches/executorchcoreml, run `ane-llama inspect` on the file, and try an export "
-                "with --compute_units cpu_only. Console.app has Core ML's own message."
+                "with `compute_units=cpu_only`. Console.app has Core ML's own message."
             )
         return AneLlamaError(f"ExecuTorch could not {action} {self._path} ({error}). {advice}")
 

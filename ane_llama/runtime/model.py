@@ -68,7 +68,7 @@ class Model:
         options = DecodingOptions(temperature, top_p, top_k, seed, n_steps, limit, speculation)
         if not (ids := self.tokenizer.encode_prompt(prompt)):
             raise AneLlamaError(
-                "the prompt has 0 tokens, and this model needs at least 1: it uses no BOS. Give a --prompt."
+                "the prompt has 0 tokens, and this model needs at least 1: it uses no BOS. Give a `prompt`."
             )
         self.restart(options)
         return self.continue_with(ids)
@@ -89,7 +89,7 @@ class Model:
         if limit is not None and length >= limit:
             raise AneLlamaError(
                 f"the prompt comes to {length} tokens, and max_seq_length is {limit}. "
-                "Shorten it, or raise --max_seq_length: that needs no new export."
+                "Shorten it, or raise `max_seq_length`: that needs no new export."
             )
         self.last = Generation(self.session.engine.name, ids)
         return self._text(self.last)
@@ -114,13 +114,16 @@ def from_file(
     contents = read_contents(path)
     stored = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
     if (used := stored if tokenizer is None else load_tokenizer(tokenizer)) is None:
-        raise AneLlamaError(f"{path} carries no tokenizer. Name one with -t.")
+        raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
     used.check_fits(contents.signature.config.vocab_size)
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
     if stored and stored is not used and (difference := tokenizer_difference(used, stored)):
         log.warning(
-            "%s is not the tokenizer that %s carries: %s. Leave out -t to use that one.", tokenizer, path, difference
+            "%s is not the tokenizer that %s carries: %s. Leave out `tokenizer` to use that one.",
+            tokenizer,
+            path,
+            difference,
         )
     return Model(contents.signature, used, lambda _: opened(), table, n_sinks)
 

@@ -23,11 +23,11 @@ class DecodingOptions:
     def __post_init__(self) -> None:
         check_positive(n_steps=self.n_steps, max_seq_length=self.max_seq_length)
         if not 0 <= self.temperature < float("inf"):
-            raise AneLlamaError(f"--temperature must be 0 (greedy) or more, not {self.temperature}.")
+            raise AneLlamaError(f"`temperature` must be 0 (greedy) or more, not {self.temperature}.")
         if not 0 < self.top_p <= 1:
-            raise AneLlamaError(f"--top_p must be over 0 and at most 1 (no limit), not {self.top_p}.")
+            raise AneLlamaError(f"`top_p` must be over 0 and at most 1 (no limit), not {self.top_p}.")
         if self.top_k < 0:
-            raise AneLlamaError(f"--top_k must be 0 (no limit) or more, not {self.top_k}.")
+            raise AneLlamaError(f"`top_k` must be 0 (no limit) or more, not {self.top_k}.")
 
 
 class Sampler:

@@ -80,7 +80,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and can fail in any way
             advice = "Check chat_template.jinja or tokenizer_config.json."
             if messages[0][0] == "system":
-                advice = "It may not take a system prompt: leave out --system."
+                advice = "It may not take a system prompt: leave out `system`."
             raise AneLlamaError(f"The chat template failed: {error}. {advice}") from error
 
     @cached_property
@@ -105,6 +105,6 @@ def _fail(message: str) -> NoReturn:
 def _around(text: str, stand_in: str, what: str) -> tuple[str, str]:
     before, found, after = text.partition(stand_in)
     if not found:
-        advice = "Leave out --system." if stand_in == _SYSTEM else "Use the model's own template."
+        advice = "Leave out `system`." if stand_in == _SYSTEM else "Use the model's own template."
         raise AneLlamaError(f"The chat template drops the {what}. {advice}")
     return before, after

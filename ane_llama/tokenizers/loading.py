@@ -45,7 +45,7 @@ def unpack_tokenizer(data: bytes) -> Tokenizer:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             files = {name: archive.read(name) for name in {"tokenizer", *archive.namelist()}}
     except (zipfile.BadZipFile, zlib.error, KeyError) as error:
-        raise AneLlamaError("The model's stored tokenizer is damaged. Give one with --tokenizer.") from error
+        raise AneLlamaError("The model's stored tokenizer is damaged. Give one with `tokenizer`.") from error
     return _build(files, Path("the stored tokenizer"))
 
 

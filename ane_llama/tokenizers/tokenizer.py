@@ -90,7 +90,7 @@ class Tokenizer:
         if not 0 <= model_vocab_size - self.vocab_size <= max(256, model_vocab_size // 100):
             raise AneLlamaError(
                 f"The tokenizer has {self.vocab_size} tokens and the model has {model_vocab_size}, so it "
-                "belongs to another model. Give the model's own with --tokenizer."
+                "belongs to another model. Give the model's own with `tokenizer`."
             )
 
     def pack(self) -> bytes:
