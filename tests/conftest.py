@@ -10,7 +10,9 @@ import ane_llama
 from ane_llama.cli import main
 from ane_llama.tokenizers.text import PASSAGE
 
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+ROOT = Path(__file__).resolve().parents[1]
+RELEASED = ROOT / "tests" / "released"
+SHARED = ROOT.parent / "shared" / "data"
 # On the CPU, so that a Mac runs the same tests with or without a Neural Engine.
 SMALL = {"seq_length": 8, "max_seq_length": 64, "compute_units": "cpu_only"}
 torch.set_num_threads(1)  # the tests run in two processes

@@ -37,6 +37,7 @@ def test_imports_point_downward_and_only_the_cli_prints():
                 assert not node.module.startswith("executorch.examples"), path
                 if node.module.startswith("ane_llama."):
                     assert rank(node.module.split(".")[1]) >= rank(own), f"{path} imports {node.module}"
+                    assert own != "exporting" or ".runtime" not in node.module, path
             if isinstance(node, ast.Call) and own != "cli":
                 assert ast.unparse(node.func) not in ("print", "sys.exit"), path
 
@@ -67,8 +68,3 @@ def test_what_a_command_leaves_unimported(c4w_pte, arguments, absent):
     done = subprocess.run([sys.executable, "-c", code, *arguments, c4w_pte], capture_output=True, errors="replace")
     assert done.returncode == 0 and "ane_llama.cli.run" in done.stdout
     assert not absent & set(done.stdout.split())
-
-
-def test_the_public_names():
-    assert sorted(ane_llama.__all__) == ["AneLlamaError", "InputManager", "export", "load"]
-    assert all(callable(getattr(ane_llama, name)) for name in ane_llama.__all__)

@@ -4,14 +4,12 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from conftest import ROOT
 
 import ane_llama
-
-ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")

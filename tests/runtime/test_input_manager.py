@@ -1,15 +1,15 @@
 import json
 import math
 import random
-from pathlib import Path
 
 import pytest
 import torch
+from conftest import ROOT
 from references import bare_signature, visible
 
 from ane_llama import AneLlamaError, InputManager
 
-TRACES = json.loads((Path(__file__).parents[1] / "docs" / "traces.json").read_text())
+TRACES = json.loads((ROOT / "docs" / "traces.json").read_text())
 
 
 def labelled(labels, rows):

@@ -1,10 +1,10 @@
 """The macOS path, with the emulator in the place of the one call that needs Core ML."""
 
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from conftest import ROOT
 
 from ane_llama.coreml.emulator import Emulator
 from ane_llama.runtime import engines
@@ -64,7 +64,7 @@ def test_verify_compares_the_device_with_the_emulator(cli, mac, c4w_pte, tiny, n
 
 
 def test_the_device_check_writes_its_report(cli, tiny, tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import device_check
 
     def in_process(*arguments):

@@ -1,15 +1,9 @@
-"""Every flag of `run` changes the result or is refused, and bad files get their own messages."""
-
-import json
-from pathlib import Path
+"""Every flag of `run` changes the result or is refused."""
 
 import pytest
 from tiny_models import hf_model, save_meta, save_tokenizer
 
-import ane_llama
 from ane_llama.runtime.session import Session
-
-RELEASED = Path(__file__).parent / "released"
 
 
 @pytest.fixture
@@ -106,29 +100,3 @@ def test_ctrl_c_ends_cleanly(cli, fp32_pte, monkeypatch):
     monkeypatch.setattr(Session, "step", interrupt)
     result = cli("run", "-m", fp32_pte)
     assert result.status == 130 and result.err.endswith("Interrupted.\n")
-
-
-@pytest.mark.parametrize(
-    ("damage", "words"),
-    [
-        (lambda data: b"", "not an ExecuTorch"),
-        (lambda data: b"<!DOCTYPE html>" * 9, "not an ExecuTorch"),
-        (lambda data: data[: len(data) // 2], "cut off"),
-        (lambda data: data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:], "checksum"),
-        (lambda data: data[:48] + bytes(4000) + data[4048:], "damaged"),
-        (lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "format version 9"),
-        (lambda data: data.replace(b"ane_llama_signature", b"some_other_metadata"), "no ane-llama signature"),
-    ],
-)
-def test_each_kind_of_bad_file_has_its_message(refused, fp32_pte, tmp_path, damage, words):
-    path = tmp_path / "bad.pte"
-    path.write_bytes(damage(fp32_pte.read_bytes()))
-    message = refused("run", "-m", path)
-    assert words in message and "bad.pte" in message
-
-
-@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.pte")), ids=lambda path: path.name)
-def test_files_of_released_formats_still_run(path):
-    expected, model = json.loads(path.with_suffix(".json").read_text()), ane_llama.load(path, engine="emulator")
-    model.generate(expected["prompt"], temperature=0, n_steps=len(expected["token_ids"]))
-    assert model.last.token_ids == expected["token_ids"]

@@ -1,10 +1,12 @@
 """Every flag of `export` changes the result, or is refused before any weight is read."""
 
+import json
 import re
 import shutil
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import torch
 from tiny_models import save_meta, save_tokenizer
 
@@ -150,3 +152,13 @@ def test_refused_before_any_weight_is_read(refused, tiny, tmp_path, monkeypatch,
 def test_a_tokenizer_of_another_model_is_refused_with_both_sizes(refused, tiny, tmp_path):
     message = refused("export", "-c", tiny.folder, "-t", save_tokenizer(tmp_path, 900), "-n", tmp_path / "m.pte")
     assert "900" in message and "320" in message
+
+
+def test_a_tokenizer_that_cannot_load_stops_the_export(refused, tiny, tmp_path):
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    (folder / "tokenizer.json").write_text(json.dumps(spec | {"normalizer": {"type": "Novel"}}))
+    with pytest.raises(Exception) as library:
+        tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert str(library.value).split(" at line")[0] in refused("export", "-c", folder, "-n", tmp_path / "m.pte")
+    assert not (tmp_path / "m.pte").exists()
