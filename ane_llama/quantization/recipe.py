@@ -29,7 +29,8 @@ class Recipe:
         bits, _, group = (part.strip() for part in str(self.embedding).partition(","))
         if bits not in ("4", "8") or not group.isdecimal():
             raise AneLlamaError(
-                f"`embedding_quantize` takes BITS,GROUP with 4 or 8 bits, such as 8,0 (a scale per row) or 4,32; not {self.embedding!r}."
+                f"`embedding_quantize` takes BITS,GROUP with 4 or 8 bits, such as 8,0 (a scale per row) or 4,32; "
+                f"not {self.embedding!r}."
             )
         return int(bits), int(group) or None
 
