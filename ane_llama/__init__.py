@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ane_llama.runtime.input_manager import InputManager
     from ane_llama.runtime.model import load
 
+__version__ = "0.2.0"
 __all__ = ["AneLlamaError", "InputManager", "export", "load"]
 
 # Imported on first use: --help must not wait for torch, nor running for the export stack.

@@ -1,32 +1,42 @@
-"""The user's files: find and read them, say why one cannot be used, and write ours whole or not at all."""
+"""The user's files: read them, say why one cannot be used, and write ours whole or not at all."""
 
 import json
 import os
-import re
+import shutil
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from ane_llama import progress
 from ane_llama.errors import AneLlamaError
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = {".bin", ".ckpt", ".gguf", ".json", ".model", ".pt", ".pte", ".pth", ".safetensors", ".txt"}
 CUT_OFF = "it is damaged or cut off; download or copy it again"
 
 
-def read_bytes(path: Path, limit: int = -1) -> bytes:
+@contextmanager
+def reading(path: Path) -> Iterator[IO[bytes]]:
     try:
         with path.open("rb") as file:
-            return file.read(limit)
+            yield file
     except OSError as error:
         raise AneLlamaError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def read_text(path: Path) -> str:
-    return parse_text(read_bytes(path), path)
+def read_bytes(path: Path, limit: int = -1) -> bytes:
+    with reading(path) as file:
+        return file.read(limit)
+
+
+def matching(folder: Path, pattern: str) -> list[Path]:
+    """The files of a folder that fit a pattern, in any case, as on a Mac."""
+    return sorted(file for file in folder.glob("*") if fnmatch(file.name.lower(), pattern.lower()) and file.is_file())
+
+
+def named(folder: Path, name: str) -> Path | None:
+    return folder / name if (folder / name).exists() else next(iter(matching(folder, name)), None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -52,6 +62,8 @@ def parse_json(data: bytes, name: str | Path) -> dict[str, Any]:
     refuse_placeholder(data, name)
     try:
         values = json.loads(data, object_pairs_hook=unambiguous)
+    except RecursionError as error:
+        raise AneLlamaError(f"{name} is nested too deeply to be a model's file. Give the model's own.") from error
     except ValueError as error:
         raise AneLlamaError(
             f"{name} is not valid JSON ({error}). Correct it, or download it again if it is cut off."
@@ -75,60 +87,64 @@ def refuse_placeholder(data: bytes, name: str | Path) -> None:
         )
 
 
-def local_path(source: str | Path) -> Path | None:
-    """The file or folder that `source` names, or None if it is a Hugging Face id."""
-    path = Path(os.path.expanduser(source))
-    if os.path.exists(path):
-        return path
-    if _HUB_ID.fullmatch(str(source)) and path.suffix not in _FILE_SUFFIXES and not path.parent.is_dir():
-        return None
-    raise AneLlamaError(f"{source} does not exist. Give a file, a folder or a Hugging Face id (owner/name).")
+def _is_stream(path: Path) -> bool:
+    return path.exists() and not path.is_file() and not path.is_dir()
 
 
-def download(repo: str, patterns: Iterable[str]) -> Path:
-    """Fetch the matching top-level files of a Hugging Face model, and return their folder."""
-    from huggingface_hub import errors, snapshot_download, utils
-
-    try:
-        with nullcontext() if progress.display.get() else utils.disable_progress_bars():
-            return Path(snapshot_download(repo, allow_patterns=list(patterns), ignore_patterns="*/*"))
-    except errors.GatedRepoError as error:
-        raise AneLlamaError(
-            f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then run `hf auth login`."
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise AneLlamaError(
-            f"{repo} is neither a local path nor a model on Hugging Face. Check the spelling; "
-            "for a private model, run `hf auth login`."
-        ) from error
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
-        raise AneLlamaError(
-            f"{repo} is not in the local cache, and Hugging Face is offline or refused the request. "
-            "Check the connection and HF_HUB_OFFLINE, or give a local folder."
-        ) from error
-    except Exception as error:  # the HTTP client's errors share no base class with the hub's
-        raise AneLlamaError(f"Downloading {repo} failed: {error}. Try again, or give a folder.") from error
+def _same(a: Path, b: Path) -> bool:
+    if a.exists() and b.exists():
+        return a.samefile(b)
+    return os.path.realpath(a).casefold() == os.path.realpath(b).casefold()  # a Mac's disk ignores case
 
 
-def check_writable(path: Path) -> None:
-    if not path.parent.is_dir():
-        raise AneLlamaError(f"the folder {path.parent} does not exist. Create it, or choose another output.")
-    if path.is_dir():
-        raise AneLlamaError(f"{path} is a folder. Give the name of a file.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise AneLlamaError(f"cannot write in {path.parent}: {error.strerror}. Choose another folder.") from error
+def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path] = ()) -> None:
+    """Before the work begins: each output can be written, and replaces no input and no other output."""
+    inputs = list(inputs)
+    for index, path in enumerate(outputs):
+        if _is_stream(path):
+            continue
+        folder = Path(os.path.realpath(path)).parent
+        if not folder.is_dir():
+            raise AneLlamaError(f"the folder {path.parent} does not exist. Create it, or choose another output.")
+        if path.is_dir():
+            raise AneLlamaError(f"{path} is a folder. Give the name of a file.")
+        for role, others in (("input", inputs), ("other output", outputs[:index])):
+            if other := next((other for other in others if _same(path, other)), None):
+                raise AneLlamaError(f"writing {path} would replace the {role} {other}. Choose another name.")
+        try:
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise AneLlamaError(f"cannot write in {folder}: {error.strerror}. Choose another folder.") from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file beside the target, renamed over it on success, so that a failure leaves an earlier one whole."""
-    partial = path.with_name(f".{os.getpid()}.partial")
+    """A file or folder to write, which takes the target's place once complete. A failure leaves the target whole."""
+    target, stream = Path(os.path.realpath(path)), _is_stream(path)
+    partial = (Path(tempfile.gettempdir()) if stream else target.parent) / f".{uuid.uuid4().hex}.partial"
     try:
         yield partial
-        partial.replace(path)
+        if stream:  # a pipe or a device is written to, and must not be renamed over
+            path.write_bytes(partial.read_bytes())
+            return
+        if target.exists():
+            shutil.copymode(target, partial)
+        if partial.is_dir():
+            shutil.rmtree(target, ignore_errors=True)
+        else:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
+        partial.replace(target)
     except OSError as error:
         raise AneLlamaError(f"cannot write {path}: {error.strerror}. Check the disk's free space.") from error
     finally:
+        if partial.is_dir():
+            shutil.rmtree(partial)
         partial.unlink(missing_ok=True)
+
+
+def check_space(folder: Path, needed: float, what: str, way_out: str) -> None:
+    if (free := shutil.disk_usage(folder).free) < needed:
+        raise AneLlamaError(
+            f"{folder} has {free / 1e6:,.1f} MB free, and {what} needs {needed / 1e6:,.1f} MB. {way_out}"
+        )

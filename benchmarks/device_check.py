@@ -17,9 +17,8 @@ from pathlib import Path
 from harness import CLI, hub
 
 import ane_llama
-from ane_llama.pte.container import read_contents
-from ane_llama.runtime.engines import coreml_problem, open_engine
-from ane_llama.runtime.session import Session
+from ane_llama.files import replacing
+from ane_llama.runtime.engines import coreml_problem
 
 
 def command(*arguments: object) -> tuple[bool, str]:
@@ -32,13 +31,14 @@ def command(*arguments: object) -> tuple[bool, str]:
 
 def speed(path: Path) -> str:
     start = time.perf_counter()
-    session = Session(open_engine(path, read_contents(path).signature))
+    model = ane_llama.load(path)
+    session = model.session
     loaded, signature, times = time.perf_counter() - start, session.signature, []
     for _ in range(10):
         start = time.perf_counter()
         session.step([0])
         times.append(time.perf_counter() - start)
-    call, model = statistics.median(times), ane_llama.load(path)
+    call = statistics.median(times)
     model.generate("Once upon a time,", n_steps=32, seed=0)
     decode = (len(model.last.token_ids) - 1) / model.last.decode_seconds if model.last.decode_calls else 0
     cells = [signature.seq_length, signature.cache_size, session.engine.name, f"{loaded:.1f}", f"{1000 * call:.1f}"]
@@ -64,15 +64,14 @@ def sections(args: argparse.Namespace, folder: Path) -> Iterator[tuple[bool, str
         yield ok, text
         if not ok:
             return
-        if not rows:
-            yield command("inspect", "-m", path)
-            yield command("verify", "-m", path, "-c", args.checkpoint)
-            yield command("run", "-m", path, "--n_steps", 32, "--temperature", 0)
         try:
-            rows.append(speed(path))
+            rows.append(speed(path))  # before any other load, which would fill the compile cache
         except ane_llama.AneLlamaError as error:
             yield False, f"## speed at {shape}\n\n{error}\n"
             return
+        yield command("inspect", "-m", path)
+        yield command("verify", "-m", path, "-c", args.checkpoint)
+        yield command("run", "-m", path, "--n_steps", 32, "--temperature", 0)
     header = "| seq_length | cache_size | Engine | First load, s | Call, ms | Prefill tokens/s | Decode tokens/s |"
     yield True, "\n".join(["## speed\n", header, "|---" * 7 + "|", *rows, ""])
 
@@ -85,9 +84,12 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--shapes", nargs="+", default=["32,992", "16,496", "64,960", "32,2016"], metavar="SEQ,CACHE")
     parser.add_argument("--report", type=Path, default=Path("device-report.md"))
     args, passed = parser.parse_args(argv), True
-    with tempfile.TemporaryDirectory() as folder, args.report.open("w") as report:
+    report = ""
+    with tempfile.TemporaryDirectory() as folder:
         for ok, text in sections(args, Path(folder)):
-            print(text, file=report, flush=True)
+            report += text + "\n"
+            with replacing(args.report) as partial_file:  # after every section, in case the next one crashes
+                partial_file.write_text(report)
             passed &= ok
     print(f"{'Passed' if passed else 'FAILED'}. The report is in {args.report}.")
     return 0 if passed else 1

@@ -9,12 +9,11 @@ from pathlib import Path
 import torch
 from harness import ane_llama, exported, hub, remembered, table
 
-from ane_llama.checkpoints import LINEARS, open_checkpoint
+from ane_llama.checkpoints import LINEARS, open_checkpoint, open_tokenizer
 from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.scoring import Score
 from ane_llama.model.weights import Head, Matrix, read_head, read_weights
 from ane_llama.quantization.samples import openings, sample
-from ane_llama.tokenizers import load_tokenizer
 from ane_llama.tokenizers.text import windows
 
 C4W = "--coreml-quantize c4w --seq_length 64"
@@ -27,7 +26,7 @@ def ours(model: str, flags: str, text: Path) -> dict:
 
 @cache
 def _reference(text: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    ids = torch.tensor(list(islice(windows(text, load_tokenizer(hub("135M")), 512), 16)))
+    ids = torch.tensor(list(islice(windows(text, open_tokenizer(hub("135M")), 512), 16)))
     return ids, final_states(open_checkpoint(hub("135M")), ids)
 
 
@@ -70,7 +69,7 @@ def coremltools_gptq(text: Path) -> dict:
         return Matrix(linear.weight.data)
 
     checkpoint = open_checkpoint(hub("135M"))
-    tokens = sample(checkpoint, openings(checkpoint.config, load_tokenizer(hub("135M")), 64, 0), 256, 0).tokens
+    tokens = sample(checkpoint, openings(checkpoint.config, open_tokenizer(hub("135M")), 64, 0), 256, 0).tokens
     reference, weights, layers = Reference(checkpoint.config), read_weights(checkpoint), []
     x = embed(weights.embedding, tokens)
     for layer in weights.layers:

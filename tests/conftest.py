@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,14 +9,22 @@ from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
 from ane_llama.cli import main
+from ane_llama.runtime import engines
 from ane_llama.tokenizers.text import PASSAGE
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASED = ROOT / "tests" / "released"
 SHARED = ROOT.parent / "shared" / "data"
-# On the CPU, so that a Mac runs the same tests with or without a Neural Engine.
+COMMAND = [sys.executable, "-c", "import sys, ane_llama.cli as c; sys.exit(c.main())"]
+# On the CPU, for the tests that run a file in a process of its own.
 SMALL = {"seq_length": 8, "max_seq_length": 64, "compute_units": "cpu_only"}
 torch.set_num_threads(1)  # the tests run in two processes
+
+
+@pytest.fixture(autouse=True)
+def no_core_ml(monkeypatch):
+    """Hosted Macs have no Neural Engine, and asking for it can hang. `make device-check` is what runs Core ML."""
+    monkeypatch.setattr(engines, "platform", SimpleNamespace(system=lambda: "Linux"))
 
 
 @pytest.fixture(scope="session")

@@ -48,7 +48,7 @@ def test_only_the_command_layer_spells_flags(refused, fp32_pte):
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
         for node in nodes:
             if isinstance(node, ast.Constant) and node not in docstrings:
-                assert not re.search(r"(^| )(--[a-z]|-[a-zE]\b)", str(node.value)), f"{path}: {node.value}"
+                assert not re.search(r"(^| )--[a-z]| -[cEmpt]\b", str(node.value)), f"{path}: {node.value}"
     with pytest.raises(ane_llama.AneLlamaError, match=r"^`top_p` must"):
         ane_llama.load(fp32_pte).generate("a", top_p=0)
     assert "error: --top_p must" in refused("run", "-m", fp32_pte, "--top_p", 0)

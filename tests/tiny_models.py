@@ -123,7 +123,7 @@ def save_tokenizer(folder, vocab_size=VOCAB_SIZE, bos=False, chat_template=CHAT_
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|begin|>",
         "eos_token": "<|endoftext|>",
-        "chat_template": chat_template and ("{{ bos_token }}" if bos else "") + chat_template,
+        "chat_template": "{{ bos_token }}" + chat_template if bos and chat_template else chat_template,
     }
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,18 +1,20 @@
 """Describe any Core ML .pte: its pieces, what they hold and move, and what the lint finds."""
 
 import re
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from ane_llama.analysis.lint import Finding, lint
-from ane_llama.coreml.archive import write_model
+from ane_llama.coreml.archive import model_suffix, write_model
 from ane_llama.coreml.mil import Op
-from ane_llama.coreml.placement import placement
+from ane_llama.coreml.placement import off_neural_engine, placement
 from ane_llama.coreml.program import Piece, read_programs
 from ane_llama.errors import AneLlamaError
+from ane_llama.files import replacing
+from ane_llama.pte.signature import Signature
+from ane_llama.runtime.engines import coreml_problem
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,25 @@ class Inspection:
         return all(finding.severity != "error" for finding in self.findings)
 
 
-def inspect(path: Path) -> Inspection:
+def inspect(path: Path, signature: Signature | None = None) -> Inspection:
+    if signature and signature.backend != "coreml":
+        return Inspection([], [])
     programs = read_programs(path)
     pieces, findings = [], lint(*programs)
     for program in programs:
         placed: Sequence[dict[str, int] | None] = [None] * len(program.pieces)
-        if sys.platform == "darwin":
+        if not coreml_problem():
             try:
-                placed = placement(program)
-            except Exception as error:  # Core ML's failures have no common type
-                message = f"Core ML gave no compute plan for {program.method}: {error}"
+                placed = counts = placement(program)
+                if off := off_neural_engine(program, counts):
+                    message = "Pieces of layers that ask for the Neural Engine and have no op there."
+                    fix = "Mend the other findings, or try a smaller cache_size, and report it."
+                    findings.insert(
+                        0, Finding("off-neural-engine", "error", len(off), "seen on this Mac", message, fix)
+                    )
+            except AneLlamaError as error:
                 fix = "Use macOS 15 or later, or open the pieces from `extract` in Xcode."
-                findings.append(Finding("no-placement", "note", 1, "seen on this Mac", message, fix))
+                findings.append(Finding("no-placement", "note", 1, "seen on this Mac", str(error), fix))
         for index, piece in enumerate(program.pieces):
             pieces.append(_summarize(program.method, index, piece, placed[index]))
     return Inspection(pieces, findings)
@@ -56,14 +65,22 @@ def inspect(path: Path) -> Inspection:
 
 def extract(path: Path, folder: Path) -> list[Path]:
     """Writes each piece as a model that Xcode opens."""
+    pieces = {
+        folder / (re.sub(r"\W", "_", f"{program.method}_{index}") + model_suffix(piece.files)): piece
+        for program in read_programs(path)
+        for index, piece in enumerate(program.pieces)
+    }
+    for target in pieces:
+        if path.resolve().is_relative_to(target.resolve()):
+            raise AneLlamaError(f"writing {target} would replace the input {path}. Choose another folder.")
     try:
-        return [
-            write_model(piece.files, folder, re.sub(r"\W", "_", f"{program.method}_{index}"))
-            for program in read_programs(path)
-            for index, piece in enumerate(program.pieces)
-        ]
+        folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise AneLlamaError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+    for target, piece in pieces.items():
+        with replacing(target) as partial_folder:
+            write_model(piece.files, partial_folder)
+    return list(pieces)
 
 
 def _summarize(method: str, index: int, piece: Piece, placed: dict[str, int] | None) -> PieceSummary:

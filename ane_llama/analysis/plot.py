@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator, StrMethodFormatter
 
 from ane_llama.analysis.sweep import Row
+from ane_llama.files import replacing
 
 
 def plot(rows: Sequence[Row], baseline: Row, baseline_label: str, title: str, path: Path) -> None:
@@ -20,9 +21,8 @@ def plot(rows: Sequence[Row], baseline: Row, baseline_label: str, title: str, pa
     axes.axhline(
         baseline.perplexity, color="grey", linestyle="--", label=f"{baseline_label}: {baseline.perplexity:.1f}"
     )
-    axes.set(
-        title=title, xlabel="cache_size (tokens)", ylabel="perplexity (lower is better)", xscale="log", yscale="log"
-    )
+    axes.set_title(title.encode(errors="replace").decode(), parse_math=False)
+    axes.set(xlabel="cache_size (tokens)", ylabel="perplexity (lower is better)", xscale="log", yscale="log")
     axes.xaxis.set_minor_locator(NullLocator())
     axes.set_xticks(sorted({row.cache_size for row in rows}))
     axes.yaxis.set_minor_locator(NullLocator())
@@ -32,4 +32,5 @@ def plot(rows: Sequence[Row], baseline: Row, baseline_label: str, title: str, pa
     axes.margins(0.07, 0.12)
     axes.grid(alpha=0.3)
     axes.legend()
-    figure.savefig(path)
+    with replacing(path) as partial_file:
+        figure.savefig(partial_file, format=path.suffix[1:].lower())

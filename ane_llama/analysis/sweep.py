@@ -11,7 +11,7 @@ import torch
 
 from ane_llama.model.scoring import Score
 from ane_llama.progress import track
-from ane_llama.pte.limits import check_model_fits
+from ane_llama.pte.limits import check_window
 from ane_llama.runtime.model import Model
 from ane_llama.runtime.session import Session
 from ane_llama.tokenizers.text import windows
@@ -30,6 +30,13 @@ class Row(Case):
     cache_bytes: int  # in fp16, as a device holds it
     step_ms: float
     engine: str
+
+
+def default_sizes(largest: int, seq_length: int) -> list[int]:
+    """Halving down from the largest, with cache_size + seq_length a multiple of 32 as the Neural Engine wants it."""
+    halves = [max(largest >> i, 1) for i in range(5)]
+    aligned = {size - (size + seq_length) % 32 for size in halves}
+    return sorted(size for size in aligned if size > 0) or sorted(set(halves))
 
 
 def measure(session: Session, case: Case, ids: Sequence[int], scored: int) -> Row:
@@ -57,7 +64,7 @@ def measure(session: Session, case: Case, ids: Sequence[int], scored: int) -> Ro
 def sweep(model: Model, cases: Sequence[Case], text: Path, tokens: int) -> list[Row]:
     """One row per case. Every row scores the second half of the same ids."""
     for case in cases:
-        check_model_fits(model.signature.config, case.seq_length, case.cache_size)
+        check_window(model.signature.config, case.cache_size)
     ids = next(windows(text, model.tokenizer, tokens))
     return [
         measure(model.resized(case.seq_length, case.cache_size, case.n_sinks).session, case, ids, tokens // 2)

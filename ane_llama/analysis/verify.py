@@ -11,22 +11,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import Checkpoint, fingerprint
+from ane_llama.checkpoints import Checkpoint, fingerprint, open_tokenizer
+from ane_llama.coreml.placement import off_neural_engine, placement
+from ane_llama.coreml.program import read_program
 from ane_llama.errors import AneLlamaError, NumericalError
 from ane_llama.model.reference import Reference, embed, float_logits
 from ane_llama.model.scoring import Score, text_loss, wrong_qk_order
 from ane_llama.model.weights import read_weights
 from ane_llama.progress import quiet_libraries
 from ane_llama.pte.container import read_contents
-from ane_llama.quantization.quality import POOR_KL, advice
+from ane_llama.quantization.quality import FP16_ADVICE, FP16_KL, FP16_UPSETS, POOR_KL, advice
 from ane_llama.quantization.samples import Samples, openings, sample
-from ane_llama.runtime.engines import EagerEngine, EmulatorEngine, Engine, ExecuTorchEngine, coreml_problem
+from ane_llama.runtime.engines import (
+    INSPECT_ADVICE,
+    EagerEngine,
+    EmulatorEngine,
+    Engine,
+    ExecuTorchEngine,
+    coreml_problem,
+)
 from ane_llama.runtime.session import Session
-from ane_llama.tokenizers import load_tokenizer, unpack_tokenizer
+from ane_llama.tokenizers import unpack_tokenizer
 from ane_llama.tokenizers.text import PASSAGE, tokenizer_difference
 
 _EXACT_KL = 1e-4  # two float32 computations of one model
-_FP16_KL = 0.02  # several times what fp16 costs a healthy model
+_DEVICE_KL = 0.02  # a device also flushes subnormals and approximates activations
 _ARCHITECTURE = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps")
 
 
@@ -41,10 +50,10 @@ class _Lost(Exception):
     """A stage's failure: its figures, and the fix to try."""
 
 
-def _compare(ours: Tensor, reference: Tensor, against: str, limit: float, fix: str) -> str:
+def _compare(ours: Tensor, reference: Tensor, against: str, limit: float, fix: str, upsets: float = 1) -> str:
     score = Score().add(ours, reference=reference)
     figures = f"KL {score.kl:.2g} to {against} (limit {limit:g}), top-1 agreement {score.top1:.0%}"
-    if not score.kl <= limit:
+    if not score.kl <= limit or score.upsets > upsets:
         raise _Lost(f"{figures}. {fix}")
     return figures
 
@@ -54,7 +63,7 @@ class Verification:
         contents = read_contents(path)
         self._path, self._checkpoint, self._signature = path, checkpoint, contents.signature
         found = {
-            "`tokenizer`": None if tokenizer is None else load_tokenizer(tokenizer),
+            "`tokenizer`": None if tokenizer is None else open_tokenizer(tokenizer),
             "the .pte": unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None,
             "the checkpoint's folder": checkpoint.tokenizer,
         }
@@ -108,7 +117,7 @@ class Verification:
             return "not checked: there is none in the .pte or beside the checkpoint. Name one with `tokenizer`."
         origin, fix = next(iter(self._tokenizers)), "Export and run with the model's own tokenizer (`tokenizer`)."
         try:
-            self._tokenizer.check_fits(self._signature.config.vocab_size)
+            self._tokenizer.fit_to(self._signature.config.vocab_size)
         except AneLlamaError as error:
             raise _Lost(str(error)) from error
         for other, tokenizer in self._tokenizers.items():
@@ -186,13 +195,23 @@ class Verification:
         if self._signature.backend != "coreml":
             return "the stage above ran the lowered program on ExecuTorch's runtime"
         self._emulated = self._run(EmulatorEngine(self._path, self._signature))
-        fix = "fp16 loses this model. Use `dtype=fp32`, which runs on the CPU or GPU."
-        return _compare(self._emulated, self._stored, "the same weights in fp32, on the emulator", _FP16_KL, fix)
+        against = "the same weights in fp32, on the emulator"
+        figures = _compare(self._emulated, self._stored, against, FP16_KL, FP16_ADVICE, FP16_UPSETS)
+        if loss := self._signature.fp16_loss:
+            raise _Lost(f"on a longer text, the export measured {loss}. {FP16_ADVICE}")
+        return figures
 
     def device(self) -> str:
         fix = "Export with `compute_units=cpu_only` to see whether the Neural Engine is the cause, and report it."
         try:
-            logits = self._run(ExecuTorchEngine(self._path, self._signature))
+            logits = self._run(engine := ExecuTorchEngine(self._path, self._signature))
+            if engine.compile_failed:
+                raise _Lost(f"Core ML could not compile for the Neural Engine, and uses the CPU. {INSPECT_ADVICE}")
+            program = read_program(self._path)
+            if self._signature.compute_units == "cpu_and_ne" and (
+                off := off_neural_engine(program, placement(program))
+            ):
+                raise _Lost(f"piece {off[0]} asks for the Neural Engine, and has no op there. {INSPECT_ADVICE}")
         except AneLlamaError as error:
             raise _Lost(str(error)) from error
-        return _compare(logits, self._emulated, "the emulator", _FP16_KL, fix)
+        return _compare(logits, self._emulated, "the emulator", _DEVICE_KL, fix)

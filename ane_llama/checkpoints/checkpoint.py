@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ane_llama.checkpoints.formats import StoredTensor, list_file
-from ane_llama.checkpoints.locate import find_weights, transformers_set
+from ane_llama.checkpoints.locate import find_weights, open_tokenizer, transformers_set
 from ane_llama.checkpoints.params import apply_factor, find_settings
 from ane_llama.checkpoints.tensors import (
     HF,
@@ -26,7 +26,7 @@ from ane_llama.checkpoints.tensors import (
 )
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
-from ane_llama.tokenizers import Tokenizer, find_tokenizer, load_tokenizer
+from ane_llama.tokenizers import Tokenizer, find_tokenizer
 
 _FP16_MAX = torch.finfo(torch.float16).max
 
@@ -35,12 +35,16 @@ _FP16_MAX = torch.finfo(torch.float16).max
 class Checkpoint:
     config: ModelConfig
     description: str  # which weight files are used
-    folder: Path  # where to look for a tokenizer
+    files: tuple[Path, ...]  # the weights, then the settings
     hf_folder: Path | None  # set when transformers could load this very checkpoint
     qk_layout_fix: str | None  # the setting that selects the other Q/K order; None when the order is certain
     interleaved: bool  # the files pair Q and K rows 2i and 2i + 1, as Meta does
     tensors: dict[str, StoredTensor] = field(repr=False)
     named_tokenizer: Tokenizer | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.files[0].parent
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -48,7 +52,7 @@ class Checkpoint:
         tokenizer = self.named_tokenizer or find_tokenizer(self.folder)
         try:
             if tokenizer:
-                tokenizer.check_fits(self.config.vocab_size)
+                tokenizer.fit_to(self.config.vocab_size)
         except AneLlamaError as error:
             if self.named_tokenizer:
                 raise
@@ -59,7 +63,7 @@ class Checkpoint:
     def required_tokenizer(self) -> Tokenizer:
         if (tokenizer := self.named_tokenizer or find_tokenizer(self.folder)) is None:
             raise AneLlamaError(f"there is no tokenizer in {self.folder}. Name one with `tokenizer`.")
-        tokenizer.check_fits(self.config.vocab_size)
+        tokenizer.fit_to(self.config.vocab_size)
         return tokenizer
 
     def has(self, name: str) -> bool:
@@ -128,16 +132,17 @@ def open_checkpoint(
         bos_id=settings.bos_id,
         stop_ids=settings.stop_ids,
     )
-    named = None if tokenizer is None else load_tokenizer(tokenizer)
+    inputs = (*files, *settings.files)
+    given = None if tokenizer is None else open_tokenizer(tokenizer)
     if style == HF:
         if settings.half_split is False:
             log.info('Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.')
         own_config = Path(settings.source).resolve() == (folder / "config.json").resolve()
         hf_folder = folder if own_config and transformers_set(folder) == files else None
-        return Checkpoint(config, description, folder, hf_folder, None, False, tensors, named)
+        return Checkpoint(config, description, inputs, hf_folder, None, False, tensors, given)
     interleaved = not settings.half_split
     fix = layout_setting(interleaved=not interleaved)
-    return Checkpoint(config, description, folder, None, fix, interleaved, tensors, named)
+    return Checkpoint(config, description, inputs, None, fix, interleaved, tensors, given)
 
 
 def fingerprint(checkpoint: Checkpoint) -> tuple[float, ...]:

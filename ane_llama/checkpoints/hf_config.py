@@ -1,5 +1,6 @@
 """Read a Hugging Face config.json, as transformers 4 or 5 writes it."""
 
+import logging
 import math
 import re
 from pathlib import Path
@@ -8,7 +9,9 @@ from typing import Any
 from ane_llama.checkpoints.families import FAMILIES, Family, llama
 from ane_llama.checkpoints.settings import Keys, RopeSettings, Settings
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import read_json
+from ane_llama.files import named, read_json
+
+log = logging.getLogger(__name__)
 
 _SIZES = {
     "dim": "hidden_size",
@@ -25,58 +28,67 @@ _SCALING_KEYS = {
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
 }
+_ROPE_KEYS = ("rope_theta", "original_max_position_embeddings", "partial_rotary_factor")  # at the top, or nested
 _READ = (
     *_SIZES.values(),
     *("rms_norm_eps", "tie_word_embeddings", "use_hf_rope", "sliding_window", "layer_types"),
-    *("rope_theta", "max_position_embeddings", "original_max_position_embeddings"),
-    *(key for family in FAMILIES.values() for key in family.keys),
+    *("max_position_embeddings", "rope_scaling", "rope_parameters", *_ROPE_KEYS[:2]),
 )
+# What transformers acts on in every family, and the values of it that we implement.
 _ONLY: dict[str, tuple] = {
     "model_type": tuple(FAMILIES),
-    "architectures": tuple(
-        [name + head] for family in FAMILIES.values() for name in family.classes for head in ("ForCausalLM", "Model")
-    ),
     "hidden_act": ("silu", "swish"),
-    "rope_type": tuple(_SCALING_KEYS),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "use_mrope": (False,),
     "is_causal": (True,),
     "is_encoder_decoder": (False,),
-    "add_cross_attention": (False,),
-    "pruned_heads": ({},),
+    "per_layer_config": ({},),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+    **dict.fromkeys(("quantization_config", "attention_chunk_size", "kv_sharing_modes"), ()),
 }
-# Bookkeeping, training switches and generation defaults.
+# Of generation_config.json: these change which tokens transformers' generate() gives, or where it stops.
+_NOT_APPLIED = ("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
+# Not worth a note: bookkeeping, training switches and generation defaults.
 _HARMLESS = re.compile(
-    r"_.*|.*(_token_id|dropout|_pdrop|_version|_penalty)|unsloth_.*|transformers\.js_config|(torch_)?dtype"
+    r"_.*|architectures|.*(_token_id|dropout|_pdrop|_version|_penalty)|unsloth_.*|transformers\.js_config|(torch_)?dtype"
     r"|initializer_range|use_cache|pretraining_tp|is_llama_config|mask_value|max_sequence_length|name_or_path"
     r"|attn_implementation|gradient_checkpointing|(sequence_parallel|selective_checkpoint)_enabled"
     r"|output_(attentions|hidden_states|scores|past)|return_dict(_in_generate)?|torchscript|use_bfloat16"
     r"|tf_legacy_loss|is_decoder|tie_encoder_decoder|chunk_size_feed_forward|id2label|label2id|tokenizer_class"
     r"|(max|min)_length|do_sample|early_stopping|num_(beams|beam_groups|return_sequences)|temperature"
     r"|top_[kp]|typical_p|(encoder_)?no_repeat_ngram_size|remove_invalid_values|(begin_)?suppress_tokens"
+    r"|add_cross_attention|pruned_heads"
 )
 
 
 def read_hf_config(path: Path, values: dict[str, Any]) -> Settings:
-    keys = Keys(str(path), _flatten_rope(path, values))
-    scaling = str(keys.values.get("rope_type") or "default")
-    keys.screen((*_READ, *_SCALING_KEYS.get(scaling, ())), _HARMLESS, _ONLY)
+    keys, rope = Keys(str(path), values), Keys(str(path), _rope_keys(path, values))
+    scaling = rope.values.get("rope_type") or "default"
+    # Only the scalings read a partial factor, and with it they do not fit the heads.
+    scaled = {} if scaling == "default" else {"partial_rotary_factor": (1,)}
+    both = {key: rope.values.get(key) for key in ("rope_type", *scaled)}
+    Keys(str(path), values | both).screen(_ONLY | scaled | {"rope_type": tuple(_SCALING_KEYS)})
     if "model_type" not in keys:
         raise AneLlamaError(f'{path} lacks "model_type". Add one of: {", ".join(FAMILIES)}.')
     family = FAMILIES[values["model_type"]]
     stated = {size: key for size, key in _SIZES.items() if key in keys or size == "n_heads"}
-    generation = path.with_name("generation_config.json")
-    tokens = Keys(str(generation), read_json(generation) if generation.exists() else {})
+    ignored = keys.unread((*_READ, *_ONLY, *family.keys), _HARMLESS)
+    ignored += rope.unread(("rope_type", *_ROPE_KEYS[:2], *_SCALING_KEYS[scaling]), _HARMLESS)
+    # A key that is switched off is not worth a note either.
+    if ignored := [key for key in dict.fromkeys(ignored) if values.get(key) is not False]:
+        log.info("%s: not used, as in transformers for a %s: %s.", path, values["model_type"], ", ".join(ignored))
+    generation = named(path.parent, "generation_config.json")
+    tokens = Keys(str(generation), read_json(generation) if generation else {})
+    if unapplied := [key for key in _NOT_APPLIED if tokens.values.get(key)]:
+        log.warning("%s sets %s, which is not applied here.", generation, " and ".join(unapplied))
     return Settings(
         source=str(path),
         sizes={size: keys.size(key) for size, key in stated.items()},
         quotes={size: keys.show(key) for size, key in stated.items()},
-        norm_eps=keys.number("rms_norm_eps", 1e-6),
-        rope=_rope(keys, scaling),
+        norm_eps=keys.number("rms_norm_eps", 1e-6, high=1),
+        rope=_rope(rope, scaling, keys),
         extras=llama.biases(" ".join(llama.LINEARS), False) | family.optional(keys),
         tied=keys.flag("tie_word_embeddings"),
         half_split=keys.optional_flag("use_hf_rope"),
+        files=(path, generation) if generation else (path,),
         trained_length=keys.optional_size("max_position_embeddings"),
         sliding_window=_sliding_window(keys, family),
         bos_id=next(iter(keys.ids("bos_token_id") + tokens.ids("bos_token_id")), None),
@@ -84,14 +96,16 @@ def read_hf_config(path: Path, values: dict[str, Any]) -> Settings:
     )
 
 
-def _flatten_rope(path: Path, values: dict[str, Any]) -> dict[str, Any]:
-    """Lift the keys of `rope_scaling` and `rope_parameters` to the top, so that each has one spelling."""
-    flat = dict(values)
+def _rope_keys(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+    """RoPE's keys, from the top and from either nested form, each in one spelling."""
+    flat = {key: values.get(key) for key in _ROPE_KEYS}
     for group in ("rope_scaling", "rope_parameters"):
-        nested = flat.pop(group, None) or {}
+        nested = values.get(group) or {}
         if not isinstance(nested, dict):
             raise AneLlamaError(f'{path} has "{group}": {nested}. It must be an object or null.')
         for spelling, value in nested.items():
+            if isinstance(value, dict):
+                raise AneLlamaError(f'{path} sets RoPE by layer type ("{spelling}"), which is not implemented.')
             key = "rope_type" if spelling == "type" else spelling
             if flat.get(key) is None:
                 flat[key] = value
@@ -103,14 +117,15 @@ def _flatten_rope(path: Path, values: dict[str, Any]) -> dict[str, Any]:
     return flat
 
 
-def _rope(keys: Keys, kind: str) -> RopeSettings:
-    theta = keys.number("rope_theta", 10000)
+def _rope(keys: Keys, kind: str, model: Keys) -> RopeSettings:
+    theta = keys.number("rope_theta", 10000, low=1)
     if kind == "default":
         return RopeSettings(theta)
-    factor = keys.number("factor")
     if kind == "linear":
-        return RopeSettings(theta, kind, factor)
-    length = keys.optional_size("original_max_position_embeddings") or keys.size("max_position_embeddings")
+        return RopeSettings(theta, kind, keys.number("factor", low=1e-3))
+    length = keys.optional_size("original_max_position_embeddings") or model.size("max_position_embeddings")
+    implied = model.size("max_position_embeddings") / length if kind == "yarn" and "factor" not in keys else None
+    factor = keys.number("factor", implied, low=1e-3)
     if kind == "llama3":
         slow, fast = keys.number("low_freq_factor"), keys.number("high_freq_factor")
         return RopeSettings(theta, kind, factor, original_length=length, slow_turns=slow, fast_turns=fast)
@@ -126,7 +141,7 @@ def _rope(keys: Keys, kind: str) -> RopeSettings:
         slow_turns=keys.number("beta_slow", 1),
         fast_turns=keys.number("beta_fast", 32),
         whole_channels=keys.flag("truncate", True),
-        amplitude=keys.number("attention_factor", amplitude),
+        amplitude=keys.number("attention_factor", amplitude, high=100),
     )
 
 

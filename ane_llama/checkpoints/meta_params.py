@@ -39,7 +39,7 @@ _LLAMA_3_1 = ((4096, 32), (8192, 80), (16384, 126))
 
 def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
     keys = Keys(source, {key: value for key, value in values.items() if (key, value) != ("vocab_size", -1)})
-    keys.screen(_READ, _HARMLESS, _ONLY)
+    keys.screen(_ONLY, keys.unread((*_READ, *_ONLY), _HARMLESS))
     sizes = {key: keys.size(key) for key in _SIZES if key in keys or key == "n_heads"}
     quotes = {key: keys.show(key) for key in sizes}
     if "hidden_dim" not in keys and "multiple_of" in keys and "dim" in keys:
@@ -65,7 +65,7 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
         source=source,
         sizes=sizes,
         quotes=quotes,
-        norm_eps=keys.number("norm_eps", 1e-5),
+        norm_eps=keys.number("norm_eps", 1e-5, high=1),
         rope=rope,
         extras=extras,
         tied=True if tied is None and rope.kind == "llama3" and shape in _LLAMA_3_2 else tied,
@@ -84,7 +84,7 @@ def read_model_args(source: str, values: dict[str, Any]) -> Settings:
 
 
 def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeSettings:
-    theta = keys.number("rope_theta", keys.number("rope_freq_base", 10000))
+    theta = keys.number("rope_theta", keys.number("rope_freq_base", 10000, low=1), low=1)
     if "rope_scale_factor" in keys and "use_scaled_rope" not in keys:
         raise AneLlamaError(f'{keys.source} has "rope_scale_factor" but no "use_scaled_rope". Add that key.')
     if not keys.flag("use_scaled_rope"):
@@ -93,7 +93,7 @@ def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeSettings:
     return RopeSettings(
         theta,
         "llama3",
-        keys.number("rope_scale_factor", known),
+        keys.number("rope_scale_factor", known, low=1e-3),
         factor_stated="rope_scale_factor" in keys,
         fast_turns=keys.number("high_freq_factor", 4),
     )

@@ -12,7 +12,7 @@ from ane_llama.checkpoints.settings import RopeSettings, Settings
 from ane_llama.checkpoints.tensors import HF
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import read_json
+from ane_llama.files import named, read_json
 
 
 def read_settings(path: Path) -> Settings:
@@ -20,7 +20,7 @@ def read_settings(path: Path) -> Settings:
     if values.keys() & {"model_type", "hidden_size", "num_attention_heads"}:
         return read_hf_config(path, values)
     if values.keys() & {"dim", "n_heads"}:
-        return read_meta_params(str(path), values)
+        return replace(read_meta_params(str(path), values), files=(path,))
     raise AneLlamaError(f'{path} has neither "n_heads" nor "num_attention_heads". Give the params.json or config.json.')
 
 
@@ -65,14 +65,14 @@ def _with_exported_factor(rope: RopeSettings, config: ModelConfig) -> RopeSettin
 def find_settings(params: str | Path | None, folder: Path, style: int, own: Settings | None) -> Settings:
     """The params file, held against and completed by what the weights say of themselves."""
     names = ("config.json", "params.json") if style == HF else ("params.json", "config.json")
-    beside = next((folder / name for name in names if (folder / name).exists()), None)
+    beside = next(filter(None, (named(folder, name) for name in names)), None)
     path = beside if params is None else Path(params).expanduser()
     if path is None:
         if own is None:
             raise AneLlamaError(f"{folder} has no params.json or config.json. Give one with `params`.")
         return own
     settings = read_settings(path)
-    if style == HF and beside and beside.name == "config.json" and path != beside and settings.tied is None:
+    if style == HF and beside and beside.name.lower() == "config.json" and path != beside and settings.tied is None:
         own = read_settings(beside)
     if own is None:
         return settings
@@ -84,6 +84,7 @@ def find_settings(params: str | Path | None, folder: Path, style: int, own: Sett
             )
     return replace(
         settings,
+        files=settings.files + own.files,
         tied=own.tied if settings.tied is None else settings.tied,
         trained_length=settings.trained_length or own.trained_length,
         bos_id=own.bos_id if settings.bos_id is None else settings.bos_id,
@@ -105,6 +106,4 @@ def apply_factor(settings: Settings, factor: float | None) -> RopeSettings:
         raise AneLlamaError(
             f"`rope_scale_factor` {factor:g} would have no effect: {settings.source} {reason}. Leave it out."
         )
-    if not 1 < factor < math.inf:
-        raise AneLlamaError(f"`rope_scale_factor` must be greater than 1, not {factor:g}.")
     return replace(rope, factor=factor)

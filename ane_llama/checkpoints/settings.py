@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,13 +28,12 @@ class Keys:
         value = json.dumps(self.values.get(key), default=str)
         return f'"{key}": {value if len(value) <= 60 else value[:57] + "..."}'
 
-    def screen(self, read: Collection[str], harmless: re.Pattern[str], only: Mapping[str, tuple]) -> None:
-        """Refuse each key that is not `read`, not `harmless`, and not at a value that `only` allows."""
+    def screen(self, only: Mapping[str, tuple], unknown: Collection[str] = ()) -> None:
+        """Refuse the `unknown` keys, and each that is not at a value that `only` allows."""
         refused = [
             key
-            for key, value in self.values.items()
-            if value is not None
-            and (value not in only[key] if key in only else key not in read and not harmless.fullmatch(key))
+            for key in self.values
+            if key in self and (key in unknown or self.values[key] not in only.get(key, (self.values[key],)))
         ]
         if refused:
             raise AneLlamaError(
@@ -41,6 +41,9 @@ class Keys:
                 f"{', '.join(map(self.show, refused))}. Use an unquantized model of a supported family, "
                 "or remove a key that you know to have no effect."
             )
+
+    def unread(self, read: Collection[str], harmless: re.Pattern[str]) -> list[str]:
+        return [key for key in self.values if key in self and key not in read and not harmless.fullmatch(key)]
 
     def size(self, key: str) -> int:
         value = self.number(key)
@@ -51,14 +54,16 @@ class Keys:
     def optional_size(self, key: str) -> int | None:
         return self.size(key) if key in self else None
 
-    def number(self, key: str, default: float | None = None) -> float:
+    def number(self, key: str, default: float | None = None, low: float = 1e-30, high: float = 1e18) -> float:
         if key not in self:
             if default is None:
                 raise AneLlamaError(f'{self.source} lacks "{key}". Add it, or give the model\'s own file.')
             return default
         value = self.values[key]
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+        if type(value) not in (int, float) or not value > 0:
             raise self._invalid(key, "a positive number, without quotes")
+        if not low < value <= high:
+            raise self._invalid(key, f"over {low:g} and at most {high:g}")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
@@ -73,7 +78,7 @@ class Keys:
     def ids(self, key: str) -> tuple[int, ...]:
         value = self.values[key] if key in self else []
         ids = value if isinstance(value, list) else [value]
-        if any(type(id_) not in (int, float) or id_ % 1 for id_ in ids):
+        if any(type(id_) not in (int, float) or id_ % 1 or id_ >= 2**31 for id_ in ids):
             raise self._invalid(key, "a token id or a list of them")
         return tuple(int(id_) for id_ in ids if id_ >= 0)
 
@@ -130,3 +135,4 @@ class Settings:
     sliding_window: int | None = None
     bos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
+    files: tuple[Path, ...] = ()

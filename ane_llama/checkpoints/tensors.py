@@ -19,7 +19,7 @@ LINEARS = tuple(llama.LINEARS)
 
 ROLES = {name: role for family in FAMILIES.values() for name, role in family.roles.items()}
 _WRAPPER = re.compile(r"_orig_mod\.|_checkpoint_wrapped_module\.|^(?:_orig_mod\.|module\.|model\.)+")
-META_SHARD = re.compile(r"consolidated\.(\d\d)\.pth")
+META_SHARD = re.compile(r"consolidated\.(\d\d)\.pth", re.IGNORECASE)
 _LAYER_PREFIX = re.compile(r"layers\.\d+\.")
 # Buffers that older code saved, and that follow from the config.
 _STALE = re.compile(r"(rope\.freqs|\.inv_freq|freqs_(cos|sin|cis)|attention\.mask)$")

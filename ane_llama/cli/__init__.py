@@ -4,15 +4,18 @@ Those modules import the heavy parts inside `main`, so that --help is instant.
 """
 
 import argparse
-import os
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import NoReturn
 
+import ane_llama
+from ane_llama.cli import streams
 from ane_llama.errors import AneLlamaError, NumericalError
+from ane_llama.pte.limits import OPTIONS, checked, optional
 
 COMMANDS = {
     "export": "write a .pte from a checkpoint",
@@ -27,7 +30,8 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+        streams.note(f"error: {message}. See `{self.prog} --help`.")
+        self.exit(2)
 
     def respell(self, word: str) -> str:
         """Every long flag takes `_` or `-`."""
@@ -38,7 +42,9 @@ class _Parser(argparse.ArgumentParser):
 
 @cache
 def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
+    version = f"ane-llama {ane_llama.__version__}"
     parser = _Parser(prog="ane-llama", description="Static-shape Llama models for Apple's Neural Engine.")
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -47,6 +53,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         if name != "chat":
             command.add_argument("--json", action="store_true", help="print the result as one JSON object")
         command.add_argument("--verbose", action="store_true", help="show the libraries' own output")
+        command.add_argument("--version", action="version", version=version)
         command.set_defaults(main=module.main)
     return parser, commands.choices
 
@@ -66,19 +73,43 @@ def with_flags(message: str) -> str:
     return re.sub(pattern, lambda match: " ".join(filter(None, (flags[match[1]], match[2]))), message)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    args = _parse(sys.argv[1:] if argv is None else argv)
+def _terminate(number: int, _: object) -> NoReturn:
+    sys.exit(128 + number)  # unwinding removes the partial files
+
+
+def _run(args: argparse.Namespace) -> int:
     from ane_llama.cli.terminal import reporting
 
+    for name, value in vars(args).items():
+        if name in OPTIONS and name != "engine":
+            setattr(args, name, [checked(name, v) for v in value] if isinstance(value, list) else optional(name, value))
+    with reporting(args.verbose):
+        return args.main(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    streams.prepare()
+    args = _parse(sys.argv[1:] if argv is None else argv)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup has its reasons
+            signal.signal(number, _terminate)
     try:
-        with reporting(args.verbose):
-            return args.main(args)
-    except BrokenPipeError:  # as with `| head`; stdout's last flush must not fail again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        return _run(args)
     except (AneLlamaError, OSError) as error:
-        print(with_flags(f"error: {error}"), file=sys.stderr)
+        streams.note(with_flags(f"error: {error}"))
         return 1 if isinstance(error, NumericalError) else 2
     except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
+        streams.note("\nInterrupted.")
         return 130
+    except Exception as error:
+        if args.verbose:
+            raise
+        if isinstance(error, MemoryError) or re.search("allocate memory|out of memory", str(error)):
+            streams.note(
+                "error: there is not enough memory. Use smaller shapes or fewer tokens, or close other programs."
+            )
+            return 2
+        streams.note(
+            f"error: unexpected {type(error).__name__}: {error}. Please report it, with the output of --verbose."
+        )
+        return 1

@@ -2,18 +2,15 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from ane_llama.cli import flags
-from ane_llama.config import MAX_AXIS
-from ane_llama.errors import AneLlamaError
-from ane_llama.pte.limits import check_positive
+from ane_llama.cli.streams import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_source(parser)
     add = parser.add_argument
-    add("--text", type=Path, required=True, metavar="FILE", help="a UTF-8 text")
+    add("--text", type=flags.path, required=True, metavar="FILE", help="a UTF-8 text")
     add("--reference", metavar="CHECKPOINT", help="the float model, for KL and top-1 agreement")
     add("--windows", type=int, default=16, metavar="N", help="default: %(default)s")
     add("--window_size", type=int, default=512, help="tokens; the second half is scored (default: %(default)s)")
@@ -21,9 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     flags.check_source(args)
-    check_positive(windows=args.windows)
-    if not 4 <= args.window_size <= MAX_AXIS:
-        raise AneLlamaError(f"--window_size must be 4 to {MAX_AXIS}, not {args.window_size}.")
     from ane_llama.analysis.evaluate import evaluate
     from ane_llama.checkpoints import open_checkpoint
     from ane_llama.runtime.model import from_checkpoint
@@ -42,8 +36,8 @@ def main(args: argparse.Namespace) -> int:
     kl, top1 = (score.kl, score.top1) if reference else (None, None)
     if args.json:
         figures = {"perplexity": score.perplexity, "kl": kl, "top1": top1, "tokens": score.tokens}
-        print(json.dumps(figures | {"engine": engine}))
+        show(json.dumps(figures | {"engine": engine}))
     else:
         against = f", KL {kl:.4f}, top-1 agreement {top1:.1%}" if reference else ""
-        print(f"perplexity {score.perplexity:.2f}{against} ({score.tokens} tokens, {engine} engine)")
+        show(f"perplexity {score.perplexity:.2f}{against} ({score.tokens} tokens, {engine} engine)")
     return 0

@@ -6,7 +6,9 @@ import logging
 from dataclasses import asdict, fields
 
 from ane_llama.cli import flags
-from ane_llama.exporting.options import CALIBRATION_TOKENS, CHOICES, ExportOptions
+from ane_llama.cli.streams import show
+from ane_llama.exporting.options import CALIBRATION_TOKENS, ExportOptions
+from ane_llama.pte.limits import CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +63,7 @@ def main(args: argparse.Namespace) -> int:
         log.info("Against the float model: %s.", quality)
     if args.json:
         figures = {"path": str(result.path), "bytes": result.bytes, "seconds": result.seconds}
-        print(json.dumps(figures | {"quality": quality and asdict(quality)}))
+        show(json.dumps(figures | {"quality": quality and asdict(quality)}))
     else:
-        print(f"Wrote {result.path}: {result.bytes / 1e6:.1f} MB in {result.seconds:.0f} s")
+        show(f"Wrote {result.path}: {result.bytes / 1e6:.1f} MB in {result.seconds:.0f} s")
     return 0

@@ -1,6 +1,7 @@
 """Flags that several commands share, and the model that they name."""
 
 import argparse
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,8 +11,14 @@ if TYPE_CHECKING:
     from ane_llama.runtime.model import Model
 
 
+def path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(os.path.expanduser(text))
+
+
 def add_model(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
-    parser.add_argument("-m", "--model", type=Path, required=required, help="a .pte")
+    parser.add_argument("-m", "--model", type=path, required=required, help="a .pte")
 
 
 def add_checkpoint(parser: argparse.ArgumentParser, *, required: bool = False) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from ane_llama.cli import flags
+from ane_llama.cli.streams import show
 from ane_llama.errors import AneLlamaError
 from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
 
@@ -69,10 +70,9 @@ def open_model(args: argparse.Namespace) -> "Model":
     return model
 
 
-def print_reply(fragments: Iterable[str]) -> None:
-    for fragment in fragments:
-        print(fragment, end="", flush=True)
-    print(flush=True)
+def print_reply(fragments: Iterable[str]) -> bool:
+    """False if the reader left, as with `| head`, which ends the generation."""
+    return all(show(fragment, end="", verbatim=True) for fragment in fragments) and show()
 
 
 def report(model: "Model") -> None:

@@ -5,36 +5,38 @@ import dataclasses
 import json
 import textwrap
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ane_llama.cli import with_flags
+from ane_llama.cli import flags, with_flags
+from ane_llama.cli.streams import show
 
 if TYPE_CHECKING:
     from ane_llama.analysis.inspection import Inspection
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-m", "--model", type=Path, required=True, help="any Core ML .pte")
-    parser.add_argument("--extract", type=Path, metavar="DIR", help="write the .mlpackages here, for Xcode")
+    parser.add_argument(
+        "-m", "--model", type=flags.path, required=True, help="any Core ML .pte, or one of ours for XNNPACK"
+    )
+    parser.add_argument("--extract", type=flags.path, metavar="DIR", help="write the .mlpackages here, for Xcode")
 
 
 def main(args: argparse.Namespace) -> int:
     from ane_llama.analysis.inspection import extract, inspect
-    from ane_llama.pte.container import find_signature
+    from ane_llama.pte.container import find_contents
 
-    report = inspect(args.model)
+    signature = contents.signature if (contents := find_contents(args.model)) else None
+    report = inspect(args.model, signature)
     report.findings[:] = [dataclasses.replace(found, fix=with_flags(found.fix)) for found in report.findings]
-    signature = find_signature(args.model)
     extracted = [str(path) for path in extract(args.model, args.extract)] if args.extract else []
     if args.json:
         rest = {"signature": signature and dataclasses.asdict(signature), "extracted": extracted}
-        print(json.dumps({"ok": report.ok} | dataclasses.asdict(report) | rest))
+        show(json.dumps({"ok": report.ok} | dataclasses.asdict(report) | rest))
     else:
         _section(str(args.model), signature.summary() if signature else {"signature": "none (another exporter)"})
         _show(report)
         for path in extracted:
-            print(f"Wrote {path}")
+            show(f"Wrote {path}")
     return 0 if report.ok else 1
 
 
@@ -50,21 +52,23 @@ def _show(report: "Inspection") -> None:
     for finding in report.findings:
         rows = {"found": finding.message, "fix": finding.fix, "basis": finding.basis}
         _section(f"{finding.severity}: {finding.rule} ({finding.count})", rows)
-    print("No errors." if report.ok else "Errors found.")
-    if all(piece.placement is None for piece in report.pieces):
-        print("These are static checks. On a Mac, inspect also shows where Core ML places the ops.")
+    show("No errors." if report.ok else "Errors found.")
+    if not report.pieces:
+        show("The file is for the CPU, so the Neural Engine's rules do not apply.")
+    elif all(piece.placement is None for piece in report.pieces):
+        show("These are static checks. On a Mac, inspect also shows where Core ML places the ops.")
 
 
 def _section(title: str, rows: dict[str, str]) -> None:
-    print(title)
+    show(title)
     for label, text in rows.items():
         if text:
-            print(textwrap.fill(text, 100, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13))
-    print()
+            show(textwrap.fill(text, 100, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13))
+    show()
 
 
-def _listing(amounts: dict[str, int], show: Callable[[int], str] = str) -> str:
-    return ", ".join(f"{name}: {show(amount)}" for name, amount in amounts.items())
+def _listing(amounts: dict[str, int], spell: Callable[[int], str] = str) -> str:
+    return ", ".join(f"{name}: {spell(amount)}" for name, amount in amounts.items())
 
 
 def _size(count: int) -> str:

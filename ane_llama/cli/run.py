@@ -2,9 +2,10 @@
 
 import argparse
 import json
-import sys
+from itertools import chain
 
 from ane_llama.cli import generating
+from ane_llama.cli.streams import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +18,8 @@ def main(args: argparse.Namespace) -> int:
     fragments = model.stream(args.prompt, **options)
     if args.json:
         list(fragments)
-        print(json.dumps(vars(model.last)))
-    else:
-        sys.stdout.write(args.prompt)
-        generating.print_reply(fragments)
+        show(json.dumps(vars(model.last)))
+    elif not generating.print_reply(chain([args.prompt], fragments)):
+        return 0
     generating.report(model)
     return 0

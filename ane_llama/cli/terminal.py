@@ -1,6 +1,7 @@
 """Notes and progress bars on stderr, for as long as a command runs."""
 
 import logging
+import os
 import sys
 import time
 import warnings
@@ -13,6 +14,14 @@ from rich.progress import Progress, TimeElapsedColumn
 
 from ane_llama import progress
 from ane_llama.cli import with_flags
+from ane_llama.cli.streams import printable
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Nobody reads the notes any more, which is no reason to end the work."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
 class _Notes(logging.Handler):
@@ -22,7 +31,7 @@ class _Notes(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        self._console.out(prefix + with_flags(record.getMessage()), highlight=False)
+        self._console.out(printable(prefix + with_flags(record.getMessage())), highlight=False)
 
 
 def _bar(console: Console, items: Iterable[Any], label: str, total: int) -> Iterator[Any]:
@@ -50,7 +59,7 @@ def _lines(console: Console, items: Iterable[Any], label: str, total: int) -> It
 
 @contextmanager
 def reporting(verbose: bool) -> Iterator[None]:
-    console = Console(file=sys.stderr)
+    console = _Console(file=sys.stderr)
     ours, notes = logging.getLogger("ane_llama"), _Notes(console)
     ours.setLevel(logging.DEBUG if verbose else logging.INFO)
     ours.propagate = False

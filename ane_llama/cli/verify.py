@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, replace
 
 from ane_llama.cli import flags, with_flags
+from ane_llama.cli.streams import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +23,12 @@ def main(args: argparse.Namespace) -> int:
         stage = replace(stage, detail=with_flags(stage.detail))
         stages.append(stage)
         if not args.json:
-            print(f"{'ok' if stage.ok else 'FAILED':<7}{stage.name:<19}{stage.detail}", flush=True)
+            show(f"{'ok' if stage.ok else 'FAILED':<7}{stage.name:<19}{stage.detail}")
     last = stages[-1]
     if args.json:
-        print(json.dumps({"ok": last.ok, "stages": [asdict(stage) for stage in stages]}))
+        show(json.dumps({"ok": last.ok, "stages": [asdict(stage) for stage in stages]}))
     elif not last.ok:
-        print(f"The model is lost at the stage {last.name}. Later stages were not run.")
+        show(f"The model is lost at the stage {last.name}. Later stages were not run.")
     else:
-        print("Every stage passed." + ("" if last.name == "device" else " None ran on an Apple device."))
+        show("Every stage passed." + ("" if last.name == "device" else " None ran on an Apple device."))
     return 0 if last.ok else 1

@@ -31,13 +31,14 @@ def list_files(archive: memoryview) -> dict[str, memoryview]:
     return dict(walk(nodes[-1], ""))
 
 
-def write_model(files: Mapping[str, memoryview], folder: Path, stem: str) -> Path:
-    """Writes `stem`.mlpackage, or `stem`.mlmodelc for a compiled model, and returns its path."""
-    model = next(name.partition("/")[0] for name in files if name.startswith("model.ml"))
-    target = folder / (stem + Path(model).suffix)
+def model_suffix(files: Mapping[str, memoryview]) -> str:
+    return ".mlmodelc" if any(name.startswith("model.mlmodelc/") for name in files) else ".mlpackage"
+
+
+def write_model(files: Mapping[str, memoryview], target: Path) -> None:
+    prefix = f"model{model_suffix(files)}/"
     for name, data in files.items():
-        if name.startswith(model + "/"):
-            path = target / name.removeprefix(model + "/")
+        if name.startswith(prefix):
+            path = target / name.removeprefix(prefix)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(data)
-    return target

@@ -105,9 +105,11 @@ class _Instruction:
                 f"The emulator cannot compute {op.type} `{op.name}` in {self.place}: {error}. {advice}."
             ) from error
         if not op.is_weight and (overflow := find_overflow(op.type, arguments, results)):
+            # Headroom scales the other products, but scaling attention's scores would change the result.
+            cure = "" if op.type == "matmul" else "`calibration` on text like this one, or with "
             raise NumericalError(
                 f"Overflow in {op.type} `{op.name}` in {self.place}: {overflow}. "
-                "Export with `calibration` on text like this one, or with `dtype=fp32` (not for the Neural Engine)."
+                f"Export with {cure}`dtype=fp32` (not for the Neural Engine)."
             )
         for out, result in zip(op.outputs, results, strict=True):
             tensors[out.name] = result

@@ -4,8 +4,6 @@ The file is mapped, not loaded. Field numbers follow ExecuTorch's schema, progra
 """
 
 import json
-import mmap
-import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,10 +12,11 @@ from typing import NamedTuple
 import torch
 from google.protobuf.message import DecodeError
 
-from ane_llama.coreml.archive import list_files
+from ane_llama.coreml.archive import list_files, model_suffix
 from ane_llama.coreml.mil import MODEL_FILE, Op, Value, read_function
 from ane_llama.errors import AneLlamaError
-from ane_llama.pte.flatbuffer import Table, region
+from ane_llama.pte.container import map_file
+from ane_llama.pte.flatbuffer import DAMAGE, Table, segment
 
 _BACKEND = "CoreMLBackend"
 _TENSOR, _KERNEL_CALL, _DELEGATE_CALL = 5, 1, 2  # union tags
@@ -80,13 +79,7 @@ def read_program(path: Path) -> Program:
 
 def read_programs(path: Path) -> list[Program]:
     """Every method that uses Core ML."""
-    try:
-        with open(path, "rb") as file:
-            if file.read(8)[4:6] != b"ET":
-                raise AneLlamaError(f"{path} is not a .pte file. Make one with `ane-llama export`.")
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-    except OSError as error:
-        raise AneLlamaError(f"Cannot read {path}: {error.strerror}. Give the path of a .pte file.") from error
+    data = map_file(path)
     try:
         root = Table.root(data)
         programs = [
@@ -94,7 +87,7 @@ def read_programs(path: Path) -> list[Program]:
             for plan in root.tables(1)
             if any(delegate.text(0) == _BACKEND for delegate in plan.tables(7))
         ]
-    except (ValueError, LookupError, TypeError, RecursionError, struct.error, DecodeError) as error:
+    except (*DAMAGE, DecodeError) as error:
         raise AneLlamaError(f"{path} is damaged ({error}). Copy or export it again.") from error
     if not programs:
         raise AneLlamaError(f"{path} holds no Core ML model. Export it with `backend=coreml`.")
@@ -130,14 +123,14 @@ def _read_method(root: Table, plan: Table) -> Program:
 def _read_piece(root: Table, delegate: Table) -> Piece:
     reference, function = delegate.table(1), "main"
     index = reference.integer(1, "Uint32")
-    archive = _segment(root, index) if reference.integer(0, "Int8") else root.tables(3)[index].blob(0)
+    archive = segment(root, index) if reference.integer(0, "Int8") else root.tables(3)[index].blob(0)
     if archive[:4] == b"CMJR":  # a pointer to a model that several methods share
         pointer = json.loads(bytes(archive[4:]))
         named = {entry.text(0): entry.integer(1, "Uint32") for entry in root.tables(7)}
-        archive, function = _segment(root, named[pointer["key"]]), pointer["functionName"]
+        archive, function = segment(root, named[pointer["key"]]), pointer["functionName"]
     files = list_files(archive)
     specs = {spec.text(0): spec.text(1) for spec in delegate.tables(2)}
-    if any(name.startswith("model.mlmodelc/") for name in files):
+    if model_suffix(files) == ".mlmodelc":
         return Piece(len(archive), specs, function, (), (), (), (), files)
     metadata = json.loads(bytes(files["metadata.json"]))
     names = metadata["methods"][function] if "methods" in metadata else metadata
@@ -145,9 +138,3 @@ def _read_piece(root: Table, delegate: Table) -> Piece:
     inputs, outputs = (tuple(values[name] for name in names[key]) for key in ("inputNames", "outputNames"))
     states = tuple(value for value in values.values() if value.is_state)
     return Piece(len(archive), specs, function, inputs, outputs, states, tuple(ops), files)
-
-
-def _segment(root: Table, index: int) -> memoryview:
-    (base,) = struct.unpack_from("<Q", root.Bytes, 24)  # in the extended header
-    segment = root.tables(4)[index]
-    return region(root.Bytes, base + segment.integer(0, "Uint64"), segment.integer(1, "Uint64"))

@@ -1,7 +1,11 @@
 """Lower one piece of the network to a Core ML delegate."""
 
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import coremltools as ct
 import torch
@@ -9,6 +13,7 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import Tensor, nn
 
 from ane_llama.exporting.delegates import delegate
+from ane_llama.files import check_space
 from ane_llama.pte.signature import Signature
 
 # Of coremltools' hundred default passes these are the ones that change our graph.
@@ -35,6 +40,22 @@ def _name_layers(program: torch.export.ExportedProgram) -> None:
             node.name = f"{block[1]}_{node.name}"
 
 
+@contextmanager
+def _scratch_folder(needed: int) -> Iterator[None]:
+    """The converter keeps a copy of each piece in the temporary folder until the process ends. Lend it one of ours."""
+    parent, before = Path(tempfile.gettempdir()), tempfile.tempdir
+    check = partial(check_space, parent, needed, "lowering", "Free some, or name another folder in TMPDIR.")
+    check()
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+        try:
+            yield
+        except Exception:
+            check()  # the converter has no error of its own for a full disk
+            raise
+        finally:
+            tempfile.tempdir = before
+
+
 def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature) -> nn.Module:
     program = torch.export.export(piece, tuple(inputs)).run_decompositions({})
     _name_layers(program)
@@ -45,7 +66,9 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature
         compute_precision=ct.precision.FLOAT16 if half else ct.precision.FLOAT32,
         pass_names=_PASSES,
     )
-    lowered = CoreMLBackend.preprocess(program, specs)
+    # Quantized values are one byte each here and at most that on disk, where the converter makes two copies.
+    with _scratch_folder(2 * sum(buffer.nbytes for buffer in piece.buffers()) + 10**6):
+        lowered = CoreMLBackend.preprocess(program, specs)
     return delegate(
         program, inputs, backend_id="CoreMLBackend", processed_bytes=lowered.processed_bytes, compile_specs=specs
     )

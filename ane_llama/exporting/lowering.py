@@ -13,10 +13,10 @@ from ane_llama.checkpoints import LINEARS
 from ane_llama.config import ModelConfig
 from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
-from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork
+from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork, key_offsets
 from ane_llama.model.weights import DTYPES, Layer
 from ane_llama.progress import quiet_libraries, track
-from ane_llama.pte.container import Contents, write_checksum
+from ane_llama.pte.container import Contents, write_checksums
 from ane_llama.pte.signature import Signature
 from ane_llama.quantization.budget import LINEAR_BYTES, matrix_shapes
 from ane_llama.quantization.quantize import Quantized
@@ -45,6 +45,7 @@ def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
 
 def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
     known = vars(quantized.weights) | vars(quantized) | vars(shapes)
+    known["key_offsets"] = key_offsets(quantized.weights, DTYPES[quantized.dtype])
     return Signature(**{field.name: known[field.name] for field in fields(Signature) if field.name in known})
 
 
@@ -97,5 +98,5 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
         with replacing(path) as partial_file:
             with partial_file.open("wb") as file:
                 final.write_to_file(file)
-            write_checksum(partial_file)
+            write_checksums(partial_file)
     return contents.signature

@@ -5,16 +5,9 @@ from pathlib import Path
 
 from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_positive, settle_cache_size
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_fields, settle_cache_size
 from ane_llama.quantization.recipe import Recipe
 
-CHOICES = {
-    "coreml_quantize": ("c4w", "b4w", "c8w"),
-    "dtype": ("fp16", "fp32"),
-    "backend": ("coreml", "xnnpack"),
-    "compute_units": ("cpu_and_ne", "cpu_only", "cpu_and_gpu", "all"),
-    "rounding": ("calibrated", "nearest"),
-}
 CALIBRATION_TOKENS = 16384
 
 
@@ -54,12 +47,10 @@ class ExportOptions:
     max_size: float | None = None
     seed: int = 0
 
+    def __post_init__(self) -> None:
+        check_fields(self)
+
     def settled(self) -> tuple[Recipe, Shapes]:
-        for name, choices in CHOICES.items():
-            if getattr(self, name) not in (None, *choices):
-                raise AneLlamaError(f"`{name}` is one of {', '.join(choices)}, not {getattr(self, name)!r}.")
-        sizes = ("target_split_size", "max_splits", "group_size", "calibration_tokens", "max_size")
-        check_positive(**{name: getattr(self, name) for name in sizes})
         linears, on_cpu = self.coreml_quantize, self.backend == "xnnpack"
         four_bit = linears in ("c4w", "b4w")
         rounding = self.rounding or (linears and ("calibrated" if four_bit else "nearest"))
@@ -79,8 +70,6 @@ class ExportOptions:
             raise AneLlamaError("`backend=xnnpack` computes in fp32. Leave out `dtype=fp16`.")
         if on_cpu and self.group_size and self.group_size % 32:
             raise AneLlamaError(f"XNNPACK needs a `group_size` that is a multiple of 32, not {self.group_size}.")
-        if not 256 <= (self.calibration_tokens or 256) <= 2**20:
-            raise AneLlamaError(f"`calibration_tokens` must be 256 to {2**20}, not {self.calibration_tokens}.")
         if not 0 <= self.seed < 2**63:
             raise AneLlamaError(f"`seed` must be 0 to 2**63 - 1, not {self.seed}.")
 

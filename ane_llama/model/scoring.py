@@ -19,6 +19,7 @@ class Score:
     _loss: float = 0.0
     _kl: float = 0.0
     _agreed: int = 0
+    _upsets: int = 0
 
     def add(self, logits: Tensor, *, targets: Tensor | None = None, reference: Tensor | None = None) -> "Score":
         ours = logits.log_softmax(-1)
@@ -29,6 +30,8 @@ class Score:
             theirs = reference.log_softmax(-1)
             self._kl += (theirs.exp() * (theirs - ours)).sum().item()
             self._agreed += int((logits.argmax(1) == reference.argmax(1)).sum())
+            best, chosen = reference.amax(1), reference.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+            self._upsets += int((best - chosen > reference.abs().amax(1) / 128).sum())
         return self
 
     @property
@@ -47,6 +50,11 @@ class Score:
     @property
     def top1(self) -> float:
         return self._agreed / self.tokens
+
+    @property
+    def upsets(self) -> float:
+        """The share of tokens whose favourite lost a lead that is far more than fp16's rounding of a logit."""
+        return self._upsets / self.tokens
 
 
 def text_loss(checkpoint: Checkpoint, ids: Sequence[int]) -> float:

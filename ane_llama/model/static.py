@@ -1,7 +1,9 @@
 """The static network: a pure function of one step, in shapes and ops that the Neural Engine accepts."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,7 +74,9 @@ class Norm(nn.Module):
         super().__init__()
         self.dim, self.eps = shape[-1], eps
         # 32 more columns, one line of the Neural Engine's memory, whose squares add up to dim * eps.
-        self.register_buffer("floor", torch.full((*shape[:-1], 32), (self.dim * eps / 32) ** 0.5, dtype=dtype))
+        self.register_buffer(
+            "floor", torch.full((*shape[:-1], 32), max(self.dim * eps / 32, 2.0**-48) ** 0.5, dtype=dtype)
+        )
         self.register_buffer("gain", None if gain is None else gain.to(dtype))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -86,6 +90,49 @@ class Norm(nn.Module):
         return y if self.gain is None else y * self.gain
 
 
+def _key_offset(layer: Layer, config: ModelConfig, dtype: torch.dtype) -> Tensor | None:
+    """The part of K's bias that fp16 cannot carry, [kv_heads, 1, head_dim]: large, and in channels that barely turn.
+
+    It adds nearly the same to every score of a row. Softmax ignores that, but it drowns the differences in rounding.
+    """
+    if dtype != torch.float16 or layer.k.bias is None or layer.qk_gain is not None:
+        return None
+    bias = layer.k.bias.view(config.n_kv_heads, 1, 2, -1)
+    query = (
+        torch.zeros_like(bias) if layer.q.bias is None else layer.q.bias.view(config.n_kv_heads, -1, *bias.shape[2:])
+    )
+    score = bias.norm(dim=2, keepdim=True) * query.norm(dim=2, keepdim=True).amax(1, keepdim=True).clamp(min=1)
+    chosen = (score > 8) & (torch.tensor(config.rope.frequencies) < 1 / 1024)
+    return (bias * chosen).flatten(2).half().float() if chosen.any() else None
+
+
+def key_offsets(weights: Weights, dtype: torch.dtype) -> tuple[tuple[float, ...], ...]:
+    """For the signature: a host that turns cached keys must add these first, and take them off again after."""
+    offsets = [_key_offset(layer, weights.config, dtype) for layer in weights.layers]
+    amplitude = weights.config.rope.amplitude
+    listed = tuple(() if offset is None else tuple((offset * amplitude).flatten().tolist()) for offset in offsets)
+    return listed if any(listed) else ()
+
+
+class KeyOffset(nn.Module):
+    """RoPE of a bias less the bias itself, found without ever holding a number as large as the bias."""
+
+    straight: Tensor
+    swapped: Tensor
+
+    def __init__(self, offset: Tensor, amplitude: float):
+        super().__init__()
+        self.amplitude = amplitude
+        self.register_buffer("straight", (offset / 1024).half())
+        self.register_buffer("swapped", offset.roll(offset.shape[-1] // 2, -1).half())
+
+    def forward(self, cos: Tensor, sin: Tensor) -> Tensor:
+        # 1024 (cos - 1). Near 1, cos has no digits left and sin has; the factor keeps its square from underflowing.
+        size, wide = cos.abs(), sin * 32
+        below_one = (cos - size) * 1024 - (wide * wide / (size + self.amplitude)).to(cos.dtype, copy=True)
+        return below_one * self.straight + sin * self.swapped
+
+
 class Block(nn.Module):
     def __init__(self, layer: Layer, weights: Weights, rows: int, splitting: Splitting, dtype: torch.dtype):
         super().__init__()
@@ -95,7 +142,10 @@ class Block(nn.Module):
         self.ffn_norm = Norm(shape, eps, layer.ffn_gain, dtype)
         heads = (1, config.n_heads + config.n_kv_heads, rows, config.head_dim)
         self.qk_norm = None if layer.qk_gain is None else Norm(heads, config.norm_eps, layer.qk_gain, dtype)
-        self.qkv = SplitLinear([layer.q, layer.k, layer.v], splitting, dtype)
+        k, self.key_offset = layer.k, None
+        if (offset := _key_offset(layer, config, dtype)) is not None and k.bias is not None:
+            k, self.key_offset = replace(k, bias=k.bias - offset.flatten()), KeyOffset(offset, config.rope.amplitude)
+        self.qkv = SplitLinear([layer.q, k, layer.v], splitting, dtype)
         self.o = SplitLinear([layer.o], splitting, dtype)
         # A hidden layer wider than the axis limit runs as a sum of narrower ones.
         self.gate, self.up, self.down = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
@@ -115,6 +165,7 @@ class Block(nn.Module):
         qk, v = qkv.split([heads + kv_heads, kv_heads], 1)
         qk = qk if self.qk_norm is None else self.qk_norm(qk)
         q, k = apply_rope(qk, cos, sin).split([heads, kv_heads], 1)
+        k = k if self.key_offset is None else k + self.key_offset(cos, sin)
 
         # The queries that share a KV head become more rows, so K and V are not repeated and rank stays 4.
         q = q.reshape(1, kv_heads, -1, head_dim)
@@ -188,3 +239,12 @@ class StaticNetwork(nn.Module):
             x, *kv = layers(x, cos, sin, mask, *caches[len(new_kv) : len(new_kv) + 2 * count])
             new_kv += kv
         return (*self.logits(x), *new_kv)
+
+
+class WideProducts(torch.overrides.TorchFunctionMode):
+    """Multiply fp16 matrices in fp32 and round once, as the Neural Engine does. Most CPUs are very slow at fp16."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if function in (nn.functional.linear, Tensor.matmul, Tensor.__matmul__) and args[0].dtype == torch.float16:
+            return function(*(None if arg is None else arg.float() for arg in args)).half()
+        return function(*args, **kwargs or {})

@@ -1,27 +1,30 @@
-"""What a .pte carries besides its network: signature, tokenizer, the drafter's n-gram table and checksum.
+"""What a .pte carries besides its network: signature, tokenizer, the drafter's n-gram table and checksums.
 
-Each is a constant method. Those need no delegate, so ExecuTorch's runtime reads them on any machine.
+Each is a constant method. We read them ourselves, so that ExecuTorch, which trusts its input, sees only a checked file.
 """
 
 import mmap
 import os
+import re
 import struct
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import torch  # isort: split
-
-# The runtime itself, after torch, whose libraries it needs. Its wrapper imports the whole export stack.
-from executorch.extension.pybindings import _C as runtime
+import torch
 
 from ane_llama.errors import AneLlamaError
+from ane_llama.files import read_bytes, reading
+from ane_llama.pte.flatbuffer import DAMAGE, Table, region, segment
 from ane_llama.pte.signature import Signature
 
 # Magic, flatbuffer size, offset and size of the segments that hold the weights.
 _HEADER = struct.Struct("<4x4s8xQQQ")
-_BLANK_CHECKSUM = "crc32:--------"
+# The first covers the segments, and released runners check it. The second covers the whole file, the first included.
+_SEGMENTS_CRC, _FILE_CRC, _BLANK = "crc32:", "file-crc32:", "--------"
+_FILE_CHECKSUM = "ane_llama_file_checksum"
+_TENSOR = 5  # a union tag
 
 
 @dataclass(frozen=True)
@@ -31,86 +34,103 @@ class Contents:
     ngram_table: bytes | None
 
     def constant_methods(self) -> dict[str, Any]:
+        texts = {"ane_llama_signature": self.signature.to_json(), "ane_llama_checksum": _SEGMENTS_CRC + _BLANK}
         blobs = {"ane_llama_tokenizer": self.tokenizer, "ane_llama_drafter": self.ngram_table}
-        return {"ane_llama_signature": self.signature.to_json(), "ane_llama_checksum": _BLANK_CHECKSUM} | {
-            name: torch.frombuffer(bytearray(blob), dtype=torch.uint8) for name, blob in blobs.items() if blob
-        }
+        tensors = {name: torch.frombuffer(bytearray(blob), dtype=torch.uint8) for name, blob in blobs.items() if blob}
+        return {**texts, _FILE_CHECKSUM: _FILE_CRC + _BLANK, **tensors}
 
 
-def _checksum(file: IO[bytes]) -> str:
-    file.seek(0)
-    file.seek(_HEADER.unpack(file.read(_HEADER.size))[2])
+def _crc(path: Path, *spans: tuple[int, int]) -> bytes:
+    """Read and not mapped, so that the weights do not count as our memory."""
     crc = 0
-    while block := file.read(1 << 22):
-        crc = zlib.crc32(block, crc)
-    return f"crc32:{crc:08x}"
+    with reading(path) as file:
+        for start, end in spans:
+            file.seek(start)
+            while block := file.read(min(end - file.tell(), 1 << 22)):
+                crc = zlib.crc32(block, crc)
+    return b"%08x" % crc
 
 
-def write_checksum(path: Path) -> None:
-    """Fill in the checksum of a newly written file. A flipped weight would otherwise load and run."""
-    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
-        start = data.find(_BLANK_CHECKSUM.encode())
-        data[start : start + len(_BLANK_CHECKSUM)] = _checksum(file).encode()
-        data.flush()
-        os.fsync(file.fileno())
+def write_checksums(path: Path) -> None:
+    """Fill them in, in a newly written file. A flipped bit would otherwise load and run."""
+    with path.open("r+b", buffering=0) as file:
+        program = file.read(base := _HEADER.unpack(read_bytes(path, _HEADER.size))[2])
+        size, whole = path.stat().st_size, program.index((_FILE_CRC + _BLANK).encode()) + len(_FILE_CRC)
+        older = program.index(f"\0{_SEGMENTS_CRC}{_BLANK}".encode()) + 1 + len(_SEGMENTS_CRC)
+        os.pwrite(file.fileno(), _crc(path, (base, size)), older)
+        os.pwrite(file.fileno(), _crc(path, (0, whole), (whole + len(_BLANK), size)), whole)
 
 
 def _damaged(path: Path, how: str) -> AneLlamaError:
     return AneLlamaError(f"{path} is damaged: {how}. Copy it again, or export it again.")
 
 
-def open_program(path: Path) -> Any:
-    if not path.is_file():
+def map_file(path: Path) -> memoryview:
+    if path.exists() and not path.is_file():
         raise AneLlamaError(f"{path} is not a file. Give the path of a .pte that `ane-llama export` wrote.")
-    with path.open("rb") as file:
-        header = file.read(_HEADER.size)
-    if len(header) < _HEADER.size or header[4:6] != b"ET":
-        raise AneLlamaError(
-            f"{path} is not an ExecuTorch .pte. It may be empty, a web page, a Git LFS pointer or a "
-            "checkpoint. Download it again, or make one with `ane-llama export`."
-        )
-    _, _, segments, size = _HEADER.unpack(header)
-    if header[8:16] == b"eh00\x20\0\0\0" and path.stat().st_size < segments + size:
-        raise _damaged(path, f"it is cut off at {path.stat().st_size:,} of {segments + size:,} bytes")
+    with reading(path) as file:
+        if len(header := file.read(_HEADER.size)) < _HEADER.size or header[4:6] != b"ET":
+            raise AneLlamaError(
+                f"{path} is not a .pte: it is not an ExecuTorch program. It may be empty, a web page, a Git LFS "
+                "pointer or a checkpoint. Download it again, or make one with `ane-llama export`."
+            )
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    _, _, base, size = _HEADER.unpack(header)
+    if header[8:16] == b"eh00\x20\0\0\0" and len(data) < base + size:
+        raise _damaged(path, f"it is cut off at {len(data):,} of {base + size:,} bytes")
+    return data
+
+
+def _constants(root: Table) -> dict[str, bytes]:
+    """The values of our methods. Field numbers follow ExecuTorch's schema, program.fbs."""
+    constants, plans = {}, root.tables(1)
+    if not plans:
+        raise ValueError("it has no method")
+    for plan in (plan for plan in plans if plan.text(0).startswith("ane_llama_")):
+        value = plan.tables(2)[plan.integers(4)[0]]
+        if value.integer(0, "Uint8") == _TENSOR:
+            tensor, stored = value.table(1), root.table(5)
+            offset = stored.integers(1, "Q")[tensor.integer(5, "Uint32")]
+            data = region(segment(root, stored.integer(0, "Uint32")), offset, tensor.integers(2)[0])
+        else:
+            data = value.table(1).blob(0)
+        constants[plan.text(0)] = bytes(data)
+    return constants
+
+
+def _intact(path: Path, data: memoryview, constants: dict[str, bytes]) -> bool:
+    """Either the newer checksum's method or its text marks a file that has one, so no flip can hide it."""
+    base = min(_HEADER.unpack_from(data)[2], len(data))
+    if match := re.search(_FILE_CRC.encode(), data[:base]):
+        start, end = match.end(), match.end() + len(_BLANK)
+        return data[start:end] == _crc(path, (0, start), (end, len(data)))
+    if _FILE_CHECKSUM in constants or not constants:
+        return not constants  # another exporter's file has nothing to check
+    return constants.get("ane_llama_checksum") == _SEGMENTS_CRC.encode() + _crc(path, (base, len(data)))
+
+
+def find_contents(path: Path) -> Contents | None:
+    """None for another exporter's file."""
+    data = map_file(path)
     try:
-        return runtime._load_program(str(path))
-    except RuntimeError as error:
-        raise _damaged(path, "ExecuTorch cannot read its program") from error
-
-
-def has_backend(name: str) -> bool:
-    return name in runtime._get_registered_backend_names()
-
-
-def _read(path: Path) -> Contents | None:
-    program = open_program(path)
-    try:
-        names = {program.get_method_name(i) for i in range(program.num_methods())}
-        if "ane_llama_signature" not in names:
-            return None
-
-        def constant(name: str) -> Any:
-            return program.load_method(name).call([])[0] if name in names else None
-
-        signature = Signature.from_json(constant("ane_llama_signature"))
-        with path.open("rb") as file:
-            if _checksum(file) != constant("ane_llama_checksum"):
-                raise _damaged(path, "its weights do not match their checksum")
-        blobs = (constant("ane_llama_tokenizer"), constant("ane_llama_drafter"))
+        constants = _constants(Table.root(data))
+        # The version comes first: a later format may have other checksums.
+        text = constants.get("ane_llama_signature")
+        signature = None if text is None else Signature.from_json(text.decode())
     except AneLlamaError as error:
-        raise error if str(path) in str(error) else AneLlamaError(f"{path}: {error}") from None
-    except (RuntimeError, ValueError, KeyError, TypeError) as error:
+        raise AneLlamaError(f"{path}: {error}") from None
+    except DAMAGE as error:
         raise _damaged(path, "its signature cannot be read") from error
-    return Contents(signature, *(None if blob is None else blob.numpy().tobytes() for blob in blobs))
-
-
-def find_signature(path: Path) -> Signature | None:
-    contents = _read(path)
-    return contents.signature if contents else None
+    if not _intact(path, data, constants):
+        raise _damaged(
+            path, "it does not match its checksum" + ("" if signature else ", and has no ane-llama signature")
+        )
+    blobs = map(constants.get, ("ane_llama_tokenizer", "ane_llama_drafter"))
+    return Contents(signature, *blobs) if signature else None
 
 
 def read_contents(path: Path) -> Contents:
-    if contents := _read(path):
+    if contents := find_contents(path):
         return contents
     raise AneLlamaError(
         f"{path} has no ane-llama signature, so its inputs are unknown: another exporter wrote it. "

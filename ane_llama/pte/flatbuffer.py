@@ -3,8 +3,14 @@
 ExecuTorch's generated readers import its whole export stack, and its deserializer copies every weight.
 """
 
+import struct
+from typing import Literal
+
 import flatbuffers
 from flatbuffers import number_types
+
+# What reading a damaged file can raise.
+DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, struct.error)
 
 
 def region(data: memoryview, offset: int, size: int) -> memoryview:
@@ -27,12 +33,12 @@ class Table(flatbuffers.table.Table):
         return Table(self.Bytes, self.Indirect(self.Pos + self.Offset(4 + 2 * field)))
 
     def tables(self, field: int) -> list["Table"]:
-        start, count = self._vector(field)
-        return [Table(self.Bytes, self.Indirect(start + 4 * index)) for index in range(count)]
+        start = self._vector(field)[0]
+        return [Table(self.Bytes, start + 4 * index + jump) for index, jump in enumerate(self.integers(field, "I"))]
 
-    def integers(self, field: int) -> tuple[int, ...]:
+    def integers(self, field: int, code: Literal["i", "I", "Q"] = "i") -> tuple[int, ...]:
         start, count = self._vector(field)
-        return tuple(region(self.Bytes, start, 4 * count).cast("i"))
+        return tuple(region(self.Bytes, start, struct.calcsize(code) * count).cast(code))
 
     def blob(self, field: int) -> memoryview:
         return region(self.Bytes, *self._vector(field))
@@ -43,3 +49,9 @@ class Table(flatbuffers.table.Table):
     def _vector(self, field: int) -> tuple[int, int]:
         offset = self.Offset(4 + 2 * field)
         return (self.Vector(offset), self.VectorLen(offset)) if offset else (0, 0)
+
+
+def segment(root: Table, index: int) -> memoryview:
+    (base,) = struct.unpack_from("<Q", root.Bytes, 24)  # in the extended header
+    entry = root.tables(4)[index]
+    return region(root.Bytes, base + entry.integer(0, "Uint64"), entry.integer(1, "Uint64"))

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, fields
 from ane_llama.config import ModelConfig, Rope
 from ane_llama.errors import AneLlamaError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a file states the lowest version that reads it right
 
 # Finite because the Neural Engine's softmax mishandles -inf; small enough that adding a score cannot overflow.
 MASKED = -30000.0
@@ -52,6 +52,8 @@ class Signature:
     residual_scale: float = 1.0
     quality: Quality | None = None
     fingerprint: tuple[float, ...] = ()  # of the checkpoint's weights, for `verify`
+    key_offsets: tuple[tuple[float, ...], ...] = ()  # by layer, what the graph takes off every key after RoPE
+    fp16_loss: Quality | None = None  # against the same weights in fp32, where fp16 loses the model
 
     def cache_shape(self, length: int) -> tuple[int, ...]:
         return (1, self.config.n_kv_heads, length, self.config.head_dim)
@@ -72,7 +74,7 @@ class Signature:
 
     def to_json(self) -> str:
         order = {"inputs": list(self.inputs()), "outputs": list(self.outputs())}
-        return json.dumps({"format_version": FORMAT_VERSION, **asdict(self), **order})
+        return json.dumps({"format_version": 2 if self.key_offsets else 1, **asdict(self), **order})
 
     @staticmethod
     def from_json(text: str) -> "Signature":
@@ -84,7 +86,8 @@ class Signature:
             )
         data["config"] = ModelConfig(**data["config"] | {"rope": Rope(**data["config"]["rope"])})
         data["quantization"] = Quantization(**data["quantization"])
-        data["quality"] = data["quality"] and Quality(**data["quality"])
+        data |= {key: Quality(**data[key]) for key in ("quality", "fp16_loss") if data.get(key)}
+        data["key_offsets"] = tuple(map(tuple, data.get("key_offsets", ())))
         return Signature(**{field.name: data[field.name] for field in fields(Signature) if field.name in data})
 
     def summary(self) -> dict[str, str]:
@@ -99,7 +102,7 @@ class Signature:
             f"max_seq_length {self.max_seq_length}",
             "target": ", ".join(filter(None, (self.backend, self.dtype, self.compute_units))),
             "weights": f"{weights}; embedding {q.embedding or self.dtype}",
-        } | ({"quality": str(self.quality)} if self.quality else {})
+        } | {name: str(value) for name, value in (("quality", self.quality), ("fp16 loss", self.fp16_loss)) if value}
 
 
 def _tuples(data: dict) -> dict:

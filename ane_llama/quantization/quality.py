@@ -4,14 +4,23 @@ import torch
 from torch import Tensor
 
 from ane_llama.checkpoints import Checkpoint
+from ane_llama.config import Splitting
 from ane_llama.model.reference import Reference, embed, final_states
+from ane_llama.model.rope import rope_tables
 from ane_llama.model.scoring import Score
+from ane_llama.model.static import Block, Layers, WideProducts
 from ane_llama.model.weights import Weights, read_head
 from ane_llama.progress import track
-from ane_llama.pte.signature import Quality, Quantization
+from ane_llama.pte.signature import MASKED, Quality, Quantization
 
 # Between llama.cpp's Q4_0 on a small model (0.2), which people accept, and rounding it to nearest (1).
 POOR_KL = 0.35
+# Many times what fp16 costs a healthy model. KL alone would pass a model whose predictions are flat.
+FP16_KL, FP16_UPSETS = 0.005, 0.02
+FP16_ADVICE = (
+    "fp16 loses this model, most likely to large attention scores. Export with `dtype=fp32`, which runs on the CPU or "
+    "GPU and not on the Neural Engine."
+)
 
 
 @torch.no_grad()
@@ -23,6 +32,30 @@ def measure_quality(checkpoint: Checkpoint, weights: Weights, tokens: Tensor) ->
     states = (t.flatten(0, 1).split(256) for t in (x, final_states(checkpoint, tokens)))
     for ours, exact in zip(*states, strict=True):
         score.add(reference.logits(weights.head, ours), reference=Reference(weights.config).logits(head, exact))
+    return _quality(score)
+
+
+@torch.no_grad()
+def measure_fp16_loss(weights: Weights, tokens: Tensor) -> Quality | None:
+    """The static network in fp16 against the same weights in fp32, on one sequence; None if it loses little."""
+    config, rows = weights.config, tokens.shape[1]
+    reference, exact = Reference(config, weights.residual_scale), embed(weights.embedding, tokens)
+    ours, mask = exact.half(), torch.full((rows, rows), MASKED).triu(1)
+    step = [tensor.half() for tensor in (*rope_tables(config.rope, range(rows)), mask)]
+    empty = torch.zeros(1, config.n_kv_heads, 0, config.head_dim).half()
+    for layer in weights.layers:
+        layer = layer.map(lambda _, matrix: matrix.widened())
+        exact = reference.layer(layer, exact)
+        with WideProducts():
+            ours = Layers({0: Block(layer, weights, rows, Splitting(), torch.float16)}, config)(
+                ours, *step, empty, empty
+            )[0]
+    logits, expected = (reference.logits(weights.head, x[0].float().nan_to_num(0, 0, 0)) for x in (ours, exact))
+    score = Score().add(logits, reference=expected)
+    return _quality(score) if score.kl > FP16_KL or score.upsets > FP16_UPSETS else None
+
+
+def _quality(score: Score) -> Quality:
     return Quality(round(score.kl, 5), round(score.top1, 4), score.tokens)
 
 

@@ -20,7 +20,7 @@ from ane_llama.pte.signature import Quality, Quantization
 from ane_llama.quantization.budget import Budget, matrix_shapes
 from ane_llama.quantization.calibration import Calibration
 from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.quality import measure_quality
+from ane_llama.quantization.quality import measure_fp16_loss, measure_quality
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.quantization.samples import fixed, openings, sample
 from ane_llama.quantization.sensitivity import measure_sensitivity
@@ -41,6 +41,7 @@ class Quantized:
     dtype: str
     quantization: Quantization
     quality: Quality | None
+    fp16_loss: Quality | None
     fingerprint: tuple[float, ...]
     stop_ids: tuple[int, ...]
     tokenizer: bytes | None
@@ -77,6 +78,7 @@ def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Quantized:
         recipe.dtype,
         Quantization(recipe.linears, recipe.group_size, recipe.embedding, recipe.rounding, count * length, raised),
         measure_quality(checkpoint, weights, samples.tokens[count:]) if quantized else None,
+        measure_fp16_loss(weights, samples.tokens[count:].reshape(1, -1)[:, :256]) if headroom else None,
         fingerprint(checkpoint),
         tuple(sorted({*config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())})),
         packed,

@@ -3,6 +3,7 @@
 The sampler holds the weights in 8 bits, which is close enough to float for this and a quarter of the memory.
 """
 
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Generator, Sequence
@@ -13,11 +14,15 @@ from torch import Tensor
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig
+from ane_llama.errors import AneLlamaError
 from ane_llama.model.reference import Reference, embed
 from ane_llama.model.weights import Head, Matrix, Weights, read_head, read_layer
 from ane_llama.progress import track
 from ane_llama.quantization.grid import Grid
 from ane_llama.tokenizers import Tokenizer
+from ane_llama.tokenizers.chat_template import TemplateLimitError
+
+log = logging.getLogger(__name__)
 
 TOP = 8
 _CACHE_BYTES = 1280 * 2**20
@@ -66,11 +71,18 @@ def openings(config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed:
     rng, scripts = random.Random(seed), []
     # Without a tokenizer, Meta's files do not say which id is BOS, or whether there is one.
     guess = config.bos_id if config.bos_id is not None else 128000 if config.vocab_size == 128256 else 1
+    turn = None
+    try:
+        if tokenizer and (template := tokenizer.chat_template):
+            turn = template.user_prefix(), template.user_suffix(), tokenizer.stop_ids
+    except TemplateLimitError:
+        raise
+    except AneLlamaError as error:  # the model still serves plain prompts
+        log.warning("the samples hold no dialogues. %s", error)
     for i in range(count):
-        if tokenizer and (template := tokenizer.chat_template) and i % 2:
-            dialogue = _dialogue(template.user_prefix(), template.user_suffix(), tokenizer.stop_ids)
-            scripts.append(Script(dialogue, 0.8))  # nearer to how people sample a chat model
-        elif tokenizer and tokenizer.bos_id is not None:
+        if turn and i % 2:
+            scripts.append(Script(_dialogue(*turn), 0.8))  # nearer to how people sample a chat model
+        elif tokenizer and tokenizer.bos_id is not None and tokenizer.bos_id < config.vocab_size:
             scripts.append(fixed([tokenizer.bos_id]))
         else:
             scripts.append(fixed([guess if not tokenizer and i % 2 else rng.randrange(config.vocab_size // 4)]))

@@ -1,14 +1,12 @@
 """Three ways to turn a step's inputs into its outputs. None keeps any state of the sequence."""
 
 import logging
-import os
 import platform
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,12 +14,14 @@ from torch import Tensor
 from ane_llama.config import Splitting
 from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork
+from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork, WideProducts, key_offsets
 from ane_llama.model.weights import DTYPES, Weights
-from ane_llama.pte.container import has_backend, open_program
 from ane_llama.pte.signature import Signature
+from ane_llama.runtime.native_log import captured_output
 
 log = logging.getLogger(__name__)
+
+INSPECT_ADVICE = "`ane-llama inspect` shows where each piece runs, and the known causes."
 
 
 class Engine(Protocol):
@@ -39,10 +39,10 @@ class EagerEngine:
         layers = Layers({i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config)
         logits = Logits(weights.head, *build)
         self._network = StaticNetwork(Embedding(weights.embedding, build[-1]), [(layers, len(weights.layers))], logits)
-        self.signature = replace(signature, logit_parts=logits.widths)
+        self.signature = replace(signature, logit_parts=logits.widths, key_offsets=key_offsets(weights, build[-1]))
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad():
+        with torch.no_grad(), WideProducts() if self.signature.dtype == "fp16" else nullcontext():
             return self._network(*inputs)
 
 
@@ -61,17 +61,19 @@ class EmulatorEngine:
         return self._emulator(inputs)
 
 
-@contextmanager
-def _stderr_into(file: IO[bytes]) -> Iterator[None]:
-    """The runtime logs from C++: chatter when a load works, and the only details when it does not."""
-    saved = os.dup(2)
-    try:
-        if not log.isEnabledFor(logging.DEBUG):
-            os.dup2(file.fileno(), 2)
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
+def _runtime() -> Any:
+    # The runtime itself. Its wrapper imports the whole export stack.
+    from executorch.extension.pybindings import _C
+
+    return _C
+
+
+def has_backend(name: str) -> bool:
+    return name in _runtime()._get_registered_backend_names()
+
+
+def open_program(path: Path) -> Any:
+    return _runtime()._load_program(str(path))
 
 
 class ExecuTorchEngine:
@@ -85,14 +87,19 @@ class ExecuTorchEngine:
             log.info("Loading. Core ML compiles a model on its first load, which can take minutes.")
         dtype = DTYPES[signature.dtype]
         self._specs = [(s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()]
-        self._program = open_program(path)  # the method borrows its memory
-        with tempfile.TemporaryFile() as native_log:
-            try:
-                with _stderr_into(native_log):
-                    self._method = self._program.load_method("forward")
-            except RuntimeError as error:
-                native_log.seek(0)
-                raise self._failure("load", f"{error}; {native_log.read().decode(errors='replace')[-600:]}") from error
+        log_lines: list[str] = []
+        try:
+            with captured_output(log_lines, crash=str(self._failure("load", "it crashed"))):
+                self._program = open_program(path)  # the method borrows its memory
+                self._method = self._program.load_method("forward")
+        except RuntimeError as error:
+            raise self._failure("load", f"{error}; {' '.join(log_lines)[-600:]}") from error
+        # Core ML still loads the model, and sometimes says only this.
+        self.compile_failed = any("ANECCompile() FAILED" in line for line in log_lines)
+        if self.compile_failed:
+            log.warning(
+                "Core ML could not compile %s for the Neural Engine, so it runs on the CPU. %s", path, INSPECT_ADVICE
+            )
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         check_inputs(inputs, self._specs)
@@ -103,7 +110,7 @@ class ExecuTorchEngine:
             raise self._failure("run", error) from error
 
     def _failure(self, action: str, error: object) -> AneLlamaError:
-        advice = "Export it again with this release."
+        advice = "Copy it again, or export it again with this release."
         if self.signature.backend == "coreml":
             advice = (
                 "Core ML gives one code for most faults. Check the free disk space, delete "
@@ -133,6 +140,4 @@ def open_engine(path: Path, signature: Signature, name: str | None = None) -> En
         name = "emulator"
     if name == "emulator":
         return EmulatorEngine(path, signature)
-    if name in (None, "executorch"):
-        return ExecuTorchEngine(path, signature)
-    raise AneLlamaError(f"a .pte runs on the engine executorch or emulator, not {name!r}.")
+    return ExecuTorchEngine(path, signature)

@@ -3,7 +3,8 @@
 This is the reference for other runners; docs/runner-contract.md states the same rules in words.
 """
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from ane_llama.config import Rope
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.rope import apply_rope, rope_tables
 from ane_llama.model.weights import DTYPES
+from ane_llama.pte.limits import optional
 from ane_llama.pte.signature import MASKED, Signature
 
 EMPTY = -1
@@ -27,6 +29,13 @@ def check_sinks(n_sinks: int, cache_size: int) -> None:
         raise AneLlamaError(f"n_sinks {n_sinks} does not fit cache_size {cache_size}: use 0 to {cache_size - 1}.")
 
 
+def _integers(name: str, values: Iterable[int]) -> list[int]:
+    try:
+        return list(map(operator.index, values))
+    except TypeError as error:
+        raise AneLlamaError(f"{name} must be a flat list of whole numbers ({error}).") from error
+
+
 class InputManager:
     """Prepares the inputs of one step, and commits the rows that the caller keeps. Never calls a model.
 
@@ -36,8 +45,10 @@ class InputManager:
     """
 
     def __init__(self, signature: Signature, *, n_sinks: int | None = None, cache_size: int | None = None):
+        if not isinstance(signature, Signature):
+            raise AneLlamaError(f"`signature` must be a loaded model's, not a {type(signature).__name__}.")
         self._signature = signature
-        self.cache_size = signature.cache_size if cache_size is None else cache_size
+        self.cache_size = optional("cache_size", cache_size) or signature.cache_size
         if not 1 <= self.cache_size <= signature.cache_size:
             raise AneLlamaError(
                 f"cache_size {self.cache_size} is outside 1 to {signature.cache_size}, the size that the "
@@ -54,7 +65,7 @@ class InputManager:
 
     def reset(self, *, n_sinks: int | None = None) -> None:
         """Forget every token, and optionally pin another number of them from now on."""
-        if n_sinks is not None:
+        if (n_sinks := optional("n_sinks", n_sinks)) is not None:
             check_sinks(n_sinks, self.cache_size)
             self.n_sinks = n_sinks
         self.position = 0
@@ -82,9 +93,10 @@ class InputManager:
 
         Row 0 is the root, with parent -1, and every other row comes after its parent.
         """
+        tokens = _integers("tokens", tokens)
         signature, count = self._signature, len(tokens)
         rows, slots = signature.seq_length, signature.cache_size
-        parents = range(-1, count - 1) if parents is None else parents
+        parents = range(-1, count - 1) if parents is None else _integers("parents", parents)
         if not 1 <= count <= rows:
             raise AneLlamaError(f"a step takes 1 to {rows} tokens, not {count}.")
         if not 0 <= min(tokens) <= max(tokens) < signature.config.vocab_size:
@@ -119,12 +131,19 @@ class InputManager:
 
         `new_kv` is the model's outputs after the logits: K and V of layer 0, of layer 1, and so on.
         """
-        rows = list(range(len(self._parents)) if rows is None else rows)
+        rows = list(range(len(self._parents))) if rows is None else _integers("rows", rows)
         parent_of = dict(enumerate(self._parents))
         if not rows or [parent_of.get(row) for row in rows] != [-1, *rows[:-1]]:
             raise AneLlamaError("commit takes one path of the last prepared step's rows, starting at row 0.")
-        if len(new_kv) != len(self._cache):
-            raise AneLlamaError(f"commit takes {len(self._cache)} K and V tensors, not {len(new_kv)}.")
+        shape = self._signature.cache_shape(self._signature.seq_length)
+        given = new_kv if isinstance(new_kv, Iterable) else ()
+        fits = [isinstance(kv, Tensor) and kv.shape == shape and kv.dtype == self._dtype and kv.is_cpu for kv in given]
+        if fits != [True] * len(self._cache):
+            raise AneLlamaError(
+                f"commit takes the model's {len(self._cache)} K and V outputs, each a tensor of shape {shape} in "
+                f"{self._dtype}. It was given {len(fits)}, and {sum(fits)} of them are so."
+            )
+        kept = torch.stack([kv[:, :, : rows[-1] + 1] for kv in new_kv]).detach()
         self._parents, shift = (), self.sink_shift
 
         # When a step is longer than the ring, the later row takes the slot.
@@ -134,7 +153,6 @@ class InputManager:
             row_of_slot[slot] = row
             self.slot_positions[slot] = self.position
             self.position += 1
-        kept = torch.stack([kv[:, :, : rows[-1] + 1] for kv in new_kv])
         self._cache[:, :, :, list(row_of_slot)] = kept[:, :, :, list(row_of_slot.values())]
         if self.sink_shift != shift:
             self._move_sinks()
@@ -146,8 +164,11 @@ class InputManager:
 
     def _move_sinks(self) -> None:
         keys = self._cache[0::2, :, :, : self.n_sinks]
+        offsets = torch.zeros(len(keys), *self._signature.cache_shape(1))
+        for layer, values in zip(offsets, self._signature.key_offsets, strict=False):
+            layer.view(-1)[: len(values)] = torch.tensor(values)
         if self._sink_keys is None:
             # Always turn the originals: turning the cached copy again would add up rounding errors.
-            self._sink_keys = keys.to(torch.float32, copy=True)
+            self._sink_keys = keys + offsets
         unscaled = Rope(self._signature.config.rope.frequencies)
-        keys.copy_(apply_rope(self._sink_keys, *rope_tables(unscaled, [self.sink_shift])))
+        keys.copy_(apply_rope(self._sink_keys, *rope_tables(unscaled, [self.sink_shift])) - offsets)

@@ -1,17 +1,17 @@
 """A model with its tokenizer: text in, text out. The Python interface and the commands both use it."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from ane_llama.checkpoints import Checkpoint
+from ane_llama.checkpoints import Checkpoint, open_tokenizer
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.weights import read_weights
 from ane_llama.pte.container import read_contents
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_model_fits
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_window, checked, optional
 from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.drafting import Drafter
@@ -19,7 +19,7 @@ from ane_llama.runtime.engines import EagerEngine, Engine, open_engine
 from ane_llama.runtime.generation import Generation, decode
 from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
-from ane_llama.tokenizers import TextStream, Tokenizer, load_tokenizer, unpack_tokenizer
+from ane_llama.tokenizers import TextStream, Tokenizer, unpack_tokenizer
 from ane_llama.tokenizers.text import tokenizer_difference
 
 log = logging.getLogger(__name__)
@@ -35,8 +35,10 @@ class Model:
         engine_for: Callable[[Signature], Engine],
         ngram_table: NgramTable | None = None,
         n_sinks: int | None = None,
+        files: Sequence[Path] = (),
     ):
         self.signature, self.tokenizer = signature, tokenizer
+        self.files = (*files, *tokenizer.files)  # no output may replace these
         self._engine_for, self._ngram_table, self._n_sinks = engine_for, ngram_table, n_sinks
         self.last: Generation | None = None
 
@@ -47,7 +49,7 @@ class Model:
 
     def resized(self, seq_length: int, cache_size: int, n_sinks: int | None = None) -> "Model":
         """The same weights in other shapes. A .pte keeps its rows, and has its cache masked down."""
-        check_model_fits(self.signature.config, seq_length, cache_size)
+        check_window(self.signature.config, cache_size)
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
         return Model(signature, self.tokenizer, self._engine_for, self._ngram_table, n_sinks)
 
@@ -66,7 +68,7 @@ class Model:
         """The continuation of a prompt, a fragment at a time."""
         limit = self.signature.max_seq_length if max_seq_length is None else max_seq_length
         options = DecodingOptions(temperature, top_p, top_k, seed, n_steps, limit, speculation)
-        if not (ids := self.tokenizer.encode_prompt(prompt)):
+        if not (ids := self.tokenizer.encode_prompt(checked("prompt", prompt))):
             raise AneLlamaError(
                 "the prompt has 0 tokens, and this model needs at least 1: it uses no BOS. Give a `prompt`."
             )
@@ -113,9 +115,9 @@ def from_file(
 ) -> Model:
     contents = read_contents(path)
     stored = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
-    if (used := stored if tokenizer is None else load_tokenizer(tokenizer)) is None:
+    if (used := stored if tokenizer is None else open_tokenizer(tokenizer)) is None:
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
-    used.check_fits(contents.signature.config.vocab_size)
+    used.fit_to(contents.signature.config.vocab_size)
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
     if stored and stored is not used and (difference := tokenizer_difference(used, stored)):
@@ -125,7 +127,7 @@ def from_file(
             path,
             difference,
         )
-    return Model(contents.signature, used, lambda _: opened(), table, n_sinks)
+    return Model(contents.signature, used, lambda _: opened(), table, n_sinks, [path])
 
 
 def from_checkpoint(checkpoint: Checkpoint, dtype: str = "fp32", tokenizer: Tokenizer | None = None) -> Model:
@@ -133,13 +135,19 @@ def from_checkpoint(checkpoint: Checkpoint, dtype: str = "fp32", tokenizer: Toke
     config, weights = checkpoint.config, cache(lambda: read_weights(checkpoint))
     sizes = (SEQ_LENGTH, MAX_SEQ_LENGTH - SEQ_LENGTH, MAX_SEQ_LENGTH)
     signature = Signature(config, *sizes, dtype, "eager", stop_ids=config.stop_ids)
-    return Model(signature, tokenizer or checkpoint.required_tokenizer(), lambda shapes: EagerEngine(weights(), shapes))
+    return Model(
+        signature,
+        tokenizer or checkpoint.required_tokenizer(),
+        lambda shapes: EagerEngine(weights(), shapes),
+        files=checkpoint.files,
+    )
 
 
 def load(
     path: str | Path, *, tokenizer: str | Path | None = None, engine: str | None = None, n_sinks: int | None = None
 ) -> Model:
     """Open a .pte. `tokenizer` is needed only when the file carries none."""
-    model = from_file(Path(path), tokenizer, engine, n_sinks)
+    given = map(optional, ("tokenizer", "engine", "n_sinks"), (tokenizer, engine, n_sinks))
+    model = from_file(Path(checked("path", path)), *given)
     model.restart(DecodingOptions())  # a file that cannot load fails here, and not at the first prompt
     return model

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ane_llama.errors import AneLlamaError
-from ane_llama.pte.limits import check_positive
+from ane_llama.pte.limits import check_fields
 
 
 @dataclass(frozen=True)
@@ -21,13 +20,7 @@ class DecodingOptions:
     speculation: bool = True
 
     def __post_init__(self) -> None:
-        check_positive(n_steps=self.n_steps, max_seq_length=self.max_seq_length)
-        if not 0 <= self.temperature < float("inf"):
-            raise AneLlamaError(f"`temperature` must be 0 (greedy) or more, not {self.temperature}.")
-        if not 0 < self.top_p <= 1:
-            raise AneLlamaError(f"`top_p` must be over 0 and at most 1 (no limit), not {self.top_p}.")
-        if self.top_k < 0:
-            raise AneLlamaError(f"`top_k` must be 0 (no limit) or more, not {self.top_k}.")
+        check_fields(self)
 
 
 class Sampler:
@@ -48,7 +41,7 @@ class Sampler:
         ids = np.flatnonzero(weights > (0 if options.top_k else (1 - options.top_p) * total / (2 * len(row))))
         weights = weights[ids]
         if options.top_k or options.top_p < 1:
-            ranked = np.sort(weights)[::-1][: options.top_k or None]
+            ranked = np.sort(weights)[::-1][: min(options.top_k, len(row)) or None]
             mass = ranked.cumsum(dtype=np.float64)
             count = int(mass.searchsorted(options.top_p * (mass[-1] if options.top_k else total))) + 1
             count = min(count, len(ranked))

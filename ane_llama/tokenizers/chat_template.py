@@ -1,23 +1,19 @@
 """Render a model's chat template, one turn at a time."""
 
-import json
-import re
-from datetime import datetime
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
-
-import jinja2
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import TYPE_CHECKING, Any
 
 from ane_llama.errors import AneLlamaError
+from ane_llama.tokenizers import sandbox
 
 if TYPE_CHECKING:
     from ane_llama.tokenizers.tokenizer import Tokenizer
 
 # Stand-ins for messages, to find where the template puts them. U+FDD0 is reserved for such private use.
 _SYSTEM, _QUESTION, _REPLY, _USER = (f"\ufdd0{name}\ufdd0" for name in ("system", "question", "reply", "user"))
-# These tags mark the assistant's text for training, and print nothing.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+
+
+class TemplateLimitError(AneLlamaError):
+    """The template took more time or memory than any real one does."""
 
 
 class ChatTemplate:
@@ -69,37 +65,29 @@ class ChatTemplate:
         return _around(text, _REPLY, "assistant's reply")[1]
 
     def _render(self, *messages: tuple[str, str], prompt: bool = True) -> str:
+        chat = [{"role": role, "content": content} for role, content in messages]
+        variables = {"messages": chat, "add_generation_prompt": prompt, "tools": None, "documents": None}
+        advice = "Check chat_template.jinja or tokenizer_config.json."
         try:
-            return self._template.render(
-                messages=[{"role": role, "content": content} for role, content in messages],
-                add_generation_prompt=prompt,
-                tools=None,
-                documents=None,
-                **self._token_names,
-            )
-        except Exception as error:  # a template is a program, and can fail in any way
-            advice = "Check chat_template.jinja or tokenizer_config.json."
+            return sandbox.render(self._default_source(), variables | self._token_names)
+        except sandbox.OverLimit as error:
+            raise TemplateLimitError(
+                f"The chat template went over a limit: {sandbox.CPU_SECONDS} s of work, {sandbox.MEGABYTES} MB of "
+                f"memory, or {sandbox.CHARACTERS:,} characters. {advice}"
+            ) from error
+        except sandbox.TemplateFailure as error:
             if messages[0][0] == "system":
                 advice = "It may not take a system prompt: leave out `system`."
             raise AneLlamaError(f"The chat template failed: {error}. {advice}") from error
 
-    @cached_property
-    def _template(self) -> jinja2.Template:
-        """Compiled on first use, so that a broken template does not stand in the way of plain prompts."""
+    def _default_source(self) -> str:
+        """Chosen on first use, so that a broken template does not stand in the way of plain prompts."""
         source = self._source
         if isinstance(source, list):
-            source = {entry["name"]: entry["template"] for entry in source}["default"]
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        # Jinja's own filter escapes HTML.
-        environment.filters["tojson"] = lambda value, **kw: json.dumps(value, **{"ensure_ascii": False} | kw)
-        helpers = {"raise_exception": _fail, "strftime_now": lambda spec: datetime.now().strftime(spec)}
-        return environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source), helpers)
-
-
-def _fail(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+            source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
+        if isinstance(source := source.get("default") if isinstance(source, dict) else source, str):
+            return source
+        raise AneLlamaError('"chat_template" in tokenizer_config.json must be a text, or name one "default".')
 
 
 def _around(text: str, stand_in: str, what: str) -> tuple[str, str]:

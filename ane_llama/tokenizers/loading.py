@@ -1,38 +1,45 @@
 """Find a tokenizer's files, and tell its format by their content."""
 
 import io
+import json
 import logging
 import re
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import download, local_path, parse_json, parse_text, read_bytes, refuse_placeholder
-from ane_llama.tokenizers.formats import JsonVocabulary, SentencePieceVocabulary, TiktokenVocabulary, Vocabulary
+from ane_llama.files import matching, named, parse_json, parse_text, read_bytes, refuse_placeholder
+from ane_llama.tokenizers.formats import (
+    JsonVocabulary,
+    SentencePieceVocabulary,
+    TiktokenVocabulary,
+    Vocabulary,
+    is_byte_level,
+    json_from_merges,
+)
+from ane_llama.tokenizers.settings import COMPANIONS, MODEL_CONFIG, TokenizerSettings
 from ane_llama.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _MAIN_FILES = ("tokenizer.json", "tokenizer.model")
-_CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
-_TEMPLATE = "chat_template.jinja"
-TOKENIZER_FILES = (*_MAIN_FILES, *_CONFIGS, _TEMPLATE)
+_VOCAB, _MERGES = "vocab.json", "merges.txt"
+TOKENIZER_FILES = (*_MAIN_FILES, "tok*.model", _VOCAB, _MERGES, *COMPANIONS)
 
 
-def load_tokenizer(source: str | Path) -> Tokenizer:
-    """Load a file, or the tokenizer in a folder or a Hugging Face model."""
-    path = local_path(source) or download(str(source), TOKENIZER_FILES)
+def load_tokenizer(path: str | Path) -> Tokenizer:
+    """Load a file, or the tokenizer in a folder."""
+    path = Path(path)
     tokenizer = find_tokenizer(path) if path.is_dir() else _read(path)
     if tokenizer is None:
-        raise AneLlamaError(f"{source} has no tokenizer.json or tokenizer.model. Give the tokenizer's file.")
+        raise AneLlamaError(f"{path} has no tokenizer.json or tokenizer.model. Give the tokenizer's file.")
     return tokenizer
 
 
 def find_tokenizer(folder: Path) -> Tokenizer | None:
-    for pattern in (*_MAIN_FILES, "tok*.model"):
-        found = sorted(folder.glob(pattern))
+    for pattern in (*_MAIN_FILES, "tok*.model", _VOCAB if named(folder, _MERGES) else ""):
+        found = matching(folder, pattern)
         if len(found) == 1:
             return _read(found[0])
         if found:
@@ -50,35 +57,39 @@ def unpack_tokenizer(data: bytes) -> Tokenizer:
 
 
 def _read(path: Path) -> Tokenizer:
-    companions = (path.with_name(name) for name in (*_CONFIGS, _TEMPLATE))
-    files = {file.name: read_bytes(file) for file in companions if file.exists()}
-    return _build(files | {"tokenizer": read_bytes(path)}, path)
+    paths = {name: file for name in (*COMPANIONS, _MERGES) if (file := named(path.parent, name))}
+    if path.name.lower() != _VOCAB:
+        paths.pop(_MERGES, None)
+    files = {name: read_bytes(file) for name, file in (paths | {"tokenizer": path}).items()}
+    if MODEL_CONFIG in files:  # only these keys bear on the tokenizer
+        model = parse_json(files[MODEL_CONFIG], paths[MODEL_CONFIG])
+        files[MODEL_CONFIG] = json.dumps({key: model.get(key) for key in ("model_type", "tokenizer_class")}).encode()
+    tokenizer = _build(files, path)
+    tokenizer.files = (path, *paths.values())
+    return tokenizer
 
 
 def _build(files: dict[str, bytes], path: Path) -> Tokenizer:
-    config: dict[str, Any] = {}
-    for name in _CONFIGS:
-        if name in files:
-            config |= parse_json(files[name], path.with_name(name))
-    if _TEMPLATE in files:
-        config["chat_template"] = parse_text(files[_TEMPLATE], path.with_name(_TEMPLATE))
+    refuse_placeholder(data := files["tokenizer"], path)
+    vocabulary: Vocabulary
     try:
-        return Tokenizer(_vocabulary(files["tokenizer"], config, path), config, files)
+        if _MERGES in files:
+            merges = parse_text(files.pop(_MERGES), path.with_name(_MERGES))
+            data = files["tokenizer"] = json_from_merges(parse_json(data, path), merges)
+        if re.match(rb"[A-Za-z0-9+/]+=* \d+\s", data):
+            vocabulary = TiktokenVocabulary(data, settings := TokenizerSettings(files, path, byte_level=True))
+        elif re.match(rb"\n.\n", data, re.DOTALL) and not data.lstrip().startswith(b"{"):
+            vocabulary = SentencePieceVocabulary(data, settings := TokenizerSettings(files, path, byte_level=False))
+        elif b"{" in data[:16]:
+            spec = parse_json(data, path)
+            vocabulary = JsonVocabulary(spec, settings := TokenizerSettings(files, path, is_byte_level(spec)))
+        else:
+            raise ValueError("its format is unknown")
+        return Tokenizer(vocabulary, settings, files)
     except AneLlamaError:
         raise
     except Exception as error:  # the tokenizers library raises the base class
         raise AneLlamaError(
-            f"Cannot read {path} as a tokenizer ({error}). It may be damaged or cut off. Give a whole "
-            "tokenizer.json, or a SentencePiece or tiktoken tokenizer.model."
+            f"Cannot read {path} as a tokenizer ({error}). It, or a file beside it, may be damaged or cut off. Give a "
+            "whole tokenizer.json, or a SentencePiece or tiktoken tokenizer.model."
         ) from error
-
-
-def _vocabulary(data: bytes, config: dict[str, Any], path: Path) -> Vocabulary:
-    refuse_placeholder(data, path)
-    if re.match(rb"[A-Za-z0-9+/]+=* \d+\s", data):
-        return TiktokenVocabulary(data, config)
-    if re.match(rb"\n.\n", data, re.DOTALL) and not data.lstrip().startswith(b"{"):
-        return SentencePieceVocabulary(data, config)
-    if b"{" in data[:16]:
-        return JsonVocabulary(parse_json(data, path), config)
-    raise ValueError("its format is unknown")

@@ -1,11 +1,13 @@
 """Texts to measure a model on: a built-in passage, and files, read as ids only as far as they are needed."""
 
-import re
+import io
+import itertools
+import operator
 from collections.abc import Iterator
 from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import read_bytes, refuse_placeholder
+from ane_llama.files import reading, refuse_placeholder
 from ane_llama.tokenizers.tokenizer import Tokenizer
 
 # Simple enough for models trained on children's stories.
@@ -21,26 +23,44 @@ PASSAGE = (
 
 
 _BLOCK = 1 << 16
-# No tokenizer merges across the gap between two words, so a text can be cut before the last such gap.
-_LAST_GAP = re.compile(r".*(\w) (?=\w)", re.DOTALL)
+_OVERLAP = 2048  # characters
+
+
+def _blocks(path: Path) -> Iterator[str]:
+    """The file is opened once, since it may be a pipe."""
+    try:
+        with reading(path) as raw, io.TextIOWrapper(raw, "utf-8-sig") as file:
+            refuse_placeholder((block := file.read(_BLOCK)).encode(), path)
+            while block:
+                if "\0" in block:
+                    raise UnicodeError
+                yield block
+                block = file.read(_BLOCK)
+    except UnicodeError as error:
+        raise AneLlamaError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+
+def _overlap(text: str, ids: list[int], tokenizer: Tokenizer) -> tuple[str, int, int]:
+    """An end of the text that encodes alone to the same last ids: itself, its number of ids, and how many agree."""
+    # A run such as "aaaa" or of digits agrees only when it is cut in step with its tokens.
+    for length in range(_OVERLAP, _OVERLAP + 256):
+        end = tokenizer.encode(text[-length:])
+        agreed = sum(itertools.takewhile(bool, map(operator.eq, reversed(ids), reversed(end))))
+        if 2 * agreed >= len(end):
+            return text[-length:], len(end), agreed
+    return text[-length:], len(end), 0
 
 
 def file_ids(path: Path, tokenizer: Tokenizer) -> Iterator[int]:
     """The ids of the whole text, with no BOS. Special tokens typed in it stay text."""
-    refuse_placeholder(read_bytes(path, _BLOCK), path)
-    # Each later block is encoded behind the last letter before it, so that it is not taken for a start.
+    # What follows a block can change its last ids, so those are encoded again with the next block.
     text, skip = "", 0
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            while block := file.read(_BLOCK):
-                if "\0" in block:
-                    raise UnicodeError
-                text += block
-                if gap := _LAST_GAP.match(text):
-                    yield from tokenizer.encode(text[: gap.end(1)])[skip:]
-                    text, skip = text[gap.start(1) :], len(tokenizer.encode(gap[1]))
-    except UnicodeError as error:
-        raise AneLlamaError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    for block in _blocks(path):
+        if len(text := text + block) > 2 * _OVERLAP:
+            ids = tokenizer.encode(text)
+            text, count, agreed = _overlap(text, ids, tokenizer)
+            yield from ids[skip : len(ids) - agreed // 2]
+            skip = count - agreed // 2
     yield from tokenizer.encode(text)[skip:]
 
 

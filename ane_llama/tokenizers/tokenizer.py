@@ -2,14 +2,20 @@
 
 import codecs
 import io
+import itertools
+import logging
 import re
+import unicodedata
 import zipfile
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers.chat_template import ChatTemplate
 from ane_llama.tokenizers.formats import Vocabulary
+from ane_llama.tokenizers.settings import TokenizerSettings
+
+log = logging.getLogger(__name__)
 
 # Configs often name only one of the tokens that end a text or a turn.
 _END_TOKENS = ("</s>", "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
@@ -17,46 +23,57 @@ _END_TOKENS = ("</s>", "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eom_
 _ESCAPE = "\ud800"
 
 
-class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary, config: dict[str, Any], files: dict[str, bytes]) -> None:
-        self._vocabulary, self._files = vocabulary, files
-        specials = vocabulary.specials
-        names = "|".join(map(re.escape, sorted(specials, key=len, reverse=True))) or "(?!)"
-        self._special = re.compile(f"(?<!{_ESCAPE})({names})")
-        self._before_special = re.compile(f"(?={names})")
-        by_id = {token.id: name for name, token in specials.items()}
-        named = {
-            key: value["content"] if isinstance(value, dict) else value
-            for key, value in config.items()
-            if key.endswith("_token") and isinstance(value, str | dict)
-        }
+def _any_of(names: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(filter(None, names), key=len, reverse=True))) or "(?!)"
 
-        self.vocab_size = vocabulary.size
+
+def _in_word(neighbours: str) -> bool:
+    return any(c == "_" or c.isalnum() or unicodedata.category(c).startswith("M") for c in neighbours)
+
+
+class Tokenizer:
+    def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings, stored: dict[str, bytes]) -> None:
+        self._vocabulary, self._stored, added = vocabulary, stored, vocabulary.added
+        self.files: tuple[Path, ...] = ()  # on disk
+        self.vocab_size = self._rows = max(vocabulary.size, max(added, default=0) + 1)
+        self.adds_space = vocabulary.adds_space
+        self._ids = {token.content: id_ for id_, token in added.items()}
+        specials = {token.content: id_ for id_, token in added.items() if token.special}
+        self._silent = frozenset(specials.values())
+        self._before_special = re.compile(f"(?={_any_of(specials)})")
+        words = {t.content: t.normalized for t in added.values() if not t.special}
+        # As in transformers, normalized words are looked for last, in the text between the other added tokens.
+        self._late_words = re.compile(_any_of(word for word in words if words[word] and not vocabulary.finds_words))
+        early = [word for word in words if not words[word]]
+        # By whether special tokens are read.
+        self._added = {False: re.compile(_any_of(early)), True: re.compile(_any_of([*early, *specials]))}
+        if settings.flag("split_special_tokens"):
+            self._added[True] = self._added[False]
+
+        named = {key: token.content for key, token in settings.named.items()}
         self.bos_id = vocabulary.bos_id
-        if config.get("add_bos_token") is False:
-            self.bos_id = None
-        elif config.get("add_bos_token") and named.get("bos_token") in specials:
-            self.bos_id = specials[named["bos_token"]].id
-        ends = [specials[name].id for name in (named.get("eos_token"), *_END_TOKENS) if name in specials]
+        if (add_bos := settings.flag("add_bos_token")) is not None:
+            self.bos_id = specials.get(named.get("bos_token", ""), self.bos_id) if add_bos else None
+        if settings.flag("add_eos_token"):
+            log.info(
+                '"add_eos_token" is for training, and is not applied: a prompt that has ended has no continuation.'
+            )
+        ends = [specials[name] for name in (named.get("eos_token"), *_END_TOKENS) if name in specials]
         self.stop_ids = tuple(dict.fromkeys((*vocabulary.stop_ids, *ends)))
-        self._silent = frozenset(by_id)
-        self.adds_space = b"".join(map(self.token_bytes, self.encode("a"))).startswith(b" ")
 
         defaults = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(self.stop_ids), None)}
-        named = {key: by_id[id_] for key, id_ in defaults.items() if id_ in by_id} | named
-        template = config.get("chat_template")
-        self.chat_template = ChatTemplate(template, self, named) if template else None
+        named = {key: added[id_].content for key, id_ in defaults.items() if id_ in added} | named
+        self.chat_template = ChatTemplate(settings.template, self, named) if settings.template else None
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """Ids with no BOS added. With `special`, the name of a special token becomes that token."""
         _check_unicode(text)
-        return self.encode_escaped(text) if special else self._vocabulary.encode(text, after_special=False)
+        return self.encode_escaped(text, special=special)
 
     def encode_prompt(self, text: str) -> list[int]:
         """Ids with special tokens read, and exactly one leading BOS where the model uses one."""
-        while (typed := self._special.match(text)) and self._vocabulary.specials[typed[0]].id == self.bos_id:
-            text = text[typed.end() :]
-        return self.with_bos(self.encode(text, special=True))
+        ids = self.encode(text, special=True)
+        return self.with_bos(list(itertools.dropwhile(lambda id_: id_ == self.bos_id, ids)))
 
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
@@ -66,38 +83,61 @@ class Tokenizer:
         _check_unicode(text)
         return self._before_special.sub(_ESCAPE, text)
 
-    def encode_escaped(self, text: str, *, continuing: bool = False) -> list[int]:
-        parts = self._special.split(text)
-        specials = [self._vocabulary.specials[name] for name in parts[1::2]]
-        ids = []
-        for before, part, after in zip([None, *specials], parts[::2], [*specials, None], strict=True):
-            part = part.lstrip() if before and before.rstrip else part
-            part = part.rstrip() if after and after.lstrip else part
-            ids += self._vocabulary.encode(part.replace(_ESCAPE, ""), after_special=continuing or bool(before))
-            ids += [after.id] if after else []
+    def encode_escaped(self, text: str, *, continuing: bool = False, special: bool = True) -> list[int]:
+        ids: list[int] = []
+        for outer in self._split(text, self._added[special]):
+            for part in [outer] if isinstance(outer, int) else self._split(outer, self._late_words):
+                if isinstance(part, int):
+                    ids.append(part)
+                else:
+                    ids += self._vocabulary.encode(part.replace(_ESCAPE, ""), first=not continuing)
+                continuing = True
+        if (highest := max(ids, default=0)) >= self._rows:
+            raise AneLlamaError(
+                f"the token {self._vocabulary.added[highest].content} has id {highest}, and the model has only "
+                f"{self._rows} rows: it was added to the tokenizer alone. Leave it out, or resize the embedding."
+            )
         return ids
+
+    def _split(self, text: str, names: re.Pattern[str]) -> Iterator[str | int]:
+        """The ids of the added tokens in a text, and the runs of text around them."""
+        done = 0
+        for match in names.finditer(text):
+            (start, end), id_ = match.span(), self._ids[match[0]]
+            token, before = self._vocabulary.added[id_], text[start - 1 : start]
+            if (token.special and before == _ESCAPE) or (token.single_word and _in_word(before + text[end : end + 1])):
+                continue
+            yield text[done:start].rstrip() if token.lstrip else text[done:start]
+            yield id_
+            done = end
+            while token.rstrip and text[done : done + 1].isspace():
+                done += 1
+        yield text[done:]
 
     def token_bytes(self, id_: int) -> bytes:
         """The bytes that a token prints: none for a special token or a spare row of the head."""
-        return self._vocabulary.token_bytes(id_) if 0 <= id_ < self.vocab_size and id_ not in self._silent else b""
+        known = 0 <= id_ < self._vocabulary.size or id_ in self._vocabulary.added
+        return self._vocabulary.token_bytes(id_) if known and id_ not in self._silent else b""
 
     def decode(self, ids: Iterable[int]) -> str:
         stream = TextStream(self, ())
         return "".join(map(stream.push, ids)) + stream.flush()
 
-    def check_fits(self, model_vocab_size: int) -> None:
+    def fit_to(self, rows: int) -> None:
+        """Refuse another model's tokenizer. An added token with no row is an error only when it is used."""
         # Heads are padded to a round size: Qwen2.5-7B has 399 spare rows.
-        if not 0 <= model_vocab_size - self.vocab_size <= max(256, model_vocab_size // 100):
+        if not self._vocabulary.size <= rows <= self.vocab_size + max(256, rows // 100):
             raise AneLlamaError(
-                f"The tokenizer has {self.vocab_size} tokens and the model has {model_vocab_size}, so it "
+                f"The tokenizer has {self.vocab_size} tokens and the model has {rows}, so it "
                 "belongs to another model. Give the model's own with `tokenizer`."
             )
+        self._rows = rows
 
     def pack(self) -> bytes:
         """A zip of the files as they were read: `tokenizer`, and its companions under their own names."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
-            for name, data in sorted(self._files.items()):
+            for name, data in sorted(self._stored.items()):
                 archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
         return buffer.getvalue()
 

@@ -1,11 +1,13 @@
 import csv
 import math
+from unittest.mock import MagicMock
 
 import pytest
 import torch
 from references import hf_logits, kl
 from tiny_models import hf_model, save_tokenizer
 
+from ane_llama.analysis.sweep import default_sizes
 from ane_llama.tokenizers import load_tokenizer
 from ane_llama.tokenizers import text as texts
 
@@ -62,7 +64,7 @@ def test_eval_says_when_the_text_or_the_cache_is_short(cli, refused, fp32_pte, t
 def test_a_text_read_in_blocks_gives_the_ids_of_the_whole(shared, tmp_path, monkeypatch, name):
     whole = (shared / "wikitext2" / "wiki.test.raw").read_text()[:20000] + "日本語 の 文 123456 7 x_y  z\n\n" * 20
     (tmp_path / "t.txt").write_text(whole)
-    monkeypatch.setattr(texts, "_BLOCK", 97)
+    monkeypatch.setattr(texts, "_BLOCK", 997)
     tokenizer = load_tokenizer(shared / "tokenizers" / name)
     assert list(texts.file_ids(tmp_path / "t.txt", tokenizer)) == tokenizer.encode(whole)
 
@@ -101,7 +103,7 @@ def test_every_row_of_a_sweep_scores_the_same_tokens_as_transformers(cli, tiny, 
 
 
 def test_the_tolerance_decides_which_cache_is_named(cli, tiny, text):
-    flags = ("sweep", "-c", tiny.folder, "--text", text, "--tokens", 64)
+    flags = ("sweep", "-c", tiny.folder, "--text", text, "--tokens", 64, "--cache_size", 2, 4, 8, 16, 32)
     result = cli(*flags, "--tolerance", 0, "--json").json
     assert result["recommended"] == min(result["rows"], key=lambda row: row["perplexity"])
     assert "cache_size 2, n_sinks 0" in cli(*flags, "--tolerance", 1000).out
@@ -126,3 +128,21 @@ def test_the_tolerance_decides_which_cache_is_named(cli, tiny, text):
 )
 def test_refusals(refused, fp32_pte, text, flags, words):
     assert words in refused(*flags.split(), "-m", fp32_pte, "--text", text)
+
+
+@pytest.mark.parametrize("unit", ["a", "1234567", "日本語の文", " ", "ab\n"])
+@pytest.mark.parametrize("name", ["llama2/tokenizer.model", "llama3/tokenizer.model"])
+def test_a_text_with_no_gaps_is_read_a_block_at_a_time_too(shared, tmp_path, monkeypatch, name, unit):
+    (tmp_path / "t.txt").write_text(whole := "x" + unit * (20000 // len(unit)) + "x")
+    monkeypatch.setattr(texts, "_BLOCK", 4999)
+    tokenizer = load_tokenizer(shared / "tokenizers" / name)
+    expected, tokenizer.encode = tokenizer.encode(whole), MagicMock(wraps=tokenizer.encode)
+    assert list(texts.file_ids(tmp_path / "t.txt", tokenizer)) == expected
+    assert max(len(call.args[0]) for call in tokenizer.encode.call_args_list) < 8000
+
+
+@pytest.mark.parametrize(
+    ("largest", "rows", "sizes"), [(992, 32, [32, 96, 224, 480, 992]), (56, 8, [24, 56]), (4, 8, [1, 2, 4])]
+)
+def test_default_sizes_are_aligned_as_inspect_advises(largest, rows, sizes):
+    assert default_sizes(largest, rows) == sizes

@@ -76,7 +76,7 @@ def test_placement_counts_the_ops_on_each_device(path, monkeypatch):
         structure = SimpleNamespace(program=compute_plan.MLModelStructureProgram({"main": main}))
         return SimpleNamespace(model_structure=structure, get_compute_device_usage_for_mlprogram_operation=usage)
 
-    monkeypatch.setattr(inspection, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(inspection, "coreml_problem", lambda: None)
     monkeypatch.setattr(ct.utils, "compile_model", compile_model)
     monkeypatch.setattr(compute_plan.MLComputePlan, "load_from_path", load)
     assert inspection.inspect(path).pieces[0].placement == {"CPU": 1, "Neural Engine": 2}
@@ -86,8 +86,13 @@ def test_a_failed_placement_is_a_note(path, monkeypatch):
     def refuse(*args):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(inspection, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(inspection, "coreml_problem", lambda: None)
     monkeypatch.setattr(ct.utils, "compile_model", refuse)
     report = inspection.inspect(path)
     assert report.ok and report.pieces[0].placement is None
     assert report.findings[-1].severity == "note" and "no compiler" in report.findings[-1].message
+
+
+def test_our_own_xnnpack_file_shows_its_signature(cli, shared):
+    result = cli("inspect", "-m", shared / "released/format1-xnnpack-fp32.pte")
+    assert result.status == 0 and "xnnpack, fp32" in result.out and "rules do not apply" in result.out

@@ -74,10 +74,14 @@ def test_real_configs_refused(shared, name, key):
     ("values", "message"),
     [
         (HF | {"quantization_config": {"bits": 4}}, "quantization_config"),
-        (HF | {"num_local_experts": 8}, "num_local_experts"),
+        (HF | {"is_causal": False}, "is_causal"),
+        (HF | {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
+        (HF | {"rope_scaling": {"type": "linear", "factor": 2}, "partial_rotary_factor": 0.5}, "partial_rotary"),
+        (HF | {"rms_norm_eps": 1e300}, "rms_norm_eps.*at most 1"),
+        (META | {"norm_eps": 1e300}, "norm_eps.*at most 1"),
+        (META | {"rope_theta": 10**400}, "rope_theta"),
         (HF | {"hidden_act": "gelu"}, "gelu"),
         (HF | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        (HF | {"rope_scaling": {"factor": 2}}, "factor"),
         (HF | {"rope_theta": 1e4, "rope_parameters": {"rope_theta": 5e5}}, "conflict.*10000.*500000"),
         (HF | {"rope_scaling": {"type": "linear", "rope_type": "yarn"}}, "conflict.*linear.*yarn"),
         (META | {"rope_thetta": 1e5}, "rope_thetta"),
@@ -121,3 +125,9 @@ def test_check_params(tmp_path):
     ]:
         with pytest.raises(AneLlamaError, match=message):
             check_params(save_meta(model, tmp_path / "meta", **change)[1], plain)
+
+
+def test_deeply_nested_json(tmp_path):
+    (tmp_path / "config.json").write_text('{"a":' * 100_000)
+    with pytest.raises(AneLlamaError, match="nested too deeply"):
+        read_settings(tmp_path / "config.json")

@@ -3,15 +3,12 @@
 import argparse
 import json
 import shutil
-from unittest.mock import MagicMock
 
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub import errors
 from references import eager_session
 from safetensors.torch import load_file, save_file
-from tiny_models import META_NAMES, hf_model, meta_state, save_meta
+from tiny_models import META_NAMES, hf_model, meta_state, save_meta, save_tokenizer
 
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.errors import AneLlamaError
@@ -195,34 +192,16 @@ def test_pickle_that_needs_code(tmp_path):
         open_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("source", "failure", "advice"),
-    [
-        ("owner/name", errors.GatedRepoError("", response=MagicMock()), "Accept its licence"),
-        ("owner/name", errors.RepositoryNotFoundError("", response=MagicMock()), "Check the spelling"),
-        ("owner/name", errors.LocalEntryNotFoundError(""), "offline"),
-        ("out/model.pth", AssertionError(), "does not exist"),
-    ],
-)
-def test_hub_failures(monkeypatch, source, failure, advice):
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", MagicMock(side_effect=failure))
-    with pytest.raises(AneLlamaError, match=advice):
-        open_checkpoint(source)
+def test_an_adapter_is_never_dropped_without_a_word(model, tmp_path, caplog):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(AneLlamaError, match="LoRA adapter"):
+        open_checkpoint(tmp_path)
+    assert open_checkpoint(tmp_path / "model.safetensors").hf_folder is None and "without the LoRA" in caplog.text
 
 
-def test_hub_download_takes_one_set(model, tmp_path, monkeypatch):
-    remote, cache = tmp_path / "remote", tmp_path / "cache"
-    model.save_pretrained(remote, max_shard_size="100KB")
-    wanted = {file.name for file in remote.iterdir()}
-    for name in ("pytorch_model.bin", "consolidated.safetensors"):
-        (remote / name).touch()
-    cache.mkdir()
-
-    def snapshot_download(repo, allow_patterns, ignore_patterns):
-        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
-            shutil.copy(file, cache)
-        return cache
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
-    assert open_checkpoint("owner/name").hf_folder == cache
-    assert {file.name for file in cache.iterdir()} == wanted
+def test_names_in_any_case(model, tmp_path):
+    save_tokenizer(tmp_path)
+    for file in list(tmp_path.iterdir()):
+        file.rename(file.with_suffix(file.suffix.upper()))
+    checkpoint = open_checkpoint(tmp_path)
+    assert torch.equal(checkpoint.read("head"), model.lm_head.weight) and checkpoint.tokenizer.chat_template

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from references import eager_session
 from tiny_models import hf_model, save_meta
 
@@ -101,3 +102,24 @@ def test_sharded_bf16(tmp_path):
     assert "-of-" in checkpoint.description
     assert checkpoint.read("head").dtype == torch.bfloat16
     assert error(checkpoint, model) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama", rope(**YARN, attn_factor=0.8) | {"tokenizer": "x", "num_local_experts": 8, "factor": 3}),
+        ("llama", {"rope_parameters": None, "rope_scaling": {"factor": 2}, "partial_rotary_factor": 0.5}),
+        ("mistral", {"attention_bias": True, "mlp_bias": True, "use_sliding_window": True}),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}, "attention_bias": True}),
+        ("qwen3", {"mlp_bias": True, "rope_interleaved": True}),
+    ],
+)
+def test_keys_that_transformers_ignores_load_with_one_note(tmp_path, caplog, family, keys):
+    hf_model(tmp_path, family)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | keys))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
+    with caplog.at_level("INFO", "ane_llama"):
+        assert error(open_checkpoint(tmp_path), model) < 1e-4
+    (note,) = [record.message for record in caplog.records if record.name.startswith("ane_llama")]
+    assert all(key in note for key in keys if not key.startswith("rope_"))
+    assert ("attn_factor" in note) == ("attn_factor" in str(keys))

@@ -131,6 +131,8 @@ def test_b4w_warns_that_it_runs_on_the_cpu(cli, tiny, tmp_path):
         ("--coreml-quantize c4w --calibration_tokens 3", "256"),
         ("--coreml-quantize c8w --max_size 100", "--max_size"),
         ("--coreml-quantize c4w --max_size nan", "--max_size"),
+        ("--coreml-quantize c4w --max_size 1e308", "--max_size"),
+        ("--coreml-quantize c4w --calibration=", "--calibration"),
         ("--coreml-quantize c4w --group_size 32", "--group_size"),
         ("--coreml-quantize b4w --group_size 64", "do not divide"),
         ("--backend xnnpack --dtype fp16", "fp32"),
@@ -162,3 +164,9 @@ def test_a_tokenizer_that_cannot_load_stops_the_export(refused, tiny, tmp_path):
         tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     assert str(library.value).split(" at line")[0] in refused("export", "-c", folder, "-n", tmp_path / "m.pte")
     assert not (tmp_path / "m.pte").exists()
+
+
+def test_a_template_that_never_ends_stops_the_export_and_a_broken_one_does_not(plan, refused, tiny, tmp_path):
+    loops = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}"
+    assert "over a limit" in refused("export", "-c", tiny.folder, "-t", save_tokenizer(tmp_path, chat_template=loops))
+    assert "no dialogues" in plan("-t", save_tokenizer(tmp_path, chat_template="{% for %}")).err

@@ -100,3 +100,7 @@ def test_ctrl_c_ends_cleanly(cli, fp32_pte, monkeypatch):
     monkeypatch.setattr(Session, "step", interrupt)
     result = cli("run", "-m", fp32_pte)
     assert result.status == 130 and result.err.endswith("Interrupted.\n")
+
+
+def test_the_eager_engine_has_no_neural_engine_limit(cli, tiny):
+    assert cli("run", "--use_eager", "-c", tiny.folder, "--cache_size", 20000, "--n_steps", 1).status == 0

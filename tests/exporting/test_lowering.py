@@ -1,5 +1,8 @@
 """The program in the file, op by op, and its results on the emulator and on ExecuTorch's runtime."""
 
+import shutil
+import tempfile
+
 import numpy as np
 import pytest
 import torch
@@ -125,3 +128,15 @@ def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, failure):
         partial.write_bytes(b"half")
         raise failure
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"earlier")]
+
+
+def test_lowering_leaves_nothing_in_the_temporary_folder_and_names_a_full_one(refused, tiny, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    assert ane_llama.export(tiny.folder, tmp_path / "m.PTE").path.name == "m.PTE"
+    assert [file for file in scratch.rglob("*") if file.is_file()] == []
+    usage = shutil.disk_usage
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: usage(path)._replace(free=0) if path == scratch else usage(path)
+    )
+    assert "TMPDIR" in refused("export", "-c", tiny.folder, "-n", tmp_path / "m.pte")

@@ -98,6 +98,10 @@ def test_default_sinks(cache_size, n_sinks):
         lambda m: m.commit(labelled([1.0], 4)),
         lambda m: (m.prepare([1, 2, 3], [-1, 0, 0]), m.commit(labelled([1.0], 4), [0, 1, 2])),
         lambda m: (m.prepare([1]), m.commit(labelled([1.0], 4)[:1])),
+        lambda m: (m.prepare([1]), m.commit(labelled([1.0], 3))),
+        lambda m: (m.prepare([1]), m.commit([kv.repeat(1, 1, 1, 2) for kv in labelled([1.0], 4)])),
+        lambda m: (m.prepare([1]), m.commit([kv.numpy() for kv in labelled([1.0], 4)])),
+        lambda m: m.prepare([1.5]),
         lambda m: m.reset(n_sinks=8),
     ],
 )
@@ -105,7 +109,7 @@ def test_misuse_is_refused_and_changes_nothing(misuse):
     manager = InputManager(bare_signature(4, 8))
     with pytest.raises(AneLlamaError):
         misuse(manager)
-    assert manager.position == 0
+    assert manager.position == 0 and (manager.slot_positions == -1).all()
 
 
 @pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace["name"])

@@ -1,21 +1,29 @@
 """The macOS path, with the emulator in the place of the one call that needs Core ML."""
 
+import os
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
 
+from ane_llama.coreml import placement
 from ane_llama.coreml.emulator import Emulator
 from ane_llama.runtime import engines
 
 
 @pytest.fixture
-def mac(monkeypatch):
-    state = SimpleNamespace(version="15.2", machine="arm64", load_error=None, noise=0.0)
+def mac(monkeypatch, no_core_ml):
+    state = SimpleNamespace(
+        version="15.2", machine="arm64", load_error=None, noise=0.0, log="", device="Neural Engine", loads=[]
+    )
 
     def open_program(path):
         def load_method(name):
+            state.loads.append(path.name)
+            os.write(1, state.log.encode())
+            print("[backend_delegate.mm] chatter", file=sys.stderr)
             if state.load_error:
                 raise RuntimeError(state.load_error)
             emulator, arena = Emulator(path), []
@@ -37,6 +45,7 @@ def mac(monkeypatch):
     monkeypatch.setattr(engines, "platform", fake)
     monkeypatch.setattr(engines, "has_backend", lambda name: True)
     monkeypatch.setattr(engines, "open_program", open_program)
+    monkeypatch.setattr(placement, "_place", lambda piece: {state.device: 9})
     return state
 
 
@@ -63,17 +72,56 @@ def test_verify_compares_the_device_with_the_emulator(cli, mac, c4w_pte, tiny, n
     assert (last["name"], last["ok"]) == ("device", ok)
 
 
-def test_the_device_check_writes_its_report(cli, tiny, tmp_path, monkeypatch):
+@pytest.fixture
+def device_check(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import device_check
 
     def in_process(*arguments):
+        commands.append(arguments[0])
         result = cli(*arguments)
         return result.status == 0, result.out
 
+    def run(flags):
+        words = f"--checkpoint {tiny.folder} --calibration_tokens 256 --report {tmp_path / 'r.md'} {flags}".split()
+        return device_check.main(words), (tmp_path / "r.md").read_text(), commands
+
+    commands, speed = [], device_check.speed
     monkeypatch.setattr(device_check, "command", in_process)
-    flags = f"--calibration_tokens 256 --shapes 8,24 --compute_units cpu_only --report {tmp_path / 'r.md'}"
-    assert device_check.main(["--checkpoint", str(tiny.folder), *flags.split()]) == 0
-    report = (tmp_path / "r.md").read_text()
-    assert "Every stage passed" in report and "| 8 | 24 |" in report
-    assert "Not a device run" in report or sys.platform == "darwin"
+    monkeypatch.setattr(device_check, "speed", lambda path: commands.append("speed") or speed(path))
+    return run
+
+
+def test_the_device_check_writes_its_report(device_check):
+    status, report, commands = device_check("--shapes 8,24 --compute_units cpu_only")
+    assert status == 0 and "Every stage passed" in report and "| 8 | 24 |" in report and "Not a device run" in report
+    assert commands[:2] == ["export", "speed"]  # so the first load is cold
+
+
+def test_the_device_check_fails_when_a_later_shape_is_off_the_neural_engine(mac, device_check, monkeypatch):
+    monkeypatch.setattr(
+        placement, "_place", lambda piece: {"CPU" if 16 in piece.inputs[0].shape else "Neural Engine": 9}
+    )
+    status, report, _ = device_check("--shapes 8,24 16,16")
+    assert status == 1 and report.count("Every stage passed") == 1
+    assert "piece 1 asks for the Neural Engine" in report and "error: off-neural-engine" in report
+
+
+def test_a_failed_compile_is_a_warning_of_run_and_fails_verify(cli, mac, c4w_pte, tiny):
+    mac.log = "E5RT: MILCompilerForANE error: failed to compile ANE model using ANEF. ANECCompile() FAILED"
+    result = cli("run", "-m", c4w_pte, "--n_steps", 1)
+    assert result.status == 0 and "warning: Core ML could not compile" in result.err and "chatter" not in result.err
+    assert "chatter" in cli("run", "-m", c4w_pte, "--n_steps", 1, "--verbose").err
+    last = cli("verify", "-m", c4w_pte, "-c", tiny.folder, "--json").json["stages"][-1]
+    assert (last["name"], last["ok"]) == ("device", False)
+
+
+def test_a_failed_load_gives_the_runtimes_log(refused, mac, c4w_pte):
+    mac.load_error = "error 0x23"
+    assert "[backend_delegate.mm] chatter" in refused("run", "-m", c4w_pte)
+
+
+def test_a_crash_while_loading_leaves_a_message():
+    code = "import os; from ane_llama.runtime.native_log import captured_output as c\n"
+    code += "with c([], 'it crashed'): os.write(2, b'last words'); os.kill(os.getpid(), 9)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b"error: it crashed\nlast words"

@@ -108,6 +108,9 @@ def test_bos_under_a_template_that_has_none(tmp_path):
         ("{{ raise_exception('No system role') }}", "No system role.*`system`"),
         ("{% for %}", "template failed"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ 'a' * 1500000000 }}", "300 MB"),
+        ("{{ 'a' | center(1500000000) | length }}", "300 MB"),
+        ({"tool_use": "x"}, "default"),
     ],
 )
 def test_unusable_template(tmp_path, source, message):

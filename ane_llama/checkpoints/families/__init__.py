@@ -19,7 +19,6 @@ class Role(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    classes: tuple[str, ...]  # how the names in "architectures" begin
     keys: tuple[str, ...]  # of config.json, beyond those that every family has
     optional: Callable[[Keys], dict[str, bool]]  # which biases and roles of its own its layers have
     sliding_window: Callable[[Keys], int | None]

@@ -42,7 +42,6 @@ def _optional(keys: Keys) -> dict[str, bool]:
 
 
 FAMILY = Family(
-    classes=("Llama", "LLaMA"),
     keys=("attention_bias", "mlp_bias"),
     optional=_optional,
     sliding_window=lambda keys: keys.optional_size("sliding_window"),

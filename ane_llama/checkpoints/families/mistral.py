@@ -9,4 +9,4 @@ def sliding_window(keys: Keys) -> int | None:
     return keys.optional_size("sliding_window") if "sliding_window" in keys.values else 4096
 
 
-FAMILY = Family(classes=("Mistral",), keys=(), optional=lambda _: {}, sliding_window=sliding_window)
+FAMILY = Family(keys=(), optional=lambda _: {}, sliding_window=sliding_window)

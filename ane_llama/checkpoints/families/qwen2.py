@@ -11,7 +11,6 @@ def _sliding_window(keys: Keys) -> int | None:
 
 
 FAMILY = Family(
-    classes=("Qwen2",),
     keys=("use_sliding_window", "max_window_layers"),
     optional=lambda _: llama.biases("q k v"),
     sliding_window=_sliding_window,

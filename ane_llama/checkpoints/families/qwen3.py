@@ -8,7 +8,6 @@ _NORMS = {
 }
 
 FAMILY = Family(
-    classes=("Qwen3",),
     keys=("attention_bias", *qwen2.FAMILY.keys),
     optional=lambda keys: dict.fromkeys(_NORMS, True) | llama.biases("q k v o", keys.flag("attention_bias")),
     sliding_window=qwen2.FAMILY.sliding_window,

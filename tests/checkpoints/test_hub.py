@@ -1,0 +1,95 @@
+"""Hugging Face ids through the real client, whose requests a function here answers."""
+
+import hashlib
+import re
+from types import SimpleNamespace
+
+import httpx2
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import constants
+from huggingface_hub.utils import _http
+from tiny_models import hf_model, save_tokenizer
+
+from ane_llama.checkpoints import open_checkpoint, open_tokenizer
+from ane_llama.errors import AneLlamaError
+
+COMMITS = {"main": "a" * 40, "v2": "b" * 40}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    state = SimpleNamespace(failure=None, listings=0, downloaded=[], folder=tmp_path / "remote")
+    state.model = hf_model(state.folder / COMMITS["main"])
+    save_tokenizer(state.folder / COMMITS["main"])
+
+    def answer(request):
+        if isinstance(state.failure, Exception):
+            raise state.failure
+        if state.failure:
+            return httpx2.Response(state.failure[0], headers={"X-Error-Code": state.failure[1]})
+        verb, revision, name = re.search(r"owner/name/?(\w*)/?(\w*)/?(.*)", request.url.path).groups()
+        root = state.folder / (commit := COMMITS.get(revision or "main", revision))
+        if not root.exists():
+            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if verb != "resolve":
+            state.listings += revision == commit
+            files = [{"rfilename": str(file.relative_to(root))} for file in root.rglob("*") if file.is_file()]
+            return httpx2.Response(200, json={"id": "owner/name", "sha": commit, "siblings": files})
+        data = (root / name).read_bytes()
+        state.downloaded += [name] * (request.method == "GET")
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest(), "Content-Length": str(len(data))}
+        return httpx2.Response(200, headers=headers, content=data)
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(answer)))
+    yield state
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+def test_one_listing_and_one_set_of_weights(hub):
+    remote = hub.folder / COMMITS["main"]
+    (remote / "model.safetensors").unlink()
+    hub.model.save_pretrained(remote, max_shard_size="100KB")
+    wanted = {file.name for file in remote.iterdir()}
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "README.md"):
+        (remote / name).touch()
+    checkpoint = open_checkpoint("owner/name")
+    assert checkpoint.hf_folder == checkpoint.folder and torch.equal(checkpoint.read("head"), hub.model.lm_head.weight)
+    assert (hub.listings, sorted(hub.downloaded)) == (1, sorted(wanted))
+
+
+@pytest.mark.parametrize("failure", [httpx2.ConnectError("no route"), (403, ""), (503, "")])
+def test_a_cached_model_needs_no_hub_and_shows_no_bar(cli, hub, failure):
+    flags = ("run", "--use_eager", "-c", "owner/name", "--n_steps", 2, "--seed", 0)
+    first, again = cli(*flags), cli(*flags)
+    hub.failure = failure
+    assert first.out == again.out == cli(*flags).out != "" and "%" not in again.err
+
+
+def test_a_revision_a_folder_and_a_file(hub):
+    other = hf_model(hub.folder / COMMITS["v2"] / "runs" / "last", seed=1)
+    for source in ("owner/name/runs/last@v2", f"owner/name/runs/last/model.safetensors@{COMMITS['v2']}"):
+        for hub.failure in (None, httpx2.ConnectError("no route")):
+            assert torch.equal(open_checkpoint(source).read("head"), other.lm_head.weight)
+    hub.failure = None
+    assert open_tokenizer("owner/name").chat_template and "model.safetensors" not in hub.downloaded
+
+
+@pytest.mark.parametrize(
+    ("source", "failure", "advice"),
+    [
+        ("owner/name", (403, "GatedRepo"), "Accept its licence"),
+        ("owner/name", (404, "RepoNotFound"), "Check the spelling"),
+        ("owner/name", (403, ""), "refused access.*403"),
+        ("owner/name", httpx2.ConnectError("no route"), "offline"),
+        ("owner/name@v9", None, "no revision v9"),
+        ("owner/name/other", None, "no file or folder other"),
+        ("out/model.pth", AssertionError(), "does not exist"),
+    ],
+)
+def test_hub_failures(hub, source, failure, advice):
+    hub.failure = failure
+    with pytest.raises(AneLlamaError, match=advice):
+        open_checkpoint(source)

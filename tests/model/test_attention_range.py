@@ -1,0 +1,69 @@
+"""Q and K biases like Qwen2's, whose product is far larger than the differences between scores."""
+
+import json
+
+import pytest
+import torch
+from conftest import SMALL
+from references import hf_logits, kl, random_ids
+from tiny_models import hf_model, save_tokenizer
+
+import ane_llama
+from ane_llama.analysis.lint import lint
+from ane_llama.checkpoints import open_checkpoint
+from ane_llama.coreml.program import read_program
+from ane_llama.model.scoring import Score
+from ane_llama.quantization.quality import FP16_KL, FP16_UPSETS
+from ane_llama.runtime.model import from_checkpoint
+
+
+def biased(folder, size, channel, zero_rows=True):
+    model = hf_model(
+        folder,
+        "qwen2",
+        hidden_size=32,
+        num_attention_heads=2,
+        num_hidden_layers=1,
+        rope_theta=1e6,
+        max_position_embeddings=64,
+    )
+    for linear in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
+        linear.bias[channel] = size
+        if zero_rows:
+            linear.weight[[channel, channel + 8]] = 0
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return model
+
+
+@pytest.mark.parametrize(("size", "zero_rows"), [(64, True), (256, True), (512, True), (48, False)])
+def test_the_shift_is_taken_out_exactly_also_when_the_sinks_move(tmp_path, size, zero_rows):
+    biased(tmp_path, size, 7, zero_rows)
+    checkpoint, ids = open_checkpoint(tmp_path), random_ids(1200)
+    exact, half = (from_checkpoint(checkpoint, dtype).resized(32, 16).session for dtype in ("fp32", "fp16"))
+    assert kl(exact.logits(ids), half.logits(ids)) < 1e-4 and half.manager.sink_shift > 1000
+
+
+def test_the_file_gives_transformers_logits_and_passes_verify(cli, tmp_path):
+    model, ids = biased(tmp_path, 512, 7), random_ids(50)
+    result = ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL)
+    assert kl(hf_logits(model, ids), ane_llama.load(result.path).session.logits(ids)) < 1e-4
+    assert json.loads(result.signature.to_json())["format_version"] == 2 and not result.signature.fp16_loss
+    assert cli("verify", "-m", result.path, "-c", tmp_path).status == 0
+    assert [finding.rule for finding in lint(read_program(result.path)) if finding.severity != "note"] == []
+
+
+def test_a_shift_that_must_stay_is_measured_by_export_and_fails_verify(cli, tmp_path):
+    model = biased(tmp_path, 300, 4)  # this channel turns too quickly for its bias to be a constant
+    for linear in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
+        linear.weight *= 3
+    model.save_pretrained(tmp_path)
+    assert "fp16 loses this model" in cli("export", "-c", tmp_path, "-n", tmp_path / "m.pte").err
+    failed = cli("verify", "-m", tmp_path / "m.pte", "-c", tmp_path, "--json").json["stages"][-1]
+    assert (failed["name"], failed["ok"]) == ("lowered_program", False) and "--dtype fp32" in failed["detail"]
+
+
+def test_a_flat_model_cannot_hide_changed_favourites_behind_a_small_kl():
+    logits, noise = (0.1 * torch.randn(200, 320, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))
+    rough, rounded = (Score().add(ours, reference=logits) for ours in (logits + noise / 4, logits.half().float()))
+    assert rough.kl < FP16_KL and rough.upsets > FP16_UPSETS > rounded.upsets == 0
