@@ -1,6 +1,7 @@
 """The frozen architecture of a model, as the checkpoint loaders settle it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 # The longest tensor axis that every Neural Engine generation accepts.
 MAX_AXIS = 16384
@@ -32,6 +33,10 @@ class ModelConfig:
     sliding_window: int | None = None  # the model was trained to see at most this many tokens
     bos_id: int | None = None  # as the config names it; the tokenizer knows whether prompts use it
     stop_ids: tuple[int, ...] = ()
+
+    @staticmethod
+    def from_json(values: dict[str, Any]) -> "ModelConfig":
+        return replace(ModelConfig(**values), rope=Rope(**values["rope"]))
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,9 @@ def exported(model: str, flags: str) -> tuple[Path, dict[str, Any]]:
     """The .pte for these flags, with the time and memory that it took."""
     name = "-".join([model, *(word.lstrip("-") for word in flags.split())])
     path = scratch(f"{name}.pte")
-    return path, remembered(name, lambda: timed([*CLI, "export", "-c", hub(model), "-n", path, *flags.split()]))
+    return path, remembered(
+        name, lambda: timed([*CLI, "export", "-c", hub(model), "-n", path, "--no_cache", *flags.split()])
+    )
 
 
 def table(header: str, rows: list[list[Any]]) -> None:

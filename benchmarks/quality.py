@@ -27,7 +27,7 @@ def ours(model: str, flags: str, text: Path) -> dict:
 @cache
 def _reference(text: Path) -> tuple[torch.Tensor, torch.Tensor]:
     ids = torch.tensor(list(islice(windows(text, open_tokenizer(hub("135M")), 512), 16)))
-    return ids, final_states(open_checkpoint(hub("135M")), ids)
+    return ids, final_states(read_weights(open_checkpoint(hub("135M"))), ids)
 
 
 def _score(logits_of: Callable[[torch.Tensor], torch.Tensor], text: Path) -> dict:
@@ -69,7 +69,9 @@ def coremltools_gptq(text: Path) -> dict:
         return Matrix(linear.weight.data)
 
     checkpoint = open_checkpoint(hub("135M"))
-    tokens = sample(checkpoint, openings(checkpoint.config, open_tokenizer(hub("135M")), 64, 0), 256, 0).tokens
+    tokens = sample(
+        read_weights(checkpoint), openings(checkpoint.config, open_tokenizer(hub("135M")), 64, 0), 256, 0
+    ).tokens
     reference, weights, layers = Reference(checkpoint.config), read_weights(checkpoint), []
     x = embed(weights.embedding, tokens)
     for layer in weights.layers:

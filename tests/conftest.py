@@ -1,5 +1,6 @@
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
 from ane_llama.cli import main
+from ane_llama.exporting import lowering, pipeline
 from ane_llama.runtime import engines
 from ane_llama.tokenizers.text import PASSAGE
 
@@ -25,6 +27,22 @@ torch.set_num_threads(1)  # the tests run in two processes
 def no_core_ml(monkeypatch):
     """Hosted Macs have no Neural Engine, and asking for it can hang. `make device-check` is what runs Core ML."""
     monkeypatch.setattr(engines, "platform", SimpleNamespace(system=lambda: "Linux"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def apart_from_this_machine(tmp_path_factory):
+    """Not the user's cache, and no GPU: hosted Macs offer one that cannot allocate."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANE_LLAMA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setattr(torch.backends.mps, "is_available", lambda: False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def user_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("ANE_LLAMA_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -87,3 +105,21 @@ def refused(cli):
         return result.err
 
     return run
+
+
+@pytest.fixture
+def unlowered(monkeypatch):
+    """Exports stop short of the slow lowering. The list gains what each would have lowered."""
+    calls = []
+
+    def record(quantized, shapes, path):
+        signature = lowering._signature(quantized, shapes)
+        calls.append(SimpleNamespace(**vars(quantized) | vars(signature), splitting=shapes.splitting))
+        calls[-1].weights = replace(quantized.weights, layers=tuple(quantized.weights.layers))
+        path.touch()
+        return signature
+
+    monkeypatch.setattr(pipeline, "lower", record)
+    monkeypatch.setattr("ane_llama.coreml.program.read_program", lambda path: None)
+    monkeypatch.setattr("ane_llama.analysis.lint.lint", lambda program: [])
+    return calls

@@ -76,3 +76,11 @@ def test_released_files_of_a_trained_model_give_their_recorded_ids(shared):
             if key in expected:
                 model.generate(expected["prompt"], n_steps=len(expected[key]), **options)
                 assert model.last.token_ids == expected[key], (name, key)
+
+
+@pytest.mark.parametrize("path", sorted(RELEASED.glob("weights*/")), ids=lambda path: path.name)
+def test_weights_folders_of_released_formats_still_export(path, tmp_path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    model = ane_llama.load(ane_llama.export(path, tmp_path / "m.pte", seq_length=4, cache_size=28).path)
+    model.generate(expected["prompt"], temperature=0, n_steps=len(expected["token_ids"]))
+    assert model.last.token_ids == expected["token_ids"]

@@ -15,13 +15,14 @@ from ane_llama.checkpoints import Checkpoint, fingerprint, open_tokenizer
 from ane_llama.coreml.placement import off_neural_engine, placement
 from ane_llama.coreml.program import read_program
 from ane_llama.errors import AneLlamaError, NumericalError
-from ane_llama.model.reference import Reference, embed, float_logits
+from ane_llama.model.reference import Reference, embed, reference_logits
 from ane_llama.model.scoring import Score, text_loss, wrong_qk_order
-from ane_llama.model.weights import read_weights
+from ane_llama.model.weights import Weights
 from ane_llama.progress import quiet_libraries
 from ane_llama.pte.container import read_contents
 from ane_llama.quantization.quality import FP16_ADVICE, FP16_KL, FP16_UPSETS, POOR_KL, advice
 from ane_llama.quantization.samples import Samples, openings, sample
+from ane_llama.quantization.store import Quantized, weights_of
 from ane_llama.runtime.engines import (
     INSPECT_ADVICE,
     EagerEngine,
@@ -36,6 +37,7 @@ from ane_llama.tokenizers.text import PASSAGE, tokenizer_difference
 
 _EXACT_KL = 1e-4  # two float32 computations of one model
 _DEVICE_KL = 0.02  # a device also flushes subnormals and approximates activations
+_ROUNDED_INPUTS_KL = 0.1
 _ARCHITECTURE = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps")
 
 
@@ -59,7 +61,7 @@ def _compare(ours: Tensor, reference: Tensor, against: str, limit: float, fix: s
 
 
 class Verification:
-    def __init__(self, path: Path, checkpoint: Checkpoint, tokenizer: str | Path | None):
+    def __init__(self, path: Path, checkpoint: Checkpoint | Quantized, tokenizer: str | Path | None):
         contents = read_contents(path)
         self._path, self._checkpoint, self._signature = path, checkpoint, contents.signature
         found = {
@@ -85,6 +87,10 @@ class Verification:
             yield stage
 
     @cached_property
+    def _weights(self) -> Weights:
+        return weights_of(self._checkpoint)
+
+    @cached_property
     def _passage(self) -> list[int]:
         ids = self._tokenizer.encode_prompt(PASSAGE)[:160] if self._tokenizer else []
         return ids if max(ids, default=0) < self._checkpoint.config.vocab_size else []
@@ -92,7 +98,7 @@ class Verification:
     @cached_property
     def _samples(self) -> Samples:
         tokenizer = self._tokenizer if self._passage else None
-        return sample(self._checkpoint, openings(self._checkpoint.config, tokenizer, 4, 0), 48, 0)
+        return sample(self._weights, openings(self._checkpoint.config, tokenizer, 4, 0), 48, 0)
 
     @cached_property
     def _texts(self) -> list[list[int]]:
@@ -102,10 +108,12 @@ class Verification:
 
     @cached_property
     def _float(self) -> Tensor:
-        return torch.cat([float_logits(self._checkpoint, text) for text in self._texts])
+        return torch.cat([reference_logits(self._weights, text) for text in self._texts])
 
     @cached_property
     def _qk_advice(self) -> str | None:
+        if isinstance(self._checkpoint, Quantized):
+            return self._checkpoint.warning
         return wrong_qk_order(self._checkpoint, self._passage) if self._passage else None
 
     def _run(self, engine: Engine) -> Tensor:
@@ -125,10 +133,10 @@ class Verification:
                 raise _Lost(f"the tokenizers from {origin} and from {other} differ: {difference}. {fix}")
         if not self._passage or self._checkpoint.config.vocab_size != self._signature.config.vocab_size:
             return f"from {origin}; it fits the .pte"
-        loss, chance = text_loss(self._checkpoint, self._passage), math.log(self._tokenizer.vocab_size)
+        loss, chance = text_loss(self._weights, self._passage), math.log(self._tokenizer.vocab_size)
         own = Score()
         for text in self._samples.tokens:
-            own.add(float_logits(self._checkpoint, text[:-1].tolist()), targets=text[1:])
+            own.add(reference_logits(self._weights, text[:-1].tolist()), targets=text[1:])
         figures = f"perplexity {math.exp(loss):.1f} on a test passage, {own.perplexity:.1f} on the model's own text"
         # A trained model is sure of its own text. If plain English is noise to it, the ids are not its ids.
         if loss > 0.8 * chance and own.loss < 0.5 * chance and not self._qk_advice:
@@ -150,11 +158,14 @@ class Verification:
             )
         if self._qk_advice:
             raise _Lost(self._qk_advice)
-        distance = np.abs(np.subtract(fingerprint(checkpoint), self._signature.fingerprint))
+        prints = checkpoint.fingerprint if isinstance(checkpoint, Quantized) else fingerprint(checkpoint)
+        distance = np.abs(np.subtract(prints, self._signature.fingerprint))
         if distance.max() > 0.02:
             only_qk = np.delete(distance, [1, 2]).max() <= 0.02
             cause = "Q and K in another row order (use_hf_rope)" if only_qk else "a different checkpoint"
             raise _Lost(f"the .pte was made from {cause}: fingerprints differ by {distance.max():.2f}. {fix}")
+        if isinstance(checkpoint, Quantized):
+            return "the weights folder and the .pte were made from the same checkpoint, which is not compared here"
         if checkpoint.hf_folder is None or not find_spec("transformers"):
             why = "it is not installed" if checkpoint.hf_folder else "this is not its format"
             return f"the weights that the .pte was made from; not compared with transformers: {why}"
@@ -168,10 +179,12 @@ class Verification:
     def static_graph(self) -> str:
         """The static network against the reference, on a cache small enough to wrap several times."""
         ids, cache_size, n_sinks = self._samples.tokens[:1, :40], 12, 2
-        weights = read_weights(self._checkpoint)
+        weights = self._weights.resident()
         query, key = torch.arange(ids.shape[1])[:, None], torch.arange(ids.shape[1])
         reference = Reference(
-            weights.config, mask=(key <= query) & ((key < n_sinks) | (query - key <= cache_size - n_sinks))
+            weights.config,
+            weights.residual_scale,
+            mask=(key <= query) & ((key < n_sinks) | (query - key <= cache_size - n_sinks)),
         )
         x = embed(weights.embedding, ids)
         for layer in weights.layers:
@@ -189,7 +202,17 @@ class Verification:
             self._stored = self._run(EmulatorEngine(self._path, signature, exact=True))
         else:
             self._stored = self._run(ExecuTorchEngine(self._path, signature))
-        return _compare(self._stored, self._float, "the float model", POOR_KL, advice(signature.quantization))
+        if not isinstance(self._checkpoint, Quantized):
+            return _compare(self._stored, self._float, "the float model", POOR_KL, advice(signature.quantization))
+        # XNNPACK also rounds the activations, and a Core ML file its gains and biases.
+        limit = FP16_KL if signature.backend == "coreml" or not signature.quantization.linears else _ROUNDED_INPUTS_KL
+        fix = (
+            "The .pte holds other weights. Give `checkpoint` the folder that it was exported from, or the float model."
+        )
+        figures = _compare(self._stored, self._float, "the weights folder", limit, fix)
+        if (quality := self._checkpoint.quality) and quality.kl > POOR_KL:
+            raise _Lost(f"against the float model, the export measured {quality}. {advice(signature.quantization)}")
+        return figures + (f"; against the float model, the export measured {quality}" if quality else "")
 
     def lowered_program(self) -> str:
         if self._signature.backend != "coreml":

@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,6 +37,7 @@ class Checkpoint:
     config: ModelConfig
     description: str  # which weight files are used
     files: tuple[Path, ...]  # the weights, then the settings
+    weight_count: int
     hf_folder: Path | None  # set when transformers could load this very checkpoint
     qk_layout_fix: str | None  # the setting that selects the other Q/K order; None when the order is certain
     interleaved: bool  # the files pair Q and K rows 2i and 2i + 1, as Meta does
@@ -45,6 +47,15 @@ class Checkpoint:
     @property
     def folder(self) -> Path:
         return self.files[0].parent
+
+    @property
+    def weight_files(self) -> list[Path]:
+        return list(self.files[: self.weight_count])
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        """What turns those files into weights, beside the config."""
+        return {"interleaved": self.interleaved}
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -139,10 +150,10 @@ def open_checkpoint(
             log.info('Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.')
         own_config = Path(settings.source).resolve() == (folder / "config.json").resolve()
         hf_folder = folder if own_config and transformers_set(folder) == files else None
-        return Checkpoint(config, description, inputs, hf_folder, None, False, tensors, given)
+        return Checkpoint(config, description, inputs, len(files), hf_folder, None, False, tensors, given)
     interleaved = not settings.half_split
     fix = layout_setting(interleaved=not interleaved)
-    return Checkpoint(config, description, inputs, None, fix, interleaved, tensors, given)
+    return Checkpoint(config, description, inputs, len(files), None, fix, interleaved, tensors, given)
 
 
 def fingerprint(checkpoint: Checkpoint) -> tuple[float, ...]:

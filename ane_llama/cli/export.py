@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import os
 from dataclasses import asdict, fields
 
 from ane_llama.cli import flags
@@ -33,7 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--max_size", type=float, metavar="MB", help="spend up to this size on 8 bits for the most sensitive matrices")
     add("--group_size", type=int, help="weights per scale, for b4w (default: 32) and for xnnpack")
-    add("--seed", type=int, help="for the samples and rotations (default: %(default)s)")
+    add("--seed", type=int, help="for the samples and rotations (default: 0)")
+    add("--weights_dir", metavar="DIR", help="keep the quantized weights here (default: in the cache folder)")
+    add("--no_cache", action="store_true", help="reuse no stored weights, and keep none")
+    flags.add_device(parser, "sampling and calibration")
     add("--target_split_size", type=int, help="outputs per part of a split linear (default: %(default)s)")
     add("--max_splits", type=int, help="parts per linear at most (default: %(default)s)")
     add("--backend", choices=CHOICES["backend"], help="default: %(default)s")
@@ -45,7 +49,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     options = {field.name: getattr(args, field.name) for field in fields(ExportOptions)}
-    ExportOptions(**options).settled()  # refuse bad flags without waiting for torch
+    ExportOptions(**options)  # refuse bad values without waiting for torch
+    # Calibration takes and frees many large tensors, and with small pages Linux spends much of the time on faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if args.use_cache_list:
         log.info("--use_cache_list changes nothing: the caches are always one tensor per layer.")
     from ane_llama.exporting.pipeline import export
@@ -63,7 +69,8 @@ def main(args: argparse.Namespace) -> int:
         log.info("Against the float model: %s.", quality)
     if args.json:
         figures = {"path": str(result.path), "bytes": result.bytes, "seconds": result.seconds}
-        show(json.dumps(figures | {"quality": quality and asdict(quality)}))
+        kept = {"weights_dir": result.weights_dir and str(result.weights_dir), "reused": result.reused}
+        show(json.dumps(figures | {"quality": quality and asdict(quality)} | kept))
     else:
         show(f"Wrote {result.path}: {result.bytes / 1e6:.1f} MB in {result.seconds:.0f} s")
     return 0

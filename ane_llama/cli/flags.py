@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ane_llama.errors import AneLlamaError
+from ane_llama.pte.limits import CHOICES
 
 if TYPE_CHECKING:
     from ane_llama.runtime.model import Model
@@ -22,7 +23,9 @@ def add_model(parser: argparse.ArgumentParser, *, required: bool = False) -> Non
 
 
 def add_checkpoint(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
-    parser.add_argument("-c", "--checkpoint", required=required, help="a file, a folder or a Hugging Face id")
+    parser.add_argument(
+        "-c", "--checkpoint", required=required, help="a file, a folder, a Hugging Face id or a weights folder"
+    )
     parser.add_argument("-p", "--params", help="params.json or config.json (default: the one beside the weights)")
     parser.add_argument("-t", "--tokenizer", help="a tokenizer file, folder or Hugging Face id (default: the model's)")
     parser.add_argument("--rope_scale_factor", type=float, help="for params that say use_scaled_rope and omit it")
@@ -36,6 +39,12 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         "--engine",
         choices=("executorch", "emulator", "eager"),
         help="default: executorch where it can run the .pte, else the emulator; eager runs -c",
+    )
+
+
+def add_device(parser: argparse.ArgumentParser, work: str) -> None:
+    parser.add_argument(
+        "--device", choices=CHOICES["device"], help=f"for {work} (default: auto, a GPU if there is one)"
     )
 
 
@@ -54,12 +63,15 @@ def refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> Non
 
 def open_model(args: argparse.Namespace, eager: bool, dtype: str | None = None, n_sinks: int | None = None) -> "Model":
     """The checkpoint on the eager engine, or else the .pte. No weights are loaded yet."""
-    from ane_llama.checkpoints import check_params, open_checkpoint
+    from ane_llama.checkpoints import check_params
+    from ane_llama.model.devices import choose_device
+    from ane_llama.quantization.store import open_source
     from ane_llama.runtime.model import from_checkpoint, from_file
 
     if eager:
         named = {"tokenizer": args.tokenizer, "rope_scale_factor": args.rope_scale_factor}
-        return from_checkpoint(open_checkpoint(args.checkpoint, args.params, **named), dtype or "fp32")
+        device = choose_device(getattr(args, "device", "cpu"))
+        return from_checkpoint(open_source(args.checkpoint, args.params, **named), dtype or "fp32", device=device)
     model = from_file(args.model, args.tokenizer, args.engine, n_sinks)
     if args.params:
         check_params(args.params, model.signature.config)

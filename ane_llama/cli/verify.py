@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from ane_llama.analysis.verify import Verification
-    from ane_llama.checkpoints import open_checkpoint
+    from ane_llama.quantization.store import open_source
 
-    checkpoint = open_checkpoint(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
+    checkpoint = open_source(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
     stages = []
     for stage in Verification(args.model, checkpoint, args.tokenizer).stages():
         stage = replace(stage, detail=with_flags(stage.detail))

@@ -1,19 +1,27 @@
 """Lower one piece of the network to a Core ML delegate."""
 
+import gc
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import coremltools as ct
 import torch
+import torchao.quantization.quant_primitives  # noqa: F401  (it defines the op that `Constant` uses)
+from coremltools.converters.mil import Builder as mb
+from coremltools.converters.mil import register_torch_op
+from coremltools.converters.mil.mil import types
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import Tensor, nn
+from torch._export.verifier import Verifier
 
-from ane_llama.exporting.delegates import delegate
+from ane_llama.exporting.delegates import delegate, output_shapes
 from ane_llama.files import check_space
+from ane_llama.model.static import Constant
 from ane_llama.pte.signature import Signature
 
 # Of coremltools' hundred default passes these are the ones that change our graph.
@@ -56,8 +64,37 @@ def _scratch_folder(needed: int) -> Iterator[None]:
             tempfile.tempdir = before
 
 
+@register_torch_op
+def ane_llama_integers(context: Any, node: Any) -> None:
+    """ExecuTorch's translation of `dequantize_affine` gives the same op, but keeps a copy of every matrix."""
+    values, scales, bits = context[node.inputs[0]].val, context[node.inputs[1]].val, node.inputs[2]
+    data = values.view(types.nptype_from_builtin(types.int4)) if bits == 4 else values
+    context.add(mb.constexpr_blockwise_shift_scale(data=data, scale=scales, name=node.name))
+
+
+def _prepare(program: torch.export.ExportedProgram) -> None:
+    """Our graph mutates nothing, so it is functional as traced. Having torch make it so would trace it all again."""
+    for node in list(program.graph.nodes):
+        if node.target == torch.ops.aten._assert_tensor_metadata.default:
+            program.graph.erase_node(node)
+        elif node.target == torch.ops.torchao.dequantize_affine.default:
+            values, _, scales, *_, highest, _ = node.args
+            node.target, node.args = ane_llama_integers, (values, scales, highest.bit_length() + 1)
+        elif node.target == torch.ops.aten.reshape.default:
+            node.args = (node.args[0], list(node.meta["val"].shape))  # no -1 for the compiler to resolve
+        elif node.target == torch.ops.aten.to.dtype:
+            node.target, node.args, node.kwargs = (
+                torch.ops.aten._to_copy.default,
+                node.args[:1],
+                {"dtype": node.args[1]},
+            )
+    program._verifiers = [Verifier]
+
+
 def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature) -> nn.Module:
-    program = torch.export.export(piece, tuple(inputs)).run_decompositions({})
+    """The piece gives up its weights."""
+    program = torch.export.export(piece, tuple(inputs))
+    _prepare(program)
     _name_layers(program)
     half = signature.dtype == "fp16"
     specs = CoreMLBackend.generate_compile_specs(
@@ -66,9 +103,17 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature
         compute_precision=ct.precision.FLOAT16 if half else ct.precision.FLOAT32,
         pass_names=_PASSES,
     )
-    # Quantized values are one byte each here and at most that on disk, where the converter makes two copies.
-    with _scratch_folder(2 * sum(buffer.nbytes for buffer in piece.buffers()) + 10**6):
-        lowered = CoreMLBackend.preprocess(program, specs)
+    constants = [module for module in piece.modules() if isinstance(module, Constant)]
+    # The converter makes two copies on disk.
+    with _scratch_folder(2 * sum(constant.nbytes for constant in constants) + 10**6):
+        model, outputs = CoreMLBackend._convert_to_mlmodel(program, specs), output_shapes(program)
+        # The weights are on disk now, and packing the model reads them all in again.
+        model._mil_program = None
+        for constant in constants:
+            constant.values = torch.empty(0)
+        del program
+        gc.collect()
+        lowered = CoreMLBackend.preprocess_model(model, CoreMLBackend.model_type_from_compile_specs(specs))
     return delegate(
-        program, inputs, backend_id="CoreMLBackend", processed_bytes=lowered.processed_bytes, compile_specs=specs
+        outputs, inputs, backend_id="CoreMLBackend", processed_bytes=lowered.processed_bytes, compile_specs=specs
     )

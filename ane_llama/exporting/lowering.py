@@ -1,6 +1,8 @@
 """Divide the network into pieces, lower each, and write the program that chains them."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
 from itertools import pairwise
@@ -26,10 +28,11 @@ PIECE_BYTES = 950 * 10**6
 _LAYER_BYTES = _FILE_BYTES = 30_000
 
 
-def graph_bytes(config: ModelConfig, shapes: Shapes, dtype: str) -> int:
+def graph_bytes(config: ModelConfig, shapes: Shapes, qk_norm: bool) -> int:
     """What a file holds beside its weights, tokenizer and n-gram table, erring on the high side."""
+    heads = (config.n_heads + config.n_kv_heads) * qk_norm
     parts = sum(len(shapes.splitting.edges(rows)) - 1 for rows, _ in matrix_shapes(config).values())
-    norms = shapes.seq_length * (2 + config.n_heads + config.n_kv_heads) * 32 * DTYPES[dtype].itemsize
+    norms = shapes.seq_length * (2 + heads) * 32 * DTYPES[shapes.dtype].itemsize
     return _FILE_BYTES + parts * LINEAR_BYTES + config.n_layers * (_LAYER_BYTES + norms)
 
 
@@ -44,11 +47,29 @@ def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
 
 
 def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
-    known = vars(quantized.weights) | vars(quantized) | vars(shapes)
-    known["key_offsets"] = key_offsets(quantized.weights, DTYPES[quantized.dtype])
+    known, tokenizer = vars(quantized.weights) | vars(quantized) | vars(shapes), quantized.tokenizer
+    known["key_offsets"] = key_offsets(quantized.weights, DTYPES[shapes.dtype])
+    known["stop_ids"] = tuple(sorted({*quantized.config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())}))
+    known["fp16_loss"] = quantized.fp16_loss if shapes.dtype == "fp16" else None
     return Signature(**{field.name: known[field.name] for field in fields(Signature) if field.name in known})
 
 
+@contextmanager
+def _without_bookkeeping() -> Iterator[None]:
+    """Tracing makes millions of objects. Scanning them for garbage, and noting where each came from, is slow."""
+    collecting, before = gc.isenabled(), torch.fx.config.do_not_emit_stack_traces
+    gc.disable()
+    torch.fx.config.do_not_emit_stack_traces = True
+    try:
+        yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = before
+        gc.unfreeze()
+        if collecting:
+            gc.enable()
+
+
+@_without_bookkeeping()
 def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
     weights, config, signature = quantized.weights, quantized.weights.config, _signature(quantized, shapes)
@@ -79,16 +100,19 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
             # ExecuTorch's passes grow faster than the graph, and a call between CPU pieces costs nothing.
             runs = [range(i, i + 1) for i in range(config.n_layers)]
 
+    gc.freeze()  # the modules just imported need no scanning
     lowered = []
     for run in track(runs, "Lowering", len(runs)):
         piece = Layers({i: Block(weights.layers[i], *build) for i in run}, config)
         with quiet_libraries():
             lowered.append((delegated(piece, [x, cos, sin, mask, *caches[: 2 * len(run)]]), len(run)))
         del piece
+        gc.collect()  # its weights
 
     for _ in track([path], "Writing", 1):
         head = Logits(weights.head, *build)
-        contents = Contents(replace(signature, logit_parts=head.widths), quantized.tokenizer, quantized.ngram_table)
+        tokenizer = quantized.tokenizer.pack() if quantized.tokenizer else None
+        contents = Contents(replace(signature, logit_parts=head.widths), tokenizer, quantized.ngram_table)
         with quiet_libraries():
             program = torch.export.export(StaticNetwork(embedding, lowered, delegated(head, [x])), tuple(inputs))
             edge = to_edge(program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False))

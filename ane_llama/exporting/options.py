@@ -1,12 +1,16 @@
 """Every option of an export, checked in one place before anything slow begins."""
 
-from dataclasses import dataclass
+import logging
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
 from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_fields, settle_cache_size
-from ane_llama.quantization.recipe import Recipe
+from ane_llama.quantization.recipe import OPTION_NAMES, Recipe, difference
+
+log = logging.getLogger(__name__)
 
 CALIBRATION_TOKENS = 16384
 
@@ -21,6 +25,7 @@ class Shapes:
     splitting: Splitting
     backend: str
     compute_units: str | None
+    dtype: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,10 +50,39 @@ class ExportOptions:
     calibration: str | Path | None = None
     calibration_tokens: int | None = None
     max_size: float | None = None
-    seed: int = 0
+    seed: int | None = None
+    weights_dir: str | Path | None = None
+    no_cache: bool = False
+    device: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.weights_dir and self.no_cache:
+            raise AneLlamaError("`weights_dir` keeps the weights, and `no_cache` keeps nothing. Leave out one.")
+
+    def settled_for(self, recipe: Recipe) -> tuple[Recipe, Shapes]:
+        """For weights that are already made. An option of the recipe may only repeat what they were made with."""
+        again = "Leave it out, or export the float checkpoint."
+        for name in ("calibration", "weights_dir", "device"):
+            if getattr(self, name) not in (None, "auto"):
+                raise AneLlamaError(f"`{name}` has no effect on a weights folder, which is already made. {again}")
+        for key, made in vars(recipe).items():
+            name = OPTION_NAMES.get(key, key)
+            if name != "dtype" and getattr(self, name, None) not in (None, made):
+                raise AneLlamaError(
+                    f"the weights were made with {difference(name, made, getattr(self, name))}. {again}"
+                )
+        if recipe.dtype == "fp32" and self.dtype == "fp16":
+            raise AneLlamaError(f"`dtype=fp16` needs headroom, which these fp32 weights were not given. {again}")
+        if recipe.group_size and recipe.linears == "c4w" and self.backend != "xnnpack":
+            raise AneLlamaError("these weights are c4w in groups, which only `backend=xnnpack` runs. Add that.")
+        dtype = self.dtype or (None if self.backend == "xnnpack" else recipe.dtype)
+        if recipe.dtype == "fp16" and dtype != "fp16" and not recipe.linears:
+            log.info("The folder holds its weights in fp16, so only the arithmetic will be in fp32.")
+        formats: dict[str, Any] = {
+            OPTION_NAMES.get(key, key): getattr(recipe, key) for key in (*OPTION_NAMES, "group_size", "rounding")
+        }
+        return recipe, replace(self, dtype=dtype, **formats).settled()[1]
 
     def settled(self) -> tuple[Recipe, Shapes]:
         linears, on_cpu = self.coreml_quantize, self.backend == "xnnpack"
@@ -70,7 +104,7 @@ class ExportOptions:
             raise AneLlamaError("`backend=xnnpack` computes in fp32. Leave out `dtype=fp16`.")
         if on_cpu and self.group_size and self.group_size % 32:
             raise AneLlamaError(f"XNNPACK needs a `group_size` that is a multiple of 32, not {self.group_size}.")
-        if not 0 <= self.seed < 2**63:
+        if not 0 <= (self.seed or 0) < 2**63:
             raise AneLlamaError(f"`seed` must be 0 to 2**63 - 1, not {self.seed}.")
 
         cache_size = settle_cache_size(self.seq_length, self.max_seq_length, self.cache_size)
@@ -83,10 +117,12 @@ class ExportOptions:
             calibration=Path(self.calibration) if self.calibration else None,
             calibration_tokens=(self.calibration_tokens or CALIBRATION_TOKENS) if calibrated else 0,
             max_size=self.max_size,
-            seed=self.seed,
+            seed=self.seed or 0,
         )
         if recipe.embedding and recipe.embedding_format[0] == 4 and on_cpu:
             raise AneLlamaError("`backend=xnnpack` has no 4-bit embedding. Use `embedding_quantize=8,0`.")
         splitting = Splitting(self.target_split_size, self.max_splits)
         units = self.compute_units or (None if on_cpu else "cpu_and_ne")
-        return recipe, Shapes(self.seq_length, cache_size, self.max_seq_length, splitting, self.backend, units)
+        return recipe, Shapes(
+            self.seq_length, cache_size, self.max_seq_length, splitting, self.backend, units, recipe.dtype
+        )

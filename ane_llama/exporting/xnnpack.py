@@ -12,7 +12,7 @@ from executorch.exir.dialects._ops import ops
 from torch import Tensor, nn
 from torchao.quantization import quant_primitives as ao
 
-from ane_llama.exporting.delegates import delegate
+from ane_llama.exporting.delegates import delegate, output_shapes
 from ane_llama.model.static import Linear, Norm
 from ane_llama.model.weights import Matrix
 
@@ -108,7 +108,7 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor]) -> nn.Module:
     # This key skips the backend's passes for convolutions and the like, which take most of its time.
     lowered = XnnpackBackend.preprocess(edge, [CompileSpec("dqlinear_partitioner", b"")])
     return delegate(
-        program,
+        output_shapes(program),
         inputs,
         backend_id="XnnpackBackend",
         processed_bytes=lowered.processed_bytes,

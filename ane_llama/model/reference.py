@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention, silu
 
-from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig
 from ane_llama.model.rope import apply_rope, rope_tables
-from ane_llama.model.weights import Head, Layer, Matrix, read_head, read_layer
+from ane_llama.model.weights import Head, Layer, Matrix, Weights
 
 Watch = Callable[[str, Tensor], object]
 
@@ -51,16 +50,21 @@ class Reference:
             q = _unit(q, config.norm_eps, layer.qk_gain[0])
             k = _unit(k, config.norm_eps, layer.qk_gain[-1])
         positions = range(q.shape[2]) if cache is None else [cache.shape[3] - 1]
-        cos, sin = rope_tables(config.rope, positions)
+        cos, sin = (table.to(q.device) for table in rope_tables(config.rope, positions))
         q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
         if cache is None:
             mixed = scaled_dot_product_attention(
                 q, k, v, self.mask, is_causal=self.mask is None, scale=1.0, enable_gqa=True
             )
             return mixed.transpose(1, 2).flatten(2)
-        cache[0, :, :, -1:], cache[1, :, :, -1:] = k, v
+        largest = torch.finfo(cache.dtype).max
+        cache[:, :, :, -1:] = torch.stack([k, v]).clamp_(-largest, largest)
         groups = q.reshape(len(q), config.n_kv_heads, -1, config.head_dim)
-        return scaled_dot_product_attention(groups, cache[0], cache[1], scale=1.0).reshape(len(q), 1, -1)
+        # A cache in fp16 is widened a few sequences at a time, which then stay in the CPU's cache.
+        rows = max(2**19 // cache[:, 0].numel(), 1) if cache.is_cpu and cache.dtype != q.dtype else len(q)
+        parts = zip(groups.split(rows), cache.split(rows, 1), strict=True)
+        mixed = torch.cat([scaled_dot_product_attention(g, kv[0].float(), kv[1].float(), scale=1.0) for g, kv in parts])
+        return mixed.reshape(len(q), 1, -1)
 
     def sublayers(self, layer: Layer, cache: Tensor | None = None) -> tuple[Sublayer, ...]:
         return (
@@ -92,13 +96,13 @@ def embed(embedding: Matrix, tokens: Tensor) -> Tensor:
     return embedding[tokens.flatten()].dense().unflatten(0, tokens.shape)
 
 
-def final_states(checkpoint: Checkpoint, tokens: Tensor) -> Tensor:
-    reference, x = Reference(checkpoint.config), embed(Matrix(checkpoint.read("embedding")), tokens)
-    for index in range(checkpoint.config.n_layers):
-        x = reference.layer(read_layer(checkpoint, index), x)
+def final_states(weights: Weights, tokens: Tensor) -> Tensor:
+    reference, x = Reference(weights.config, weights.residual_scale), embed(weights.embedding, tokens)
+    for layer in weights.layers:
+        x = reference.layer(layer, x)
     return x
 
 
-def float_logits(checkpoint: Checkpoint, ids: Sequence[int]) -> Tensor:
-    states = final_states(checkpoint, torch.tensor([ids]))
-    return Reference(checkpoint.config).logits(read_head(checkpoint), states)[0]
+def reference_logits(weights: Weights, ids: Sequence[int]) -> Tensor:
+    states = final_states(weights, torch.tensor([ids]))
+    return Reference(weights.config, weights.residual_scale).logits(weights.head, states)[0]

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ane_llama.checkpoints import Checkpoint
-from ane_llama.model.reference import float_logits
+from ane_llama.model.reference import reference_logits
+from ane_llama.model.weights import Weights, read_weights
 
 
 @dataclass
@@ -57,15 +58,15 @@ class Score:
         return self._upsets / self.tokens
 
 
-def text_loss(checkpoint: Checkpoint, ids: Sequence[int]) -> float:
-    return Score().add(float_logits(checkpoint, ids[:-1]), targets=torch.tensor(ids[1:])).loss
+def text_loss(weights: Weights, ids: Sequence[int]) -> float:
+    return Score().add(reference_logits(weights, ids[:-1]), targets=torch.tensor(ids[1:])).loss
 
 
 def wrong_qk_order(checkpoint: Checkpoint, ids: Sequence[int]) -> str | None:
     """Advice, if the model reads a text clearly better with its Q and K rows in the other order."""
     if checkpoint.qk_layout_fix is None:
         return None
-    ours, other = text_loss(checkpoint, ids), text_loss(checkpoint.other_qk_layout(), ids)
+    ours, other = (text_loss(read_weights(c), ids) for c in (checkpoint, checkpoint.other_qk_layout()))
     # An untrained model is no better than chance in either order.
     if other > ours - 0.3 or other > 0.75 * math.log(checkpoint.config.vocab_size):
         return None

@@ -22,7 +22,7 @@ class Constant(nn.Module):
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype):
         super().__init__()
-        self.bits = matrix.bits
+        self.bits, self.nbytes = matrix.bits, matrix.stored_bytes(8 * dtype.itemsize)
         self.register_buffer("values", matrix.values if matrix.bits else matrix.values.to(dtype))
         self.register_buffer("scales", None if matrix.scales is None else matrix.scales.to(dtype))
         self.register_buffer("zero_points", None)  # XNNPACK wants them spelled out, as zeros

@@ -6,6 +6,7 @@ to unit length and their gains carry sqrt(dim), and Q carries attention's 1 / sq
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class Matrix:
         if self.scales is None or self.scales.shape[1] > 1:
             return linear(x, self.dense(), self.bias)
         # When sampling, widening is much of the work: do it in blocks that stay in the CPU's cache.
-        blocks = self.values.split(max(2**20 // self.values.shape[1], 1))
+        blocks = self.values.split(max(2**20 // self.values.shape[1], 1) if x.is_cpu else len(self))
         y = torch.cat([linear(x, block.float()) for block in blocks], -1).mul_(self.scales.T)
         return y if self.bias is None else y.add_(self.bias)
 
@@ -123,9 +124,33 @@ class Head:
 class Weights:
     config: ModelConfig
     embedding: Matrix
-    layers: tuple[Layer, ...]
+    layers: Sequence[Layer]
     head: Head
     residual_scale: float = 1.0  # the residual stream is this multiple of the checkpoint's
+
+    def resident(self) -> "Weights":
+        """All in memory and in floats, for the eager engine. Export never calls this."""
+
+        def floats(matrix: Matrix) -> Matrix:
+            return matrix.widened() if matrix.bits else matrix
+
+        layers = tuple(layer.map(lambda _, matrix: floats(matrix)) for layer in self.layers)
+        head = Head(tuple(map(floats, self.head.blocks)), self.head.gain)
+        return replace(self, embedding=floats(self.embedding), layers=layers, head=head)
+
+
+@dataclass(frozen=True)
+class LayersOnDisk(Sequence[Layer]):
+    """Each is read when it is asked for, so that one at a time is in memory."""
+
+    length: int
+    read: Callable[[int], Layer]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.read(range(self.length)[index])
 
 
 def _fold(matrix: Matrix, gain: Tensor | None) -> Matrix:
@@ -166,6 +191,5 @@ def read_head(checkpoint: Checkpoint) -> Head:
 
 
 def read_weights(checkpoint: Checkpoint) -> Weights:
-    """The whole model in float32, for the eager engine. Export never calls this."""
-    layers = tuple(read_layer(checkpoint, i) for i in range(checkpoint.config.n_layers))
+    layers = LayersOnDisk(checkpoint.config.n_layers, partial(read_layer, checkpoint))
     return Weights(checkpoint.config, Matrix(checkpoint.read("embedding")), layers, read_head(checkpoint))

@@ -21,6 +21,7 @@ CHOICES = {
     "backend": ("coreml", "xnnpack"),
     "compute_units": ("cpu_and_ne", "cpu_only", "cpu_and_gpu", "all"),
     "rounding": ("calibrated", "nearest"),
+    "device": ("auto", "cpu", "cuda", "mps"),
     "engine": ("executorch", "emulator"),
 }
 # The least and the most.
@@ -42,8 +43,8 @@ _REAL: dict[str, tuple[Callable[[Any], bool], str]] = {
     "rope_scale_factor": (lambda x: 1 < x <= 1e6, "greater than 1 and at most 1000000"),
     "tolerance": (lambda x: 0 <= x <= math.inf, "a percentage of 0 or more"),
 }
-_PATHS = ("path", "checkpoint", "params", "tokenizer", "calibration", "output_name", "reference")
-_SWITCHES = ("speculation",)
+_PATHS = ("path", "checkpoint", "params", "tokenizer", "calibration", "output_name", "reference", "weights_dir")
+_SWITCHES = ("speculation", "no_cache")
 _TEXTS = ("prompt", "embedding_quantize")
 OPTIONS = {*CHOICES, *_WHOLE, *_REAL, *_PATHS, *_SWITCHES, *_TEXTS}
 

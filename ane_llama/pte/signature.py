@@ -6,7 +6,7 @@ docs/runner-contract.md specifies it. Fields are only ever added, with defaults,
 import json
 from dataclasses import asdict, dataclass, fields
 
-from ane_llama.config import ModelConfig, Rope
+from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 
 FORMAT_VERSION = 2  # a file states the lowest version that reads it right
@@ -78,13 +78,13 @@ class Signature:
 
     @staticmethod
     def from_json(text: str) -> "Signature":
-        data = json.loads(text, object_hook=_tuples)
+        data = json.loads(text, object_hook=tuples)
         if data["format_version"] > FORMAT_VERSION:
             raise AneLlamaError(
                 f"the file has format version {data['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade ane-llama, or export again with this release."
             )
-        data["config"] = ModelConfig(**data["config"] | {"rope": Rope(**data["config"]["rope"])})
+        data["config"] = ModelConfig.from_json(data["config"])
         data["quantization"] = Quantization(**data["quantization"])
         data |= {key: Quality(**data[key]) for key in ("quality", "fp16_loss") if data.get(key)}
         data["key_offsets"] = tuple(map(tuple, data.get("key_offsets", ())))
@@ -105,5 +105,5 @@ class Signature:
         } | {name: str(value) for name, value in (("quality", self.quality), ("fp16 loss", self.fp16_loss)) if value}
 
 
-def _tuples(data: dict) -> dict:
+def tuples(data: dict) -> dict:
     return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}

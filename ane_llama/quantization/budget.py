@@ -1,11 +1,9 @@
 """What a set of weights costs in bytes, and where spare bytes lower the KL most."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ane_llama.config import ModelConfig
-from ane_llama.errors import AneLlamaError
 from ane_llama.model.weights import BLOCK_ROWS, DTYPES
 from ane_llama.quantization.grid import Grid
 from ane_llama.quantization.recipe import Recipe
@@ -32,22 +30,6 @@ class Budget:
     spare: int
     per_matrix: int = 0  # a raised matrix may no longer fuse with its neighbours, which adds ops
 
-    @staticmethod
-    def of(config: ModelConfig, recipe: Recipe, carried: int) -> "Budget":
-        """What `max_size` leaves over. `carried` is the bytes of the tokenizer and the n-gram table."""
-        if recipe.max_size is None:
-            return Budget(0)
-        width, grid = DTYPES[recipe.dtype].itemsize, Grid(*recipe.linear_format)
-        smallest = carried + recipe.graph_bytes
-        smallest += stored_bytes((config.vocab_size, config.dim), Grid(*recipe.embedding_format), width)
-        smallest += sum(stored_bytes(shape, grid, width) + shape[0] * width for shape in matrix_shapes(config).values())
-        if (spare := int(recipe.max_size * 1e6) - smallest) < 0:
-            raise AneLlamaError(
-                f"`max_size` {recipe.max_size:g} is too small: with every linear in 4 bits, the smallest possible "
-                f"is {math.ceil(smallest / 1e4) / 100:g} MB."
-            )
-        return Budget(spare, LINEAR_BYTES)
-
     def choose(self, shapes: Mapping[str, tuple[int, int]], costs: Mapping[str, float]) -> list[str]:
         """Greedily, by KL saved per byte. Eight bits remove nearly all of a matrix's cost."""
         prices = {name: rows * width // 2 + self.per_matrix for name, (rows, width) in shapes.items()}
@@ -59,6 +41,17 @@ class Budget:
         return [name for name in shapes if name in chosen]
 
 
-def stored_bytes(shape: tuple[int, int], grid: Grid, scale_bytes: int) -> int:
+def weight_bytes(config: ModelConfig, recipe: Recipe) -> int:
+    """In a .pte, with no matrix raised to 8 bits."""
+    width = DTYPES[recipe.dtype].itemsize
+    table = Grid(*recipe.embedding_format) if recipe.embedding else None
+    grid = Grid(*recipe.linear_format) if recipe.linears else None
+    linears = sum(_stored_bytes(shape, grid, width) + shape[0] * width for shape in matrix_shapes(config).values())
+    return linears + _stored_bytes((config.vocab_size, config.dim), table, width)
+
+
+def _stored_bytes(shape: tuple[int, int], grid: Grid | None, float_bytes: int) -> int:
     rows, width = shape
-    return rows * width * grid.bits // 8 + rows * (width // (grid.group_size or width)) * scale_bytes
+    if grid is None:
+        return rows * width * float_bytes
+    return rows * width * grid.bits // 8 + rows * (width // (grid.group_size or width)) * float_bytes

@@ -4,133 +4,177 @@ Two residual streams run side by side, the float model's and ours. Before a matr
 regression moves it towards giving the float outputs from our inputs, which repairs earlier errors.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from ane_llama.model.reference import embed
+from ane_llama.checkpoints import LINEARS
+from ane_llama.model.devices import linear_algebra, moved
+from ane_llama.model.reference import Sublayer
 from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Matrix
-from ane_llama.quantization.gptq import HessianFactor, round_matrix
+from ane_llama.quantization.gptq import HessianFactor, cholesky_, round_matrix
 from ane_llama.quantization.grid import Grid
 from ane_llama.quantization.sensitivity import Sensitivity
 from ane_llama.quantization.transforms import FloatWeights
 
 _CHUNK_TOKENS = 1024
+_STRIP = 256
 # Shares of the typical input's variance, at 16 samples per input. Both guard against fitting the samples.
 _DAMPING = 0.25
 _RIDGE = 1.5
 
 
-def _padded(moment: Tensor, amount: Tensor) -> Tensor:
-    result = moment.clone()
+def _padding(moment: Tensor, amount: Tensor) -> Tensor:
     # The relative part keeps a factorization stable beside the sink token's huge activations.
-    result.diagonal().mul_(1 + 1e-4).add_(amount.clamp(min=1e-20))
-    return result
+    return 1e-4 * moment.diagonal() + amount.clamp(min=1e-20)
 
 
-@dataclass(frozen=True)
+def _solve(lower: Tensor, rows: Tensor) -> Tensor:
+    half = torch.linalg.solve_triangular(lower, rows.T, upper=False)
+    return torch.linalg.solve_triangular(lower.T, half, upper=True).T
+
+
+@dataclass
 class _Moments:
+    """Of inputs X and targets Y. Each sequence's first token is counted apart, by `count_first`."""
+
     inputs: Tensor  # XᵀX
     cross: Tensor  # YᵀX
     unit: Tensor  # the size of a typical diagonal entry, shrinking as the samples grow
+    first: tuple[Tensor, Tensor]
+    first_weight: float = 0.0
 
     @staticmethod
-    def of(xs: Sequence[Tensor], ys: Iterable[Tensor], first_token: float) -> "_Moments":
-        width = xs[0].shape[-1]
-        inputs, cross, typical = torch.zeros(width, width), torch.zeros(()), torch.zeros(width)
-        for x, y in zip(xs, ys, strict=True):
-            typical += x[:, 1:].square().sum((0, 1))
-            weighted = x.clone()
-            weighted[:, 0] *= first_token
-            inputs.addmm_(x.flatten(0, 1).T, weighted.flatten(0, 1))
-            cross = cross + y.flatten(0, 1).T @ weighted.flatten(0, 1)
-        per_input = sum(x.shape[0] * x.shape[1] for x in xs) / width
-        return _Moments(inputs, cross, typical.median() * (16 / per_input) ** 0.5)
+    def of(pairs: Iterable[tuple[Tensor, Tensor]]) -> "_Moments":
+        firsts: list[tuple[Tensor, Tensor]] = []
+        tokens = 0
+        for x, y in pairs:
+            if not firsts:
+                width = x.shape[-1]
+                inputs, cross = x.new_zeros(width, width), x.new_zeros(y.shape[-1], width)
+            firsts.append((x[:, 0].clone(), y[:, 0].clone()))
+            tokens += x.shape[:2].numel()
+            x, y = x[:, 1:].flatten(0, 1), y[:, 1:].flatten(0, 1)
+            cross.addmm_(y.T, x)
+            for start in range(0, width, _STRIP):  # one triangle: torch has no symmetric product
+                end = start + _STRIP
+                inputs[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
+        for start in range(_STRIP, width, _STRIP):
+            inputs[:start, start : start + _STRIP] = inputs[start : start + _STRIP, :start].T
+        first_x, first_y = (torch.cat(rows) for rows in zip(*firsts, strict=True))
+        return _Moments(inputs, cross, inputs.diagonal().median() * (16 * width / tokens) ** 0.5, (first_x, first_y))
 
-    def regress(self, cross: Tensor) -> Tensor:
-        return torch.cholesky_solve(cross.T, torch.linalg.cholesky(_padded(self.inputs, _RIDGE * self.unit))).T
+    def count_first(self, weight: float) -> None:
+        x, y = self.first
+        self.inputs.addmm_(x.T, x, alpha=weight - self.first_weight)
+        self.cross.addmm_(y.T, x, alpha=weight - self.first_weight)
+        self.first_weight = weight
+
+    def regress(self, prior: Tensor | None = None) -> Tensor:
+        """The matrix that best gives Y from X, drawn towards `prior`, or else towards zero."""
+        ridge, padded = _padding(self.inputs, _RIDGE * self.unit), self.inputs.clone()
+        padded.diagonal().add_(ridge)
+        return linear_algebra(_solve, cholesky_(padded), self.cross if prior is None else self.cross + prior * ridge)
 
     def hessian(self) -> HessianFactor:
-        return HessianFactor.of(_padded(self.inputs, _DAMPING * self.unit))
+        return HessianFactor.of(self.inputs, _padding(self.inputs, _DAMPING * self.unit))
 
 
 class Calibration:
+    """`ours` and `exact` are the streams before the next layer, [sequences, length, dim]. They advance in place."""
+
     def __init__(
-        self,
-        floats: FloatWeights,
-        embedding: Matrix,
-        tokens: Tensor,
-        sensitivity: Sensitivity,
-        grids: Mapping[str, Grid],
+        self, floats: FloatWeights, sensitivity: Sensitivity, grids: Mapping[str, Grid], ours: Tensor, exact: Tensor
     ):
         self._floats, self._reference, self._sensitivity, self._grids = floats, floats.reference, sensitivity, grids
-        per_chunk = max(_CHUNK_TOKENS // tokens.shape[1], 1)
-        self._exact = list(floats.embed(tokens).split(per_chunk))
-        self._ours = list(embed(embedding, tokens).split(per_chunk))
-        self._tokens = tokens.numel()
+        self.ours, self.exact = ours.to(floats.device), exact.to(floats.device)
+        per_chunk = max(_CHUNK_TOKENS // ours.shape[1], 1)
+        self._ours, self._exact = self.ours.split(per_chunk), self.exact.split(per_chunk)
 
-    def _round(self, name: str, matrix: Matrix, hessian: HessianFactor) -> Matrix:
+    def _round(self, name: str, matrix: Matrix, hessian: HessianFactor, outputs: Tensor | None = None) -> Matrix:
         # Trying more scales is kept to a small share of the time that the samples take.
-        tries = min(max(self._tokens // (4 * matrix.values.shape[1]), 1), 6)
-        outputs = self._sensitivity.outputs.get(name)
+        tries = min(max(self.ours.shape[:2].numel() // (4 * matrix.values.shape[1]), 1), 6)
+        between = None
         if outputs is not None:
-            outputs = _padded(outputs, 0.3 * outputs.diagonal().median())
-        return round_matrix(matrix, hessian, self._grids[name], tries, outputs)
+            outputs = outputs.to(self._floats.device)
+            between = HessianFactor.of(outputs, _padding(outputs, 0.3 * outputs.diagonal().median()))
+        return round_matrix(matrix, hessian, self._grids[name], tries, between)
 
     def _first_token(self, names: Iterable[str]) -> float:
         return max(0.05, *(self._sensitivity.first_token[name] for name in names))
 
-    def _normed(self) -> tuple[list[Tensor], list[Tensor]]:
-        return [self._reference.norm(x, None) for x in self._ours], [self._reference.norm(x, None) for x in self._exact]
+    def _normed(self, stream: Iterable[Tensor]) -> Iterator[Tensor]:
+        return (self._reference.norm(x, None) for x in stream)
+
+    def _reader_moments(self) -> _Moments:
+        """One regression on the residual stream serves all the matrices that read it."""
+        return _Moments.of((x, f - x) for x, f in zip(self._normed(self._ours), self._normed(self._exact), strict=True))
 
     def _readers(
-        self, matrices: Iterable[tuple[str, Matrix]], ours: list[Tensor], exact: list[Tensor], first_token: float
-    ) -> Iterator[Matrix]:
-        """Round matrices that read the residual stream. One regression on their shared input serves all."""
-        moments = _Moments.of(ours, (f - x for f, x in zip(exact, ours, strict=True)), first_token)
-        repair, hessian = moments.regress(moments.cross), moments.hessian()
-        for name, matrix in matrices:
-            yield self._round(name, matrix.map_inputs(lambda w: w + w @ repair), hessian)
-
-    def _writer(self, name: str, matrix: Matrix, inputs: list[Tensor], outputs: list[Tensor]) -> Matrix:
-        """Round a matrix that adds to the residual stream, given the float outputs, and advance both streams."""
-        bias = 0 if matrix.bias is None else matrix.bias
-        moments = _Moments.of(inputs, (y - bias for y in outputs), self._first_token([name]))
-        repaired = matrix.map_inputs(lambda w: w + moments.regress(moments.cross - w @ moments.inputs))
-        rounded = self._round(name, repaired, moments.hessian())
-        widened = rounded.widened()
-        for ours, exact, x, y in zip(self._ours, self._exact, inputs, outputs, strict=True):
-            ours += widened(x)
-            exact += y
+        self, prefix: str, layer: Layer, names: Iterable[str], outputs: Mapping[str, Tensor]
+    ) -> dict[str, Matrix]:
+        moments, rounded = self._reader_moments(), {}
+        # V gets its own weighting: every token reads the first one's value, so its error counts many times.
+        for group in (list(run) for _, run in groupby(names, lambda name: name == "v")):
+            moments.count_first(self._first_token(prefix + name for name in group))
+            repair, hessian = moments.regress(), moments.hessian()
+            for name in group:
+                matrix = getattr(layer, name)
+                repaired = Matrix(matrix.values.addmm(matrix.values, repair), matrix.bias)
+                rounded[name] = self._round(prefix + name, repaired, hessian, outputs.get(name))
         return rounded
 
+    def _mixed(self, sublayer: Sublayer, readers: list[Matrix], stream: Iterable[Tensor]) -> Iterator[Tensor]:
+        return (sublayer.mix(*(matrix(x) for matrix in readers)) for x in self._normed(stream))
+
+    def _advance_exact(self, layer: Layer, sublayer: Sublayer) -> Iterator[Tensor]:
+        """Yields what the float writer adds to each chunk, less its bias."""
+        readers, writer = [getattr(layer, name) for name in sublayer.readers], getattr(layer, sublayer.writer)
+        for exact, mixed in zip(self._exact, self._mixed(sublayer, readers, self._exact), strict=True):
+            exact += (added := mixed @ writer.values.T)
+            if writer.bias is not None:
+                exact += writer.bias
+            yield added
+
+    def _writer(self, name: str, matrix: Matrix, moments: _Moments, outputs: Tensor | None) -> Matrix:
+        moments.count_first(self._first_token([name]))
+        repaired, hessian = matrix.map_inputs(moments.regress), moments.hessian()
+        del moments  # the largest thing in memory
+        return self._round(name, repaired, hessian, outputs)
+
     @torch.no_grad()
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int, outputs: Mapping[str, Tensor], known: Layer | None = None) -> Layer:
+        """Round a layer and advance the streams. With its rounding `known`, only advance them, bit for bit alike."""
         layer, prefix = self._floats.layer(index), f"layers.{index}."
-        done: dict[str, Matrix] = {}
+        done = {name: moved(getattr(known, name), self._floats.device) for name in LINEARS} if known else {}
         for sublayer in self._reference.sublayers(layer):
-            ours, exact = self._normed()
-            # V gets its own moments: every token reads the first one's value, so its error counts many times.
-            for _, names in groupby(sublayer.readers, lambda name: name == "v"):
-                group = {prefix + name: getattr(layer, name) for name in names}
-                done.update(
-                    zip(group, self._readers(group.items(), ours, exact, self._first_token(group)), strict=True)
-                )
-            rounded = [done[prefix + name].widened() for name in sublayer.readers]
-            readers, writer = [getattr(layer, name) for name in sublayer.readers], getattr(layer, sublayer.writer)
-            inputs = [sublayer.mix(*(matrix(x) for matrix in rounded)) for x in ours]
-            outputs = [writer(sublayer.mix(*(matrix(x) for matrix in readers))) for x in exact]
-            done[prefix + sublayer.writer] = self._writer(prefix + sublayer.writer, writer, inputs, outputs)
-        return layer.map(lambda name, _: done[prefix + name])
+            if not known:
+                done |= self._readers(prefix, layer, sublayer.readers, outputs)
+            inputs = list(self._mixed(sublayer, [done[name].widened() for name in sublayer.readers], self._ours))
+            pairs, name = zip(inputs, self._advance_exact(layer, sublayer), strict=True), sublayer.writer
+            if known:
+                deque(pairs, maxlen=0)
+            else:
+                done[name] = self._writer(prefix + name, getattr(layer, name), _Moments.of(pairs), outputs.get(name))
+            writer = done[name].widened()
+            for ours, x in zip(self._ours, inputs, strict=True):
+                ours += writer(x)
+        return layer.map(lambda name, _: done[name])
 
     @torch.no_grad()
     def head(self) -> Head:
         """Call after the last layer."""
-        blocks, shares = self._floats.head_blocks, self._sensitivity.token_shares
+        floats, shares = self._floats, self._sensitivity.token_shares.to(self._floats.device)
+        assert floats.rotation
+        moments, plain = self._reader_moments(), replace(floats, rotation=None).head_blocks
+        moments.count_first(0.05)
+        turn, hessian = floats.rotation.residual, moments.hessian()
+        repair = turn + turn @ moments.regress()  # one product then rotates and repairs
         # Softmax ignores what all rows share, so take out what the likely rows have in common.
-        centre = sum(s @ block.values for s, block in zip(shares.split(BLOCK_ROWS), blocks(), strict=True))
-        centred = ((f"head.{i}", Matrix(block.values - centre)) for i, block in enumerate(blocks()))
-        return Head(tuple(self._readers(centred, *self._normed(), 0.05)), None)
+        centre = sum(s @ block.values for s, block in zip(shares.split(BLOCK_ROWS), plain(), strict=True))
+        blocks = (Matrix((block.values - centre) @ repair) for block in plain())
+        return Head(tuple(self._round(f"head.{i}", block, hessian) for i, block in enumerate(blocks)), None)

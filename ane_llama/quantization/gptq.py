@@ -5,15 +5,22 @@ G, that of the loss's gradient at the outputs, steers it from one block of rows 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ane_llama.model.devices import linear_algebra
 from ane_llama.model.weights import Matrix
 from ane_llama.quantization.grid import Grid
 
-_BLOCK = 32
+_BLOCK, _PANEL = 32, 256
+
+
+def cholesky_(moment: Tensor) -> Tensor:
+    """The lower factor, in the moment's own memory: one moment of a 3B model is 268 MB."""
+    return linear_algebra(lambda columns: torch.linalg.cholesky(columns, out=columns), moment.T)
 
 
 @dataclass(frozen=True)
@@ -25,71 +32,93 @@ class HessianFactor:
     costs: Tensor
 
     @staticmethod
-    def of(moment: Tensor) -> "HessianFactor":
-        rising = moment.diagonal().argsort(stable=True)
-        upper = torch.linalg.cholesky(moment[rising][:, rising]).flip(0, 1)
-        pivots = upper.diagonal().clone()
-        return HessianFactor(rising.flip(0), upper.div_(pivots).T.contiguous(), pivots.square())
+    def of(moment: Tensor, padding: Tensor | float = 0.0) -> "HessianFactor":
+        """`padding` is added to the diagonal."""
+        diagonal = moment.diagonal() + padding
+        rising = diagonal.argsort(stable=True)
+        ordered = torch.empty_like(moment, memory_format=torch.contiguous_format)
+        for rows, target in zip(rising.split(_PANEL), ordered.split(_PANEL), strict=True):
+            target.copy_(moment[rows].gather(1, rising.expand(len(rows), -1)))
+        ordered.diagonal().copy_(diagonal[rising])
+        carry = cholesky_(ordered).T.flip(0, 1)
+        pivots = carry.diagonal().clone()
+        return HessianFactor(rising.flip(0), carry.div_(pivots[:, None]), pivots.square())
+
+
+def _sweep_panel(targets: Tensor, errors: Tensor, steps: Tensor, carry: Tensor, top: int) -> Tensor:
+    """A run of inputs, on the CPU: it is many tiny operations, which numpy starts faster than torch or a GPU."""
+    codes = torch.empty_like(targets)
+    target, error, code, step, carried = (t.numpy() for t in (targets, errors, codes, steps, carry))
+    for start in range(0, len(targets), _BLOCK):
+        block = slice(start, start + _BLOCK)
+        targets[block].addmm_(carry[block, :start], errors[:start])
+        for j in range(start, min(start + _BLOCK, len(targets))):
+            target[j] += carried[j, start:j] @ error[start:j]
+            np.minimum(np.maximum(np.rint(target[j] / step[j]), -top), top - 1, out=code[j])
+            error[j] -= code[j] * step[j]
+    return codes
 
 
 def _sweep(weight: Tensor, steps: Tensor, hessian: HessianFactor, top: int) -> tuple[Tensor, Tensor]:
     """Round [inputs, rows] one input at a time. Returns the codes, and each row's loss."""
-    targets, errors, codes = weight.clone(), weight.clone(), torch.empty_like(weight)
-    # The inner loop is many tiny operations, which numpy starts several times faster than torch.
-    target, error, code, step, carry = (t.numpy() for t in (targets, errors, codes, steps, hessian.carry))
-    for start in range(0, len(weight), _BLOCK):
-        block = slice(start, start + _BLOCK)
-        targets[block].addmm_(hessian.carry[block, :start], errors[:start])
-        for j in range(start, min(start + _BLOCK, len(weight))):
-            target[j] += carry[j, start:j] @ error[start:j]
-            np.minimum(np.maximum(np.rint(target[j] / step[j]), -top), top - 1, out=code[j])
-            error[j] -= code[j] * step[j]
-    return codes, hessian.costs @ targets.addcmul_(codes, steps, value=-1).square_()
+    errors, codes, losses = weight.clone(), torch.empty_like(weight, dtype=torch.int8), torch.zeros_like(weight[0])
+    for start in range(0, len(weight), _PANEL):
+        panel = slice(start, start + _PANEL)
+        targets = weight[panel] + hessian.carry[panel, :start] @ errors[:start] if start else weight[panel].clone()
+        targets, own, step, carry = (
+            t.cpu() for t in (targets, errors[panel], steps[panel], hessian.carry[panel, panel])
+        )
+        rounded = _sweep_panel(targets, own, step, carry, top)
+        errors[panel], codes[panel] = own.to(weight.device), rounded.to(weight.device, torch.int8)
+        losses += hessian.costs[panel] @ targets.addcmul_(rounded, step, value=-1).square_().to(weight.device)
+    return codes, losses
 
 
 def _clipped_scales(weight: Tensor, grid: Grid) -> Tensor:
     """The scales with the least squared error when rounding to nearest."""
-    peak = grid.peak_scales(weight)
-    best, least = peak, torch.full_like(peak, torch.inf)
-    for share in torch.linspace(1, 0.4 if grid.bits == 4 else 0.9, 9).tolist():
-        scales = peak * share
-        error = grid.groups(grid.codes(weight, scales)).mul_(scales[..., None]).sub_(grid.groups(weight))
-        loss = error.square_().sum(2)
-        best, least = torch.where(loss < least, scales, best), torch.minimum(loss, least)
-    return best
+    shares = torch.linspace(1, 0.4 if grid.bits == 4 else 0.9, 9, device=weight.device)
+    best = []
+    for rows in weight.split(max(2**14 // weight.shape[1], 1) if weight.is_cpu else 512):  # to stay in the CPU's cache
+        scales = grid.peak_scales(rows) * shares[:, None, None]
+        exact = grid.groups(rows) / scales[..., None]
+        losses = torch.linalg.vector_norm(exact.round().clamp_(-grid.top, grid.top - 1).sub_(exact), dim=3) * scales
+        best.append(scales.gather(0, losses.argmin(0, keepdim=True))[0])
+    return torch.cat(best)
 
 
 def _round_rows(weight: Tensor, hessian: HessianFactor, grid: Grid, tries: int) -> tuple[Tensor, Tensor]:
     """Try several scales for each row, side by side, and keep the one whose rounding loses least."""
     rows, width = weight.shape
     # Carried errors widen a row's values, so its best scale is a little over the plain one.
-    factors = torch.linspace(0.94, 1.26, tries + 2)[1:-1]
+    factors = torch.linspace(0.94, 1.26, tries + 2, device=weight.device)[1:-1]
     scales = grid.storable(_clipped_scales(weight, grid) * factors[:, None, None]).flatten(0, 1)
     steps = scales.T[hessian.order // grid.group_size] if grid.group_size else scales.T.expand(width, -1)
-    codes, losses = _sweep(weight.T[hessian.order].repeat(1, tries), steps, hessian, grid.top)
-    best = losses.view(tries, rows).argmin(0) * rows + torch.arange(rows)
-    return codes[:, best][hessian.order.argsort()].T.to(torch.int8), scales[best]
+    codes, losses = _sweep(weight.T.contiguous()[hessian.order].repeat(1, tries), steps, hessian, grid.top)
+    best = losses.view(tries, rows).argmin(0) * rows + torch.arange(rows, device=weight.device)
+    return codes[:, best][hessian.order.argsort()].T, scales[best]
 
 
 def round_matrix(
-    matrix: Matrix, inputs: HessianFactor, grid: Grid, tries: int, outputs: Tensor | None = None, blocks: int = 4
+    matrix: Matrix, inputs: HessianFactor, grid: Grid, tries: int, between: HessianFactor | None = None, blocks: int = 4
 ) -> Matrix:
-    """Quantize a matrix. `outputs` is G, where it is known."""
+    """Quantize a matrix. `between` is G, where it is known."""
     weight = matrix.dense()
-    codes = torch.empty(weight.shape, dtype=torch.int8)
-    scales = torch.empty(grid.groups(weight).shape[:2])
-    if outputs is None:
-        for rows in torch.arange(len(weight)).split(max(8192 // tries, 1)):
+    codes = torch.empty(weight.shape, dtype=torch.int8, device=weight.device)
+    scales = weight.new_empty(grid.groups(weight).shape[:2])
+    if between is None:
+        for rows in torch.arange(len(weight), device=weight.device).split(
+            max(min(8192, 2**23 // weight.shape[1]) // tries, 1)
+        ):
             codes[rows], scales[rows] = _round_rows(weight[rows], inputs, grid, tries)
         return Matrix(codes, matrix.bias, scales, grid.bits)
 
-    between = HessianFactor.of(outputs)
     errors, start = torch.empty_like(weight), 0
     for rows in between.order.chunk(blocks):
         carry = between.carry[start : start + len(rows)]
         # Rows of one block are rounded together, so the block takes the earlier errors as a whole.
         within = carry[:, start : start + len(rows)]
-        shift = torch.linalg.solve_triangular(within, carry[:, :start] @ errors[:start], upper=False)
+        solve = partial(torch.linalg.solve_triangular, upper=False)
+        shift = linear_algebra(solve, within, carry[:, :start] @ errors[:start]) if start else 0
         codes[rows], scales[rows] = _round_rows(weight[rows] + shift, inputs, grid, tries)
         errors[start : start + len(rows)] = weight[rows] - Matrix(codes[rows], None, scales[rows]).dense()
         start += len(rows)

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import Splitting
 from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.rope import rope_tables
 from ane_llama.model.scoring import Score
 from ane_llama.model.static import Block, Layers, WideProducts
-from ane_llama.model.weights import Weights, read_head
+from ane_llama.model.weights import Weights
 from ane_llama.progress import track
 from ane_llama.pte.signature import MASKED, Quality, Quantization
 
@@ -24,14 +23,12 @@ FP16_ADVICE = (
 
 
 @torch.no_grad()
-def measure_quality(checkpoint: Checkpoint, weights: Weights, tokens: Tensor) -> Quality:
-    reference, x = Reference(weights.config, weights.residual_scale), embed(weights.embedding, tokens)
-    for layer in track(weights.layers, "Measuring", len(weights.layers)):
-        x = reference.layer(layer, x)
-    score, head = Score(), read_head(checkpoint)
-    states = (t.flatten(0, 1).split(256) for t in (x, final_states(checkpoint, tokens)))
+def measure_quality(floats: Weights, weights: Weights, tokens: Tensor) -> Quality:
+    """Always on the CPU, so that it also shows a GPU that computed wrongly."""
+    score, reference = Score(), Reference(weights.config, weights.residual_scale)
+    states = [final_states(w, tokens).flatten(0, 1).split(256) for w in track((weights, floats), "Measuring", 2)]
     for ours, exact in zip(*states, strict=True):
-        score.add(reference.logits(weights.head, ours), reference=Reference(weights.config).logits(head, exact))
+        score.add(reference.logits(weights.head, ours), reference=Reference(floats.config).logits(floats.head, exact))
     return _quality(score)
 
 

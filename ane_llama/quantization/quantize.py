@@ -1,103 +1,67 @@
-"""From a checkpoint to the weights that are exported. This is the slow half of an export, and it needs no shapes."""
+"""From a checkpoint to the weights that are exported. This is the slow half of an export, and it needs no shapes.
+
+Each step makes a file of the weights folder, unless that is there already, and later steps read it back. So a run
+that is taken up again computes on the very same numbers as one that never stopped.
+"""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from functools import partial
-from itertools import islice
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import Checkpoint, fingerprint
+from ane_llama.checkpoints import fingerprint
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.devices import CPU, moved
+from ane_llama.model.reference import embed
 from ane_llama.model.scoring import wrong_qk_order
-from ane_llama.model.weights import DTYPES, Head, Matrix, Weights, read_head, stack
+from ane_llama.model.weights import DTYPES, Head, Layer, Matrix, read_head, read_weights, stack
 from ane_llama.progress import track
-from ane_llama.pte.ngram_table import most_bytes, pack_ngram_table
-from ane_llama.pte.signature import Quality, Quantization
-from ane_llama.quantization.budget import Budget, matrix_shapes
+from ane_llama.pte.ngram_table import pack_ngram_table
+from ane_llama.pte.signature import Quantization
+from ane_llama.quantization.budget import LINEAR_BYTES, Budget, matrix_shapes
 from ane_llama.quantization.calibration import Calibration
+from ane_llama.quantization.folder import WORK, Folder
 from ane_llama.quantization.grid import Grid
+from ane_llama.quantization.plan import Plan
 from ane_llama.quantization.quality import measure_fp16_loss, measure_quality
 from ane_llama.quantization.recipe import Recipe
-from ane_llama.quantization.samples import fixed, openings, sample
-from ane_llama.quantization.sensitivity import measure_sensitivity
+from ane_llama.quantization.samples import Samples, fixed, openings, sample
+from ane_llama.quantization.sensitivity import Sensitivity, measure_sensitivity
+from ane_llama.quantization.store import (
+    EMBEDDING,
+    HEAD,
+    NGRAM_TABLE,
+    TOKENIZER,
+    Quantized,
+    is_complete,
+    layer_file,
+    pack,
+    pack_head,
+    pack_layer,
+    read_quantized,
+    stored_embedding,
+    stored_layer,
+    stored_weights,
+)
 from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
-from ane_llama.tokenizers import Tokenizer
-from ane_llama.tokenizers.text import PASSAGE, file_ids
+from ane_llama.tokenizers.text import PASSAGE
 
 log = logging.getLogger(__name__)
 
-_HELD_OUT_TOKENS = 1024
+SAMPLES, _SENSITIVITY = "samples.safetensors", "sensitivity.safetensors"
 
 
-@dataclass(frozen=True)
-class Quantized:
-    """The weights, and all else that a .pte takes from the checkpoint."""
-
-    weights: Weights
-    dtype: str
-    quantization: Quantization
-    quality: Quality | None
-    fp16_loss: Quality | None
-    fingerprint: tuple[float, ...]
-    stop_ids: tuple[int, ...]
-    tokenizer: bytes | None
-    ngram_table: bytes
-
-
-def quantize(checkpoint: Checkpoint, recipe: Recipe) -> Quantized:
-    config, tokenizer = checkpoint.config, checkpoint.tokenizer
-    recipe.check_groups(config)
-    packed = tokenizer.pack() if tokenizer else None
-    # Sampling is quick only with many sequences at once, so fewer tokens make shorter sequences.
-    length = min(
-        max(recipe.calibration_tokens // 64, 64), config.trained_length or 256, config.sliding_window or 256, 256
-    )
-    count, held_out = -(-recipe.calibration_tokens // length), -(-_HELD_OUT_TOKENS // length)
-    text = _read_text(recipe.calibration, tokenizer, count, length) if recipe.calibration else []
-    budget = Budget.of(config, recipe, most_bytes((count + held_out) * length, config.vocab_size) + len(packed or b""))
-
-    log.info("Exporting %s", checkpoint.description)
-    if tokenizer is None:
-        log.info("The .pte will carry no tokenizer, so running it will need `tokenizer`.")
-    elif problem := wrong_qk_order(checkpoint, tokenizer.encode_prompt(PASSAGE)):
-        log.warning("%s", problem)
-    scripts = [*map(fixed, text), *openings(config, tokenizer, count + held_out - len(text), recipe.seed)]
-    samples = sample(checkpoint, scripts, length, recipe.seed)
-    ngram_table = pack_ngram_table(samples.tokens, samples.top_ids, samples.top_logits, checkpoint.read("embedding"))
-
-    headroom = Headroom(samples.peaks) if recipe.dtype == "fp16" else None
-    floats = FloatWeights(checkpoint, headroom, Rotation.random(config, recipe.seed) if count else None)
-    weights, raised = round_weights(floats, recipe, samples.tokens[:count], budget)
-    quantized = recipe.linears or recipe.embedding
-    return Quantized(
-        weights,
-        recipe.dtype,
-        Quantization(recipe.linears, recipe.group_size, recipe.embedding, recipe.rounding, count * length, raised),
-        measure_quality(checkpoint, weights, samples.tokens[count:]) if quantized else None,
-        measure_fp16_loss(weights, samples.tokens[count:].reshape(1, -1)[:, :256]) if headroom else None,
-        fingerprint(checkpoint),
-        tuple(sorted({*config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())})),
-        packed,
-        ngram_table,
-    )
-
-
-def _read_text(path: Path, tokenizer: Tokenizer | None, count: int, length: int) -> list[list[int]]:
-    if tokenizer is None:
-        raise AneLlamaError("`calibration` needs a tokenizer to read the text. Name one with `tokenizer`.")
-    bos = tokenizer.with_bos([])
-    step = length - len(bos)
-    ids = list(islice(file_ids(path, tokenizer), count * step))
-    if len(ids) < step:
-        raise AneLlamaError(f"{path} has {len(ids)} tokens, and calibration needs {step}. Give a longer text.")
-    if len(ids) < count * step:
-        made_up = "%s has only %d tokens; the model's own samples make up the %d for calibration."
-        log.warning(made_up, path, len(ids), count * length)
-    return [bos + ids[i : i + step] for i in range(0, len(ids), step)]
+def quantize(plan: Plan, folder: Folder, device: torch.device = CPU) -> Quantized:
+    """Fill in what the folder lacks."""
+    if not is_complete(folder):
+        for name in folder.checksums:
+            if not folder.has(name):
+                log.warning("%s is missing or damaged, so it is made again.", folder.path / name)
+        _Quantizer(plan, folder, device).run()
+    return read_quantized(folder, plan.checkpoint.tokenizer)
 
 
 def _narrow(name: str, dtype: str, matrix: Matrix) -> Matrix:
@@ -107,38 +71,135 @@ def _narrow(name: str, dtype: str, matrix: Matrix) -> Matrix:
     return replace(matrix, values=values)
 
 
-def round_weights(
-    floats: FloatWeights, recipe: Recipe, tokens: Tensor, budget: Budget
-) -> tuple[Weights, tuple[str, ...]]:
-    """Left float, rounded to nearest, or calibrated on `tokens`; and the matrices that the budget raised to 8 bits."""
-    config = floats.checkpoint.config
-    raised: tuple[str, ...] = ()
+def uncalibrated_layer(floats: FloatWeights, recipe: Recipe, index: int) -> Layer:
+    if recipe.linears is None:
+        return floats.layer(index).folded().map(lambda name, m: _narrow(f"a layer's {name}", recipe.dtype, m))
+    # The norms' gains stay ops of their own: folded in, they would crowd out the small weights.
+    return floats.layer(index).map(lambda _, matrix: Grid(*recipe.linear_format).nearest(matrix))
+
+
+def uncalibrated_head(floats: FloatWeights, recipe: Recipe) -> Head:
+    if recipe.linears is None:
+        return Head(tuple(_narrow("the head", recipe.dtype, block) for block in floats.head_blocks()), None)
+    head = read_head(floats.checkpoint)
+    return Head(tuple(map(Grid(*recipe.linear_format).nearest, head.blocks)), head.gain)
+
+
+def embedding_table(floats: FloatWeights, recipe: Recipe) -> Matrix:
     table = (
         Grid(*recipe.embedding_format).nearest if recipe.embedding else partial(_narrow, "the embedding", recipe.dtype)
     )
-    embedding, grid = stack([table(block) for block in floats.embedding_blocks()]), Grid(*recipe.linear_format)
+    return stack([moved(table(block), CPU) for block in floats.embedding_blocks()])
 
-    def indices(label: str) -> Iterable[int]:
-        return track(range(config.n_layers), label, config.n_layers)
 
-    if recipe.linears is None:
-        layers = [
-            floats.layer(i).folded().map(lambda name, matrix: _narrow(f"a layer's {name}", recipe.dtype, matrix))
-            for i in indices("Preparing")
-        ]
-        head = Head(tuple(_narrow("the head", recipe.dtype, block) for block in floats.head_blocks()), None)
-    elif recipe.rounding == "nearest":
-        # The norms' gains stay ops of their own: folded in, they would crowd out the small weights.
-        layers = [floats.layer(i).map(lambda _, matrix: grid.nearest(matrix)) for i in indices("Rounding")]
-        head = read_head(floats.checkpoint)
-        head = Head(tuple(map(grid.nearest, head.blocks)), head.gain)
-    else:
+def _streams_file(index: int) -> str:
+    return f"{WORK}streams-{index:03}.safetensors"
+
+
+def _moments_file(index: int) -> str:
+    return f"{WORK}gradients-{index:03}.safetensors"
+
+
+class _Quantizer:
+    def __init__(self, plan: Plan, folder: Folder, device: torch.device):
+        self.plan, self.folder, self.device = plan, folder, device
+        self.checkpoint, self.recipe, self.config = plan.checkpoint, plan.recipe, plan.checkpoint.config
+
+    def _write(self, name: str, content: bytes | Mapping[str, Tensor]) -> None:
+        self.plan.check_unchanged()
+        self.folder.write(name, content)
+
+    def _make(self, name: str, make: Callable[[], bytes | Mapping[str, Tensor]]) -> None:
+        if not self.folder.has(name):
+            self._write(name, make())
+
+    def run(self) -> None:
+        plan, checkpoint, recipe, tokenizer = self.plan, self.checkpoint, self.recipe, self.checkpoint.tokenizer
+        warning = wrong_qk_order(checkpoint, tokenizer.encode_prompt(PASSAGE)) if tokenizer else None
+        if warning:
+            log.warning("%s", warning)  # before the wait, and not only after it
+        if plan.tokenizer and not self.folder.has(TOKENIZER):
+            self._write(TOKENIZER, plan.tokenizer)
+        self._make(SAMPLES, self._sample)
+        samples = Samples(**self.folder.read(SAMPLES))
+        guesses = (samples.tokens, samples.top_ids, samples.top_logits)
+        self._make(NGRAM_TABLE, lambda: pack_ngram_table(*guesses, checkpoint.read("embedding")))
+
+        headroom = Headroom(samples.named_peaks()) if recipe.dtype == "fp16" else None
+        floats = FloatWeights(checkpoint, headroom)
+        if plan.count:
+            rotation = moved(Rotation.random(self.config, recipe.seed), self.device)
+            floats = replace(floats, rotation=rotation, device=self.device)
+        self._make(EMBEDDING, lambda: pack({"table": embedding_table(floats, recipe)}))
+        raised = self._calibrate(floats, samples.tokens[: plan.count]) if plan.count else self._round(floats)
+
+        weights = stored_weights(self.folder, self.config, floats.reference.residual_scale)
+        held_out, quantized = samples.tokens[plan.count :], recipe.linears or recipe.embedding
+        quality = measure_quality(read_weights(checkpoint), weights, held_out) if quantized else None
+        fp16_loss = measure_fp16_loss(weights, held_out.reshape(1, -1)[:, :256]) if headroom else None
+        how = (recipe.linears, recipe.group_size, recipe.embedding, recipe.rounding, plan.count * plan.length, raised)
+        result = {
+            "quantization": asdict(Quantization(*how)),
+            "residual_scale": weights.residual_scale,
+            "quality": quality and asdict(quality),
+            "fp16_loss": fp16_loss and asdict(fp16_loss),
+            "fingerprint": fingerprint(checkpoint),
+            "warning": warning,
+        }
+        plan.check_unchanged()
+        self.folder.finish(result)
+
+    def _sample(self) -> dict[str, Tensor]:
+        plan, seed = self.plan, self.recipe.seed
+        free = openings(self.config, self.checkpoint.tokenizer, plan.count + plan.held_out - len(plan.text), seed)
+        return vars(
+            sample(read_weights(self.checkpoint), [*map(fixed, plan.text), *free], plan.length, seed, self.device)
+        )
+
+    def _round(self, floats: FloatWeights) -> tuple[str, ...]:
+        count = self.config.n_layers
+        for index in track(range(count), "Rounding" if self.recipe.linears else "Preparing", count):
+            if not self.folder.has(layer_file(index)):
+                self._write(layer_file(index), pack_layer(uncalibrated_layer(floats, self.recipe, index)))
+        self._make(HEAD, lambda: pack_head(uncalibrated_head(floats, self.recipe)))
+        return ()
+
+    def _weigh(self, floats: FloatWeights, tokens: Tensor) -> None:
+        def keep(index: int, moments: dict[str, Tensor]) -> None:
+            self._write(_moments_file(index), moments)
+
         # An odd stride meets both the plain samples and the dialogues, which alternate.
-        sensitivity = measure_sensitivity(floats, tokens[:: 7 if len(tokens) > 14 else 1], recipe.seed)
-        shapes = matrix_shapes(config)
-        raised = tuple(budget.choose(shapes, sensitivity.costs))
-        grids = dict.fromkeys(shapes, grid) | dict.fromkeys(raised, Grid(8))
-        calibration = Calibration(floats, embedding, tokens, sensitivity, grids)
-        layers = [calibration.layer(i) for i in indices("Quantizing")]
-        head = calibration.head()
-    return Weights(config, embedding, tuple(layers), head, floats.reference.residual_scale), raised
+        found = measure_sensitivity(floats, tokens[:: 7 if len(tokens) > 14 else 1], self.recipe.seed, keep)
+        self._make(_SENSITIVITY, found.to_tensors)
+
+    def _calibrate(self, floats: FloatWeights, tokens: Tensor) -> tuple[str, ...]:
+        """Returns the matrices that `max_size` raised to 8 bits."""
+        folder, recipe, shapes = self.folder, self.recipe, matrix_shapes(self.config)
+        if not folder.has(_SENSITIVITY):
+            self._weigh(floats, tokens)
+        sensitivity = Sensitivity.from_tensors(folder.read(_SENSITIVITY))
+        spare = int(recipe.max_size * 1e6) - self.plan.smallest_bytes - recipe.graph_bytes if recipe.max_size else 0
+        raised = tuple(Budget(spare, LINEAR_BYTES).choose(shapes, sensitivity.costs))
+        grids = dict.fromkeys(shapes, Grid(*recipe.linear_format)) | dict.fromkeys(raised, Grid(8))
+
+        names = [*map(layer_file, range(self.config.n_layers)), HEAD]
+        first = next((index for index, name in enumerate(names) if not folder.has(name)), None)
+        if first is None:
+            return raised
+        start = next((index for index in range(first, 0, -1) if folder.has(_streams_file(index))), 0)
+        streams = folder.read(_streams_file(start)) if start else None
+        streams = streams or {"ours": embed(stored_embedding(folder), tokens), "exact": floats.embed(tokens)}
+        calibration = Calibration(floats, sensitivity, grids, **streams)
+        for index in track(range(start, len(names)), "Quantizing", len(names) - start):
+            if names[index] == HEAD:
+                self._make(HEAD, lambda: pack_head(calibration.head()))
+            elif not folder.has(names[index]):
+                if not folder.has(_moments_file(index)):
+                    self._weigh(floats, tokens)
+                self._write(names[index], pack_layer(calibration.layer(index, folder.read(_moments_file(index)))))
+                if folder.kept:
+                    self._write(_streams_file(index + 1), {"ours": calibration.ours, "exact": calibration.exact})
+                folder.remove(_moments_file(index), _streams_file(index))
+            elif not all(map(folder.has, names[index:])):
+                calibration.layer(index, {}, stored_layer(folder, index))
+        return raised

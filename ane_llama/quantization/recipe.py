@@ -1,10 +1,14 @@
 """All that decides the exported weights, beside the checkpoint. Nothing here depends on a step's shapes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
+
+OPTION_NAMES = {"linears": "coreml_quantize", "embedding": "embedding_quantize"}  # the other fields have theirs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,3 +50,17 @@ class Recipe:
                 f"the group in `embedding_quantize` {self.embedding} does not divide the model's width {config.dim}. "
                 "Choose one that does, or 0 for a scale per row."
             )
+
+
+def difference(option: str, made: object, wanted: object) -> str:
+    return f"`{option}` {'unset' if made is None else made}, not {'unset' if wanted is None else wanted}"
+
+
+def recipe_differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+    return [
+        "shapes that leave another share of `max_size` to the weights"
+        if key == "graph_bytes"
+        else difference(OPTION_NAMES.get(key, key), theirs.get(key), value)
+        for key, value in ours.items()
+        if theirs.get(key) != value
+    ]

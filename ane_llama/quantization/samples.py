@@ -1,31 +1,28 @@
-"""Text that the model writes itself, and what writing it shows: its predictions and its activations' ranges.
-
-The sampler holds the weights in 8 bits, which is close enough to float for this and a quarter of the memory.
-"""
+"""Text that the model writes itself, and what writing it shows: its predictions and its activations' ranges."""
 
 import logging
 import random
-from collections import defaultdict
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.devices import CPU, moved
 from ane_llama.model.reference import Reference, embed
-from ane_llama.model.weights import Head, Matrix, Weights, read_head, read_layer
+from ane_llama.model.weights import Head, Layer, Weights
 from ane_llama.progress import track
-from ane_llama.quantization.grid import Grid
+from ane_llama.quantization.narrow_linear import narrowed
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.chat_template import TemplateLimitError
 
 log = logging.getLogger(__name__)
 
 TOP = 8
-_CACHE_BYTES = 1280 * 2**20
+CACHE_BYTES = 896 * 2**20
+PEAKS = ("v", "o", "up", "down.in", "down", "residual")
 _QUESTION_TOKENS = 32
 
 
@@ -40,7 +37,12 @@ class Samples:
     tokens: Tensor  # [sequences, length]
     top_ids: Tensor  # [sequences, length, TOP]: the best predictions after each token
     top_logits: Tensor
-    peaks: dict[tuple[int, str], float]  # by layer and activation, the largest row norm
+    peaks: Tensor  # [layers, PEAKS]: the largest row norm of each activation
+
+    def named_peaks(self) -> dict[tuple[int, str], float]:
+        return {
+            (i, name): peak for i, row in enumerate(self.peaks.tolist()) for name, peak in zip(PEAKS, row, strict=True)
+        }
 
 
 def _follow(ids: Sequence[int]) -> Generator[int, int, None]:
@@ -80,7 +82,7 @@ def openings(config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed:
     except AneLlamaError as error:  # the model still serves plain prompts
         log.warning("the samples hold no dialogues. %s", error)
     for i in range(count):
-        if turn and i % 2:
+        if turn and turn[0] and i % 2:  # a dialogue needs a first token
             scripts.append(Script(_dialogue(*turn), 0.8))  # nearer to how people sample a chat model
         elif tokenizer and tokenizer.bos_id is not None and tokenizer.bos_id < config.vocab_size:
             scripts.append(fixed([tokenizer.bos_id]))
@@ -89,49 +91,59 @@ def openings(config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed:
     return scripts
 
 
-def _eight_bit(checkpoint: Checkpoint) -> Weights:
-    config, grid = checkpoint.config, Grid(8)
-    indices = track(range(config.n_layers), "Reading", config.n_layers)
-    layers = tuple(read_layer(checkpoint, i).map(lambda _, matrix: grid.nearest(matrix)) for i in indices)
-    head = read_head(checkpoint)
-    head = Head(tuple(map(grid.nearest, head.blocks)), head.gain)
-    return Weights(config, Matrix(checkpoint.read("embedding")), layers, head)
+def cache_values(config: ModelConfig, length: int) -> int:
+    """The size of one sequence's K and V."""
+    return 2 * config.n_layers * config.n_kv_heads * length * config.head_dim
+
+
+def _sampler(weights: Weights, device: torch.device) -> tuple[list[Layer], Head]:
+    layers = track(weights.layers, "Reading", len(weights.layers))
+    narrow = [moved(layer.map(lambda _, matrix: narrowed(matrix, device)), device) for layer in layers]
+    return narrow, Head(
+        tuple(narrowed(block, device) for block in weights.head.blocks), moved(weights.head.gain, device)
+    )
 
 
 @torch.no_grad()
-def sample(checkpoint: Checkpoint, scripts: Sequence[Script], length: int, seed: int) -> Samples:
-    config, weights = checkpoint.config, _eight_bit(checkpoint)
-    reference, generator = Reference(config), torch.Generator().manual_seed(seed)
+def sample(weights: Weights, scripts: Sequence[Script], length: int, seed: int, device: torch.device = CPU) -> Samples:
+    config, embedding, (layers, head) = weights.config, weights.embedding, _sampler(weights, device)
+    reference, generator = Reference(config, weights.residual_scale), torch.Generator().manual_seed(seed)
+    del weights  # the float head can go
     tokens = torch.empty(len(scripts), length, dtype=torch.long)
     top_ids = torch.empty(*tokens.shape, min(TOP, config.vocab_size), dtype=torch.long)
-    top_logits = torch.empty(top_ids.shape)
-    peaks: dict[tuple[int, str], float] = defaultdict(float)
+    top_logits, peaks = torch.empty(top_ids.shape), torch.zeros(config.n_layers, len(PEAKS))
+    norms: dict[str, list[Tensor]] = {name: [] for name in PEAKS}
 
     def watch(name: str, value: Tensor) -> None:
-        if name in ("v", "o", "up", "down.in", "down", "residual"):
-            peaks[index, name] = max(peaks[index, name], torch.linalg.vector_norm(value, dim=-1).max().item())
+        if name in norms:
+            norms[name].append(torch.linalg.vector_norm(value, dim=-1).max())
 
-    cache_bytes = 8 * config.n_layers * config.n_kv_heads * length * config.head_dim
-    batches = torch.arange(len(scripts)).tensor_split(-(-len(scripts) // max(_CACHE_BYTES // cache_bytes, 8)))
-    cache = torch.empty(config.n_layers, 2, len(batches[0]), config.n_kv_heads, length, config.head_dim)
+    # Each step reads every weight, so what counts is how many sequences fit in one batch.
+    values = cache_values(config, length)
+    dtype = torch.float32 if 4 * values * len(scripts) <= CACHE_BYTES else torch.float16
+    batches = torch.arange(len(scripts)).tensor_split(-(-len(scripts) // max(CACHE_BYTES // (2 * values), 8)))
+    shape = (config.n_layers, 2, len(batches[0]), config.n_kv_heads, length, config.head_dim)
+    cache = torch.empty(shape, dtype=dtype, device=device)
     tokens[:, 0] = torch.tensor([next(script.tokens) for script in scripts])
     temperatures = torch.tensor([[script.temperature] for script in scripts])
     steps = [(rows, t) for rows in batches for t in range(length)]
     for rows, t in track(steps, "Sampling", len(steps)):
-        x = embed(weights.embedding, tokens[rows, t : t + 1])
-        for index, layer in enumerate(weights.layers):
+        x = embed(embedding, tokens[rows, t : t + 1]).to(device)
+        for index, layer in enumerate(layers):
             x = reference.layer(layer, x, cache[index, :, : len(rows), :, : t + 1], watch)
             watch("residual", x)
-        logits = reference.logits(weights.head, x)[:, 0]
-        top_logits[rows, t], top_ids[rows, t] = logits.topk(top_ids.shape[2])
+        peaks = peaks.maximum(torch.stack([torch.stack(norms[name]) for name in PEAKS], 1).cpu())
+        norms = {name: [] for name in PEAKS}
+        logits = reference.logits(head, x)[:, 0]
+        top_logits[rows, t], top_ids[rows, t] = (top.cpu() for top in logits.topk(top_ids.shape[2]))
         if t + 1 < length:
-            drawn = draw(logits / temperatures[rows], generator).tolist()
+            drawn = draw(logits.div_(temperatures[rows].to(device)), generator).tolist()
             tokens[rows, t + 1] = torch.tensor([scripts[r].tokens.send(d) for r, d in zip(rows, drawn, strict=True)])
-    return Samples(tokens, top_ids, top_logits, dict(peaks))
+    return Samples(tokens, top_ids, top_logits, peaks)
 
 
 def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
     """One id per row. Many times faster than torch.multinomial on a large vocabulary."""
     mass = logits.softmax(-1).cumsum_(-1)
-    point = torch.rand(*mass.shape[:-1], 1, generator=generator) * mass[..., -1:]
+    point = torch.rand(*mass.shape[:-1], 1, generator=generator).to(mass.device) * mass[..., -1:]
     return torch.searchsorted(mass, point)[..., 0].clamp_(max=mass.shape[-1] - 1)

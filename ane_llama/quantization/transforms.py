@@ -3,18 +3,21 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig
+from ane_llama.model.devices import CPU, moved
 from ane_llama.model.reference import Reference, embed
 from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Matrix, read_head, read_layer
 
 # A matmul result of 32768 is inf on the Neural Engine. Row norms bound every entry in any rotation, and a
 # factor of 4 is left for text that the samples did not cover.
 _LIMIT = 8192
+TURNED_OUTPUTS = ("v", "o", "down")
 
 
 def _shrink(peak: float) -> float:
@@ -35,6 +38,8 @@ class Headroom:
         v = _shrink(self.peaks[index, "v"])
         up = _shrink(max(self.peaks[index, "up"], self.peaks[index, "down.in"]))
         residual = self.residual_scale
+        if v == up == residual == 1:
+            return layer
         return replace(
             layer,
             v=layer.v.times(v),
@@ -63,15 +68,18 @@ class Rotation:
     def _rotate_heads(self, rows: Tensor) -> Tensor:
         return (rows.unflatten(-1, (-1, len(self.values))) @ self.values).flatten(-2)
 
-    def layer(self, layer: Layer) -> Layer:
-        # A norm commutes with a rotation only once its gain is gone.
-        layer = layer.folded().map(
-            lambda name, m: m.map_outputs(self.rotate) if name in ("o", "down") else m.map_inputs(self.rotate)
-        )
-        return replace(layer, v=layer.v.map_outputs(self._rotate_heads), o=layer.o.map_inputs(self._rotate_heads))
+    def outputs(self, name: str, rows: Tensor) -> Tensor:
+        """A linear's outputs, or their gradient, in the new basis."""
+        return self.rotate(rows) if name in ("o", "down") else self._rotate_heads(rows) if name == "v" else rows
 
-    def head(self, head: Head) -> Head:
-        return Head(tuple(block.map_inputs(self.rotate) for block in head.folded().blocks), None)
+    def layer(self, layer: Layer) -> Layer:
+        def rotated(name: str, matrix: Matrix) -> Matrix:
+            if name in TURNED_OUTPUTS:
+                matrix = matrix.map_outputs(partial(self.outputs, name))
+            return matrix if name == "down" else matrix.map_inputs(self._rotate_heads if name == "o" else self.rotate)
+
+        # A norm commutes with a rotation only once its gain is gone.
+        return layer.folded().map(rotated)
 
 
 @dataclass(frozen=True)
@@ -81,13 +89,14 @@ class FloatWeights:
     checkpoint: Checkpoint
     headroom: Headroom | None = None
     rotation: Rotation | None = None
+    device: torch.device = CPU  # of all that this gives, and of the rotation
 
     @property
     def reference(self) -> Reference:
         return Reference(self.checkpoint.config, self.headroom.residual_scale if self.headroom else 1.0)
 
     def _into_residual(self, rows: Tensor) -> Tensor:
-        rows = rows.float() * self.reference.residual_scale
+        rows = rows.to(self.device).float() * self.reference.residual_scale
         return self.rotation.rotate(rows) if self.rotation else rows
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -98,7 +107,7 @@ class FloatWeights:
             yield Matrix(self._into_residual(block))
 
     def layer(self, index: int) -> Layer:
-        layer = read_layer(self.checkpoint, index)
+        layer = moved(read_layer(self.checkpoint, index), self.device)
         layer = self.headroom.apply(layer, index) if self.headroom else layer
         return self.rotation.layer(layer) if self.rotation else layer
 
@@ -106,5 +115,5 @@ class FloatWeights:
         """With the final norm's gain folded in."""
         head = read_head(self.checkpoint)
         for block in head.blocks:
-            (folded,) = Head((block,), head.gain).folded().blocks
+            (folded,) = moved(Head((block,), head.gain), self.device).folded().blocks
             yield folded.map_inputs(self.rotation.rotate) if self.rotation else folded

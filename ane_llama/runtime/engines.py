@@ -14,6 +14,7 @@ from torch import Tensor
 from ane_llama.config import Splitting
 from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.devices import CPU
 from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork, WideProducts, key_offsets
 from ane_llama.model.weights import DTYPES, Weights
 from ane_llama.pte.signature import Signature
@@ -34,16 +35,20 @@ class Engine(Protocol):
 class EagerEngine:
     name = "eager"
 
-    def __init__(self, weights: Weights, signature: Signature):
+    def __init__(self, weights: Weights, signature: Signature, device: torch.device = CPU):
         build = (weights, signature.seq_length, Splitting(), DTYPES[signature.dtype])
         layers = Layers({i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config)
         logits = Logits(weights.head, *build)
         self._network = StaticNetwork(Embedding(weights.embedding, build[-1]), [(layers, len(weights.layers))], logits)
+        self._device = device
+        for module in self._network.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
         self.signature = replace(signature, logit_parts=logits.widths, key_offsets=key_offsets(weights, build[-1]))
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), WideProducts() if self.signature.dtype == "fp16" else nullcontext():
-            return self._network(*inputs)
+            return [output.cpu() for output in self._network(*(tensor.to(self._device) for tensor in inputs))]
 
 
 class EmulatorEngine:

@@ -1,28 +1,27 @@
 """A model with its tokenizer: text in, text out. The Python interface and the commands both use it."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from ane_llama.checkpoints import Checkpoint, open_tokenizer
+import torch
+
+from ane_llama.checkpoints import Checkpoint
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.weights import read_weights
+from ane_llama.model.devices import CPU
 from ane_llama.pte.container import read_contents
 from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_window, checked, optional
 from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.pte.signature import Signature
+from ane_llama.quantization.store import Quantized, choose_tokenizer, weights_of
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.engines import EagerEngine, Engine, open_engine
 from ane_llama.runtime.generation import Generation, decode
 from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
 from ane_llama.tokenizers import TextStream, Tokenizer, unpack_tokenizer
-from ane_llama.tokenizers.text import tokenizer_difference
-
-log = logging.getLogger(__name__)
 
 
 class Model:
@@ -115,31 +114,25 @@ def from_file(
 ) -> Model:
     contents = read_contents(path)
     stored = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
-    if (used := stored if tokenizer is None else open_tokenizer(tokenizer)) is None:
+    if (used := choose_tokenizer(tokenizer, stored, path, contents.signature.config.vocab_size)) is None:
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
-    used.fit_to(contents.signature.config.vocab_size)
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
-    if stored and stored is not used and (difference := tokenizer_difference(used, stored)):
-        log.warning(
-            "%s is not the tokenizer that %s carries: %s. Leave out `tokenizer` to use that one.",
-            tokenizer,
-            path,
-            difference,
-        )
     return Model(contents.signature, used, lambda _: opened(), table, n_sinks, [path])
 
 
-def from_checkpoint(checkpoint: Checkpoint, dtype: str = "fp32", tokenizer: Tokenizer | None = None) -> Model:
+def from_checkpoint(
+    source: Checkpoint | Quantized, dtype: str = "fp32", tokenizer: Tokenizer | None = None, device: torch.device = CPU
+) -> Model:
     """On the eager engine, in the default shapes until it is resized."""
-    config, weights = checkpoint.config, cache(lambda: read_weights(checkpoint))
+    config, weights = source.config, cache(lambda: weights_of(source).resident())
     sizes = (SEQ_LENGTH, MAX_SEQ_LENGTH - SEQ_LENGTH, MAX_SEQ_LENGTH)
-    signature = Signature(config, *sizes, dtype, "eager", stop_ids=config.stop_ids)
     return Model(
-        signature,
-        tokenizer or checkpoint.required_tokenizer(),
-        lambda shapes: EagerEngine(weights(), shapes),
-        files=checkpoint.files,
+        Signature(config, *sizes, dtype, "eager", stop_ids=config.stop_ids),
+        tokenizer or source.required_tokenizer(),
+        lambda shapes: EagerEngine(weights(), shapes, device),
+        NgramTable.unpack(source.ngram_table) if isinstance(source, Quantized) else None,
+        files=source.files,
     )
 
 

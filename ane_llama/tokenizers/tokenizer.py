@@ -1,6 +1,7 @@
 """One tokenizer interface over every format, and text streamed token by token."""
 
 import codecs
+import hashlib
 import io
 import itertools
 import logging
@@ -132,6 +133,10 @@ class Tokenizer:
                 "belongs to another model. Give the model's own with `tokenizer`."
             )
         self._rows = rows
+
+    def digests(self) -> dict[str, str]:
+        """Of its files, not of their zip, whose bytes depend on the machine's zlib."""
+        return {name: hashlib.sha256(data).hexdigest() for name, data in self._stored.items()}
 
     def pack(self) -> bytes:
         """A zip of the files as they were read: `tokenizer`, and its companions under their own names."""

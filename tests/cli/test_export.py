@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -12,32 +11,21 @@ from tiny_models import save_meta, save_tokenizer
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.coreml.program import read_program
-from ane_llama.exporting import lowering, pipeline
+from ane_llama.exporting import pipeline
 from ane_llama.pte.container import read_contents
 
 C4W = ("--coreml-quantize", "c4w", "--calibration_tokens", 256)
 
 
 @pytest.fixture
-def plan(cli, tiny, tmp_path, monkeypatch):
+def plan(cli, tiny, tmp_path, unlowered):
     """Export up to the lowering, and return what would have been lowered."""
-    calls = []
-
-    def record(quantized, shapes, path):
-        signature = lowering._signature(quantized, shapes)
-        calls.append(SimpleNamespace(**vars(quantized) | vars(signature), splitting=shapes.splitting))
-        path.touch()
-        return signature
-
-    monkeypatch.setattr(pipeline, "lower", record)
-    monkeypatch.setattr("ane_llama.coreml.program.read_program", lambda path: None)
-    monkeypatch.setattr("ane_llama.analysis.lint.lint", lambda program: [])
 
     def run(*flags):
         result = cli("export", "-c", tiny.folder, "-n", tmp_path / "m.pte", *flags)
         assert result.status == 0, result.err
-        calls[-1].err, calls[-1].codes = result.err, calls[-1].weights.layers[1].down.values
-        return calls[-1]
+        unlowered[-1].err, unlowered[-1].codes = result.err, unlowered[-1].weights.layers[1].down.values
+        return unlowered[-1]
 
     return run
 
@@ -75,7 +63,7 @@ def test_weight_formats(plan, flags, linear, embedding):
 
 def test_the_same_seed_gives_the_same_weights_and_each_calibration_flag_others(plan, text):
     first = plan(*C4W).codes
-    assert torch.equal(plan(*C4W).codes, first)
+    assert torch.equal(plan(*C4W, "--no_cache").codes, first)
     for flags in (("--seed", 1), ("--calibration", text), ("--calibration_tokens", 512)):
         assert not torch.equal(plan(*C4W, *flags).codes, first)
 
@@ -141,6 +129,9 @@ def test_b4w_warns_that_it_runs_on_the_cpu(cli, tiny, tmp_path):
         ("--rope_scale_factor 8", "rope_scale_factor"),
         ("-n no/such/folder/m.pte", "does not exist"),
         ("-n .", "folder"),
+        ("--no_cache --weights_dir w", "Leave out one"),
+        ("--device mps", "--device cpu"),
+        ("--device tpu", "--device"),
         ("--frobnicate", "--frobnicate"),
     ],
 )

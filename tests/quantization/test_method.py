@@ -4,11 +4,12 @@ from references import eager_session, hf_logits, random_ids
 from tiny_models import hf_model
 
 from ane_llama.checkpoints import LINEARS, open_checkpoint
-from ane_llama.model.weights import Matrix
+from ane_llama.model.weights import Matrix, Weights, read_weights
 from ane_llama.quantization.budget import Budget
+from ane_llama.quantization.calibration import _Moments
 from ane_llama.quantization.gptq import HessianFactor, _sweep, round_matrix
 from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.quantize import round_weights
+from ane_llama.quantization.quantize import embedding_table, uncalibrated_head, uncalibrated_layer
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.quantization.samples import fixed, openings, sample
 from ane_llama.quantization.sensitivity import measure_sensitivity
@@ -31,12 +32,17 @@ def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, se
     checkpoint = open_checkpoint(tmp_path)
     peaks = {(i, name): 1e5 for i in range(2) for name in ("v", "up", "down.in", "residual")}
     source = FloatWeights(checkpoint, Headroom(peaks), Rotation.random(checkpoint.config, 0))
-    weights, _ = round_weights(source, Recipe(dtype="fp32"), None, None)
+    recipe = Recipe(dtype="fp32")
+    layers = [uncalibrated_layer(source, recipe, i) for i in range(2)]
+    parts = (embedding_table(source, recipe), layers, uncalibrated_head(source, recipe))
+    weights = Weights(checkpoint.config, *parts, source.reference.residual_scale)
     assert weights.residual_scale == 1 / 16
     torch.testing.assert_close(eager_session(weights, 8, 32).logits(ids), hf_logits(model, ids), atol=1e-4, rtol=0)
 
 
-def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding():
+def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding(monkeypatch):
+    monkeypatch.setattr("ane_llama.quantization.gptq._BLOCK", 6)
+    monkeypatch.setattr("ane_llama.quantization.gptq._PANEL", 16)
     moment, weight = correlated(40, 0), torch.randn(40, 5, generator=torch.Generator().manual_seed(1))
     hessian = HessianFactor.of(moment)
     codes, losses = _sweep(weight, torch.full((40, 5), 0.3), hessian, 8)
@@ -60,7 +66,9 @@ def test_each_kind_of_feedback_lowers_the_loss(grid):
         error = rounded.dense() - matrix.values
         return torch.trace(outputs @ error @ inputs @ error.T)
 
-    one_side, two_sides = (round_matrix(matrix, HessianFactor.of(inputs), grid, 4, g) for g in (None, outputs))
+    one_side, two_sides = (
+        round_matrix(matrix, HessianFactor.of(inputs), grid, 4, g) for g in (None, HessianFactor.of(outputs))
+    )
     assert loss(two_sides) < 0.8 * loss(one_side) < 0.4 * loss(grid.nearest(matrix))
 
 
@@ -72,7 +80,7 @@ def test_a_row_of_zeros_stays_zero():
 
 def test_samples_follow_their_scripts_and_record_the_models_predictions(tiny):
     checkpoint, tokenizer = open_checkpoint(tiny.folder), load_tokenizer(tiny.folder)
-    samples = sample(checkpoint, [fixed([5, 6, 7]), *openings(checkpoint.config, tokenizer, 2, 0)], 64, 0)
+    samples = sample(read_weights(checkpoint), [fixed([5, 6, 7]), *openings(checkpoint.config, tokenizer, 2, 0)], 64, 0)
     plain, _, dialogue = samples.tokens.tolist()
     assert plain[:3] == [5, 6, 7]
     assert tokenizer.decode(dialogue).startswith("user\n") and "\nassistant\n" in tokenizer.decode(dialogue)
@@ -85,7 +93,7 @@ def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
     model.save_pretrained(tmp_path)
     checkpoint = open_checkpoint(tmp_path)
     source = FloatWeights(checkpoint, None, Rotation.random(checkpoint.config, 0))
-    costs = measure_sensitivity(source, torch.tensor(random_ids(256)).view(8, 32), 0).costs
+    costs = measure_sensitivity(source, torch.tensor(random_ids(256)).view(8, 32), 0, lambda *_: None).costs
     assert len(costs) == 2 * len(LINEARS) + 1
     assert set(sorted(costs, key=costs.get)[:3]) == {f"layers.0.{name}" for name in ("gate", "up", "down")}
 
@@ -94,3 +102,28 @@ def test_the_budget_buys_the_most_per_byte_and_fills_up():
     shapes, costs = {"a": (10, 10), "b": (10, 20), "c": (10, 2), "d": (10, 10)}, {"a": 5, "b": 8, "c": 0.1, "d": 1}
     assert Budget(65).choose(shapes, costs) == ["a", "c"]
     assert Budget(150).choose(shapes, costs) == ["a", "b"]
+
+
+def test_the_integer_sampler_with_an_fp16_cache_follows_the_model_despite_outliers(tmp_path, monkeypatch):
+    model = hf_model(tmp_path, hidden_size=320, intermediate_size=320, mlp_bias=True)
+    model.model.layers[0].input_layernorm.weight[7] = 8
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr("ane_llama.quantization.samples.CACHE_BYTES", 1)
+    samples = sample(read_weights(open_checkpoint(tmp_path)), [fixed([i]) for i in range(9)], 16, 0)
+    for row in (0, 8):
+        expected = hf_logits(model, samples.tokens[row].tolist()).gather(1, samples.top_ids[row])
+        assert (samples.top_logits[row] - expected).abs().mean() < 0.05
+
+
+def test_the_moments_and_the_regression_equal_their_definitions():
+    generator = torch.Generator().manual_seed(0)
+    x, y, prior = (torch.randn(*shape, generator=generator) for shape in ((6, 150, 600), (6, 150, 5), (5, 600)))
+    moments = _Moments.of(zip(x.split(4), y.split(4), strict=True))
+    moments.count_first(0.5)
+    moments.count_first(3)
+    weights = torch.tensor([3.0] + [1.0] * 149).double()
+    inputs, cross = (torch.einsum("sti,t,stj->ij", a.double(), weights, x.double()) for a in (x, y))
+    torch.testing.assert_close(moments.inputs, inputs.float(), atol=1e-2, rtol=0)
+    ridge = torch.diag(1e-4 * inputs.diagonal() + 1.5 * moments.unit)
+    expected = prior + (cross - prior.double() @ inputs) @ torch.linalg.inv(inputs + ridge)
+    torch.testing.assert_close(moments.regress(prior), expected.float(), atol=1e-4, rtol=0)

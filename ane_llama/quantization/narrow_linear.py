@@ -1,0 +1,61 @@
+"""The sampler's linears: close enough to float to write calibration text, at a quarter of the memory."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ane_llama.model.devices import moved
+from ane_llama.model.weights import Matrix
+from ane_llama.quantization.grid import Grid
+
+
+@cache
+def _mixer(size: int) -> Tensor:
+    return torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(0))).Q.contiguous()
+
+
+def _mix(rows: Tensor) -> Tensor:
+    """Rotate each run of channels, so that an outlier does not take a row's whole range."""
+    size = math.gcd(rows.shape[-1], 64)
+    return (rows.reshape(-1, size) @ _mixer(size)).view(-1, rows.shape[-1])
+
+
+@dataclass(frozen=True)
+class _IntegerMatrix(Matrix):
+    """Multiplies in integers with oneDNN. For the few rows of a sampling step, that is three to five times quicker."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = _mix(x)
+        steps = rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(127)
+        codes = rows.div_(steps).add_(128.5).to(torch.uint8)
+        y = torch.ops.onednn.qlinear_pointwise(
+            codes,
+            1.0,
+            128,
+            self.values,
+            self.scales,
+            torch.zeros(1).long(),
+            None,
+            1.0,
+            0,
+            torch.float32,
+            "none",
+            [],
+            "",
+        )
+        y = y.mul_(steps).view(*x.shape[:-1], -1)
+        return y if self.bias is None else y.add_(self.bias)
+
+
+def narrowed(matrix: Matrix, device: torch.device) -> Matrix:
+    x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    if not x86 or matrix.values.numel() < 2**16:
+        return Grid(8).nearest(moved(matrix, device))
+    weight = _mix(matrix.dense())
+    # Seven bits: without VNNI, a CPU adds pairs of products in 16 bits, and eight would saturate that.
+    scales = weight.abs().amax(1).clamp_(min=1e-30).div_(63)
+    codes = weight.div_(scales[:, None]).round_().to(torch.int8)
+    return _IntegerMatrix(torch.ops.onednn.qlinear_prepack(codes, None), matrix.bias, scales, 8)

@@ -1,0 +1,188 @@
+"""Quantized weights as the files of a weights folder, and back."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ane_llama.checkpoints import LINEARS, Checkpoint, check_params, open_checkpoint, open_tokenizer
+from ane_llama.config import ModelConfig
+from ane_llama.errors import AneLlamaError
+from ane_llama.files import read_bytes
+from ane_llama.model.weights import Head, Layer, LayersOnDisk, Matrix, Weights, read_weights
+from ane_llama.pte.signature import Quality, Quantization, tuples
+from ane_llama.quantization.folder import LOCK, MANIFEST, Folder, is_weights_folder
+from ane_llama.quantization.recipe import Recipe
+from ane_llama.tokenizers import Tokenizer, unpack_tokenizer
+from ane_llama.tokenizers.text import tokenizer_difference
+
+log = logging.getLogger(__name__)
+
+TOKENIZER, NGRAM_TABLE = "tokenizer.zip", "ngram_table.npz"
+EMBEDDING, HEAD = "embedding.safetensors", "head.safetensors"
+
+
+def layer_file(index: int) -> str:
+    return f"layer-{index:03}.safetensors"
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """The weights, and all else that a .pte takes from the checkpoint. Its layers stay on disk."""
+
+    folder: Folder
+    weights: Weights
+    recipe: Recipe
+    quantization: Quantization
+    quality: Quality | None
+    fp16_loss: Quality | None
+    fingerprint: tuple[float, ...]
+    warning: str | None  # about the checkpoint; every export repeats it
+    tokenizer: Tokenizer | None
+    ngram_table: bytes
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.weights.config
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(self.folder.path / name for name in (MANIFEST, *self.folder.checksums))
+
+    def required_tokenizer(self) -> Tokenizer:
+        if self.tokenizer is None:
+            raise AneLlamaError(f"{self.folder.path} carries no tokenizer. Name one with `tokenizer`.")
+        return self.tokenizer
+
+
+def pack(matrices: Mapping[str, Matrix], **others: Tensor | None) -> dict[str, Tensor]:
+    tensors = dict(others)
+    for name, matrix in matrices.items():
+        values = matrix.values
+        if matrix.bits == 4:  # two to a byte, in one run, since a row may have an odd length
+            codes = torch.nn.functional.pad(values.cpu().flatten() + 8, (0, values.numel() % 2)).to(torch.uint8)
+            tensors[f"{name}.shape"], values = torch.tensor(values.shape), codes[::2] + codes[1::2] * 16
+        tensors |= {f"{name}.values": values, f"{name}.scales": matrix.scales, f"{name}.bias": matrix.bias}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def pack_layer(layer: Layer) -> dict[str, Tensor]:
+    return pack({name: getattr(layer, name) for name in LINEARS}, **{name: getattr(layer, name) for name in _GAINS})
+
+
+def pack_head(head: Head) -> dict[str, Tensor]:
+    return pack({str(i): block for i, block in enumerate(head.blocks)}, gain=head.gain)
+
+
+_GAINS = [field.name for field in fields(Layer) if field.name not in LINEARS]
+
+
+def _matrix(tensors: Mapping[str, Tensor], name: str) -> Matrix:
+    values, scales, bias, shape = (tensors.get(f"{name}.{part}") for part in ("values", "scales", "bias", "shape"))
+    assert values is not None
+    if shape is None:
+        return Matrix(values, bias, scales, None if scales is None else 8)
+    codes = torch.stack([values & 15, values >> 4], 1).view(torch.int8).sub_(8)
+    return Matrix(codes.flatten()[: int(shape.prod())].view(shape.tolist()), bias, scales, 4)
+
+
+def stored_embedding(folder: Folder) -> Matrix:
+    return _matrix(folder.read(EMBEDDING), "table")
+
+
+def stored_layer(folder: Folder, index: int) -> Layer:
+    tensors = folder.read(layer_file(index))
+    parts: dict[str, Any] = {name: _matrix(tensors, name) for name in LINEARS}
+    parts |= {name: tensors.get(name) for name in _GAINS}
+    return Layer(**parts)
+
+
+def stored_weights(folder: Folder, config: ModelConfig, residual_scale: float) -> Weights:
+    tensors, layers = folder.read(HEAD), LayersOnDisk(config.n_layers, partial(stored_layer, folder))
+    blocks = tuple(_matrix(tensors, str(i)) for i in range(sum(name.endswith(".values") for name in tensors)))
+    return Weights(config, stored_embedding(folder), layers, Head(blocks, tensors.get("gain")), residual_scale)
+
+
+def missing_files(folder: Folder) -> list[str]:
+    """Of those that lowering needs, the ones not yet made or since damaged."""
+    made_from = folder.manifest["made_from"]
+    layers = map(layer_file, range(made_from["config"]["n_layers"]))
+    names = [*([TOKENIZER] if made_from["tokenizer"] else []), NGRAM_TABLE, EMBEDDING, *layers, HEAD]
+    return [name for name in names if not folder.has(name)]
+
+
+def is_complete(folder: Folder) -> bool:
+    return bool(folder.manifest.get("result")) and not missing_files(folder)
+
+
+def read_quantized(folder: Folder, tokenizer: Tokenizer | None) -> Quantized:
+    made_from, result = (
+        json.loads(json.dumps(folder.manifest[key]), object_hook=tuples) for key in ("made_from", "result")
+    )
+    config = ModelConfig.from_json(made_from["config"])
+    return Quantized(
+        folder,
+        stored_weights(folder, config, result["residual_scale"]),
+        Recipe(**made_from["recipe"]),
+        Quantization(**result["quantization"]),
+        result["quality"] and Quality(**result["quality"]),
+        result["fp16_loss"] and Quality(**result["fp16_loss"]),
+        result["fingerprint"],
+        result["warning"],
+        tokenizer,
+        read_bytes(folder.path / NGRAM_TABLE),
+    )
+
+
+def open_source(
+    source: str | Path,
+    params: str | Path | None = None,
+    *,
+    tokenizer: str | Path | None = None,
+    rope_scale_factor: float | None = None,
+) -> Checkpoint | Quantized:
+    """What `checkpoint` names: a float checkpoint, or a finished weights folder."""
+    if not is_weights_folder(path := Path(source)):
+        return open_checkpoint(source, params, tokenizer=tokenizer, rope_scale_factor=rope_scale_factor)
+    if rope_scale_factor is not None:
+        raise AneLlamaError(
+            "`rope_scale_factor` has no effect on a weights folder, whose RoPE is settled. Leave it out."
+        )
+    folder = Folder(path)
+    if (path / LOCK).exists():
+        with suppress(OSError):  # a folder that we cannot write is not in our cache, so nothing will drop it
+            folder.lock(alone=False)
+            os.utime(path / LOCK)
+    folder.load()
+    again = "Run the export that made it again, which will go on from what is there."
+    if not folder.manifest["result"]:
+        raise AneLlamaError(f"the weights folder {path} is not finished. {again}")
+    if missing := missing_files(folder):
+        raise AneLlamaError(f"{path / missing[0]} is missing or damaged. {again}")
+    stored = unpack_tokenizer(read_bytes(path / TOKENIZER)) if folder.has(TOKENIZER) else None
+    quantized = read_quantized(folder, None)
+    if params:
+        check_params(params, quantized.config)
+    return replace(quantized, tokenizer=choose_tokenizer(tokenizer, stored, path, quantized.config.vocab_size))
+
+
+def choose_tokenizer(named: str | Path | None, stored: Tokenizer | None, path: Path, rows: int) -> Tokenizer | None:
+    """The one that the user names, or else the one that `path` carries."""
+    if used := stored if named is None else open_tokenizer(named):
+        used.fit_to(rows)
+    if stored and used and stored is not used and (difference := tokenizer_difference(used, stored)):
+        other = "%s is not the tokenizer that %s carries: %s. Leave out `tokenizer` to use that one."
+        log.warning(other, named, path, difference)
+    return used
+
+
+def weights_of(source: Checkpoint | Quantized) -> Weights:
+    return source.weights if isinstance(source, Quantized) else read_weights(source)
