@@ -1,6 +1,6 @@
 """The frozen architecture of a model, as the checkpoint loaders settle it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 # The longest tensor axis that every Neural Engine generation accepts.
@@ -33,6 +33,12 @@ class ModelConfig:
     sliding_window: int | None = None  # the model was trained to see at most this many tokens
     bos_id: int | None = None  # as the config names it; the tokenizer knows whether prompts use it
     stop_ids: tuple[int, ...] = ()
+    layers_without_rope: tuple[int, ...] = ()
+    rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the later fields that are unset, which an earlier release would not accept."""
+        return {key: x for key, x in asdict(self).items() if x or key not in ("layers_without_rope", "rope_limit")}
 
     @staticmethod
     def from_json(values: dict[str, Any]) -> "ModelConfig":

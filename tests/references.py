@@ -23,6 +23,30 @@ def hf_logits(model, ids, cache_size=None, n_sinks=0):
         return model(torch.tensor([ids]), attention_mask=mask[None, None]).logits[0]
 
 
+def moved_sinks_logits(model, ids, cache_size, n_sinks, stride):
+    """A token at a time through transformers' cache, with the sinks' keys made afresh at their shifted positions."""
+    import transformers
+
+    def run(tokens, start, past):
+        cache = transformers.DynamicCache()
+        for index, (k, v) in enumerate(past):
+            cache.update(k, v, index)
+        positions = torch.arange(start, start + len(tokens))[None]
+        logits = model(torch.tensor([tokens]), position_ids=positions, past_key_values=cache, use_cache=True).logits
+        return logits[0], [(layer.keys, layer.values) for layer in cache.layers]
+
+    logits, past = run(ids[:cache_size], 0, [])
+    for position in range(cache_size, len(ids)):
+        sinks = run(ids[:n_sinks], (position - cache_size) // stride * stride, [])[1]
+        past = [
+            [torch.cat([sink, kept[:, :, n_sinks - cache_size :]], 2) for sink, kept in zip(*layer, strict=True)]
+            for layer in zip(sinks, past, strict=True)
+        ]
+        last, past = run(ids[position : position + 1], position, past)
+        logits = torch.cat([logits, last])
+    return logits
+
+
 def random_ids(count, seed=0, vocab_size=320):
     return torch.randint(4, vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 

@@ -27,7 +27,16 @@ DEFAULTS = {
     "eos_token_id": 0,
     "tie_word_embeddings": False,
 }
-FAMILY_DEFAULTS = {"mistral": {"sliding_window": None}, "qwen3": {"head_dim": 32}}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+HYBRID = {"num_local_experts": 0, "layer_types": ["attention"] * 2, "shared_intermediate_size": 32}
+FAMILY_DEFAULTS = {
+    "mistral": {"sliding_window": None},
+    "qwen3": {"head_dim": 32},
+    "granite": GRANITE,
+    "granitemoehybrid": GRANITE | HYBRID | {"position_embedding_type": "rope"},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "phi3": {"pad_token_id": None},
+}
 META_NAMES = {
     "model.": "",
     "embed_tokens": "tok_embeddings",
@@ -45,7 +54,7 @@ META_NAMES = {
 
 
 def hf_model(folder, family="llama", seed=0, **config_overrides):
-    """Build a llama, mistral, qwen2 or qwen3 model, save it in `folder` and return it."""
+    """Build a model of any family that loads, save it in `folder` and return it."""
     import transformers
 
     transformers.logging.disable_progress_bar()

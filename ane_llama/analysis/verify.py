@@ -1,11 +1,13 @@
 """Follow a model from its checkpoint to the device, and name the first stage that loses it."""
 
 import math
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,6 +60,22 @@ def _compare(ours: Tensor, reference: Tensor, against: str, limit: float, fix: s
     if not score.kl <= limit or score.upsets > upsets:
         raise _Lost(f"{figures}. {fix}")
     return figures
+
+
+def _in_transformers(checkpoint: Checkpoint) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    with tempfile.TemporaryDirectory() as base:  # apart from any adapter, which transformers would load its own way
+        for file in checkpoint.folder.absolute().iterdir():
+            if not file.name.lower().startswith("adapter_"):
+                Path(base, file.name).symlink_to(file)
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if checkpoint.adapter is None:
+        return model
+    from peft import PeftModel
+
+    model.resize_token_embeddings(checkpoint.config.vocab_size, mean_resizing=False)
+    return PeftModel.from_pretrained(model, checkpoint.adapter.folder, torch_device="cpu").eval()
 
 
 class Verification:
@@ -156,25 +174,31 @@ class Verification:
                 f"RoPE's slowest frequency is {ropes[0][-2]:.3g} in the checkpoint and {ropes[1][-2]:.3g} in the "
                 f".pte. Check rope_theta, the scaling keys and `rope_scale_factor`. {fix}"
             )
+        if checkpoint.config.layers_without_rope != exported.layers_without_rope:
+            raise _Lost(f"other layers have RoPE in the checkpoint than in the .pte. {fix}")
         if self._qk_advice:
             raise _Lost(self._qk_advice)
         prints = checkpoint.fingerprint if isinstance(checkpoint, Quantized) else fingerprint(checkpoint)
         distance = np.abs(np.subtract(prints, self._signature.fingerprint))
+        if isinstance(checkpoint, Checkpoint) and checkpoint.adapter:  # which may change the weights very little
+            base = np.subtract(fingerprint(replace(checkpoint, adapter=None)), self._signature.fingerprint)
+            if np.abs(base).max() < distance.max() / 2:
+                raise _Lost(f"the .pte was made from the base alone, without {checkpoint.adapter.folder}. {fix}")
         if distance.max() > 0.02:
             only_qk = np.delete(distance, [1, 2]).max() <= 0.02
             cause = "Q and K in another row order (use_hf_rope)" if only_qk else "a different checkpoint"
             raise _Lost(f"the .pte was made from {cause}: fingerprints differ by {distance.max():.2f}. {fix}")
         if isinstance(checkpoint, Quantized):
             return "the weights folder and the .pte were made from the same checkpoint, which is not compared here"
-        if checkpoint.hf_folder is None or not find_spec("transformers"):
-            why = "it is not installed" if checkpoint.hf_folder else "this is not its format"
-            return f"the weights that the .pte was made from; not compared with transformers: {why}"
+        libraries = ["transformers", "peft"] if checkpoint.adapter else ["transformers"]
+        peer = " and ".join(libraries)
+        if checkpoint.hf_folder is None or not all(map(find_spec, libraries)):
+            why = "that is not installed" if checkpoint.hf_folder else "this is not its format"
+            return f"the weights that the .pte was made from; not compared with {peer}: {why}"
         with quiet_libraries():
-            from transformers import AutoModelForCausalLM
-
-            model = AutoModelForCausalLM.from_pretrained(checkpoint.hf_folder, dtype=torch.float32)
+            model = _in_transformers(checkpoint)
             expected = torch.cat([model(torch.tensor([text])).logits[0] for text in self._texts])
-        return _compare(self._float, expected, "transformers", _EXACT_KL, "Please report this with the config.json.")
+        return _compare(self._float, expected, peer, _EXACT_KL, "Please report this with the config.json.")
 
     def static_graph(self) -> str:
         """The static network against the reference, on a cache small enough to wrap several times."""
@@ -203,7 +227,10 @@ class Verification:
         else:
             self._stored = self._run(ExecuTorchEngine(self._path, signature))
         if not isinstance(self._checkpoint, Quantized):
-            return _compare(self._stored, self._float, "the float model", POOR_KL, advice(signature.quantization))
+            if signature.quality:
+                return _compare(self._stored, self._float, "the float model", POOR_KL, advice(signature.quantization))
+            fix = "The .pte holds other weights. Give the `checkpoint` and `adapter` that it was exported from."
+            return _compare(self._stored, self._float, "the float model", FP16_KL, fix)
         # XNNPACK also rounds the activations, and a Core ML file its gains and biases.
         limit = FP16_KL if signature.backend == "coreml" or not signature.quantization.linears else _ROUNDED_INPUTS_KL
         fix = (

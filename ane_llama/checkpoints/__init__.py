@@ -1,7 +1,8 @@
 """Open a checkpoint of any supported format as one config and one set of tensor names."""
 
-from ane_llama.checkpoints.checkpoint import Checkpoint, fingerprint, open_checkpoint
+from ane_llama.checkpoints.checkpoint import Checkpoint, fingerprint
 from ane_llama.checkpoints.locate import open_tokenizer
+from ane_llama.checkpoints.opening import open_checkpoint
 from ane_llama.checkpoints.params import check_params
 from ane_llama.checkpoints.tensors import LINEARS
 

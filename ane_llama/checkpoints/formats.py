@@ -78,6 +78,10 @@ def _unpickle(path: Path) -> object:
         raise AneLlamaError(f"Cannot read {path} as a PyTorch checkpoint: {CUT_OFF}.") from error
 
 
+def is_gguf(path: Path) -> bool:
+    return path.is_file() and read_bytes(path, 4) == b"GGUF"
+
+
 def list_file(path: Path) -> tuple[list[StoredTensor], Settings | None]:
     """The file's tensors, and the settings that it carries itself. Its content decides the format."""
     start = read_bytes(path, 256)
@@ -88,6 +92,6 @@ def list_file(path: Path) -> tuple[list[StoredTensor], Settings | None]:
     if start[8:9] == b"{":
         return _list_safetensors(path), None
     raise AneLlamaError(
-        f"{path} is neither safetensors nor a PyTorch checkpoint. It may be cut off, or in a format that is "
-        "not read (GGUF, llama2.c's .bin). Use the .safetensors, .pth or .pt that it was made from."
+        f"{path} is neither safetensors, GGUF nor a PyTorch checkpoint. It may be cut off, or in a format that is "
+        "not read, such as llama2.c's .bin. Use the .safetensors, .pth or .pt that it was made from."
     )

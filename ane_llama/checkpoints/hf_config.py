@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ _SCALING_KEYS = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
 }
 _ROPE_KEYS = ("rope_theta", "original_max_position_embeddings", "partial_rotary_factor")  # at the top, or nested
 _READ = (
@@ -51,7 +53,7 @@ _HARMLESS = re.compile(
     r"_.*|architectures|.*(_token_id|dropout|_pdrop|_version|_penalty)|unsloth_.*|transformers\.js_config|(torch_)?dtype"
     r"|initializer_range|use_cache|pretraining_tp|is_llama_config|mask_value|max_sequence_length|name_or_path"
     r"|attn_implementation|gradient_checkpointing|(sequence_parallel|selective_checkpoint)_enabled"
-    r"|output_(attentions|hidden_states|scores|past)|return_dict(_in_generate)?|torchscript|use_bfloat16"
+    r"|output_(router_logits|attentions|hidden_states|scores|past)|return_dict(_in_generate)?|torchscript|use_bfloat16"
     r"|tf_legacy_loss|is_decoder|tie_encoder_decoder|chunk_size_feed_forward|id2label|label2id|tokenizer_class"
     r"|(max|min)_length|do_sample|early_stopping|num_(beams|beam_groups|return_sequences)|temperature"
     r"|top_[kp]|typical_p|(encoder_)?no_repeat_ngram_size|remove_invalid_values|(begin_)?suppress_tokens"
@@ -59,32 +61,39 @@ _HARMLESS = re.compile(
 )
 
 
-def read_hf_config(path: Path, values: dict[str, Any]) -> Settings:
-    keys, rope = Keys(str(path), values), Keys(str(path), _rope_keys(path, values))
-    scaling = rope.values.get("rope_type") or "default"
-    # Only the scalings read a partial factor, and with it they do not fit the heads.
-    scaled = {} if scaling == "default" else {"partial_rotary_factor": (1,)}
+def read_hf_config(path: Path, values: dict[str, Any], *, alone: bool = False) -> Settings:
+    """`alone` is for values that another kind of file states, with no generation_config.json to go with them."""
+    family = FAMILIES.get(str(values.get("model_type")), llama.FAMILY)
+    rope = Keys(str(path), _rope_keys(path, values, family))
+    values = values | {
+        key: value for key, value in family.defaults.items() if values.get(key) is None and key not in _ROPE_KEYS
+    }
+    keys, scaling = Keys(str(path), values), rope.values.get("rope_type") or "default"
+    # Elsewhere only the scalings read a partial factor, and with it they do not fit the heads.
+    scaled = {} if scaling == "default" or family.partial_rope else {"partial_rotary_factor": (1,)}
     both = {key: rope.values.get(key) for key in ("rope_type", *scaled)}
-    Keys(str(path), values | both).screen(_ONLY | scaled | {"rope_type": tuple(_SCALING_KEYS)})
+    Keys(str(path), values | both).screen(_ONLY | scaled | {"rope_type": tuple(_SCALING_KEYS), **family.only})
     if "model_type" not in keys:
         raise AneLlamaError(f'{path} lacks "model_type". Add one of: {", ".join(FAMILIES)}.')
-    family = FAMILIES[values["model_type"]]
     stated = {size: key for size, key in _SIZES.items() if key in keys or size == "n_heads"}
-    ignored = keys.unread((*_READ, *_ONLY, *family.keys), _HARMLESS)
-    ignored += rope.unread(("rope_type", *_ROPE_KEYS[:2], *_SCALING_KEYS[scaling]), _HARMLESS)
+    ignored = keys.unread((*_READ, *_ONLY, *family.keys, *family.only), _HARMLESS)
+    ignored += rope.unread(("rope_type", *_ROPE_KEYS[:2], *_SCALING_KEYS[scaling], *family.keys), _HARMLESS)
     # A key that is switched off is not worth a note either.
     if ignored := [key for key in dict.fromkeys(ignored) if values.get(key) is not False]:
         log.info("%s: not used, as in transformers for a %s: %s.", path, values["model_type"], ", ".join(ignored))
-    generation = named(path.parent, "generation_config.json")
+    generation = None if alone else named(path.parent, "generation_config.json")
     tokens = Keys(str(generation), read_json(generation) if generation else {})
     if unapplied := [key for key in _NOT_APPLIED if tokens.values.get(key)]:
         log.warning("%s sets %s, which is not applied here.", generation, " and ".join(unapplied))
-    return Settings(
+    settings = Settings(
         source=str(path),
         sizes={size: keys.size(key) for size, key in stated.items()},
         quotes={size: keys.show(key) for size, key in stated.items()},
         norm_eps=keys.number("rms_norm_eps", 1e-6, high=1),
-        rope=_rope(rope, scaling, keys),
+        rope=replace(
+            _rope(rope, scaling, keys),
+            share=rope.number("partial_rotary_factor", 1, high=1) if family.partial_rope else 1,
+        ),
         extras=llama.biases(" ".join(llama.LINEARS), False) | family.optional(keys),
         tied=keys.flag("tie_word_embeddings"),
         half_split=keys.optional_flag("use_hf_rope"),
@@ -94,9 +103,10 @@ def read_hf_config(path: Path, values: dict[str, Any]) -> Settings:
         bos_id=next(iter(keys.ids("bos_token_id") + tokens.ids("bos_token_id")), None),
         stop_ids=tuple(dict.fromkeys(keys.ids("eos_token_id") + tokens.ids("eos_token_id"))),
     )
+    return family.adjust(keys, settings)
 
 
-def _rope_keys(path: Path, values: dict[str, Any]) -> dict[str, Any]:
+def _rope_keys(path: Path, values: dict[str, Any], family: Family) -> dict[str, Any]:
     """RoPE's keys, from the top and from either nested form, each in one spelling."""
     flat = {key: values.get(key) for key in _ROPE_KEYS}
     for group in ("rope_scaling", "rope_parameters"):
@@ -107,6 +117,7 @@ def _rope_keys(path: Path, values: dict[str, Any]) -> dict[str, Any]:
             if isinstance(value, dict):
                 raise AneLlamaError(f'{path} sets RoPE by layer type ("{spelling}"), which is not implemented.')
             key = "rope_type" if spelling == "type" else spelling
+            value = family.scalings.get(str(value), value) if key == "rope_type" else value
             if flat.get(key) is None:
                 flat[key] = value
             elif value not in (None, flat[key]):
@@ -114,7 +125,7 @@ def _rope_keys(path: Path, values: dict[str, Any]) -> dict[str, Any]:
                     f'{path} has a conflict: "{key}" is {flat[key]}, but "{spelling}" in "{group}" '
                     f"is {value}. Remove the wrong one."
                 )
-    return flat
+    return flat | {key: family.defaults.get(key) for key in _ROPE_KEYS if flat[key] is None}
 
 
 def _rope(keys: Keys, kind: str, model: Keys) -> RopeSettings:
@@ -124,11 +135,15 @@ def _rope(keys: Keys, kind: str, model: Keys) -> RopeSettings:
     if kind == "linear":
         return RopeSettings(theta, kind, keys.number("factor", low=1e-3))
     length = keys.optional_size("original_max_position_embeddings") or model.size("max_position_embeddings")
-    implied = model.size("max_position_embeddings") / length if kind == "yarn" and "factor" not in keys else None
+    implied = model.size("max_position_embeddings") / length if kind != "llama3" and "factor" not in keys else None
     factor = keys.number("factor", implied, low=1e-3)
     if kind == "llama3":
         slow, fast = keys.number("low_freq_factor"), keys.number("high_freq_factor")
         return RopeSettings(theta, kind, factor, original_length=length, slow_turns=slow, fast_turns=fast)
+    if kind == "longrope":
+        short, long = keys.numbers("short_factor"), keys.numbers("long_factor")
+        amplitude = keys.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), max(length, 2))), high=100)
+        return RopeSettings(theta, kind, amplitude=amplitude, divisors=short, limit=None if short == long else length)
     growth = 0.1 * math.log(max(factor, 1))
     amplitude = 1 + growth
     if keys.values.get("mscale") and keys.values.get("mscale_all_dim"):
@@ -147,8 +162,9 @@ def _rope(keys: Keys, kind: str, model: Keys) -> RopeSettings:
 
 def _sliding_window(keys: Keys, family: Family) -> int | None:
     kinds = keys.values.get("layer_types") or []
-    if not isinstance(kinds, list) or any(k not in ("full_attention", "sliding_attention") for k in kinds):
+    if not isinstance(kinds, list) or any(k not in ("attention", "full_attention", "sliding_attention") for k in kinds):
         raise AneLlamaError(
-            f"{keys.source} has {keys.show('layer_types')}. Only full and sliding attention are implemented."
+            f"{keys.source} has {keys.show('layer_types')}. Only full and sliding attention are implemented, "
+            "and not Mamba or linear attention."
         )
     return None if kinds and "sliding_attention" not in kinds else family.sliding_window(keys)

@@ -7,11 +7,15 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
+from ane_llama.checkpoints.adapter import ADAPTER_CONFIG, ADAPTER_FILES
+from ane_llama.checkpoints.formats import is_gguf
+from ane_llama.checkpoints.gguf_file import Gguf
 from ane_llama.checkpoints.hub import locate
 from ane_llama.checkpoints.tensors import META_SHARD
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import named, read_json
 from ane_llama.tokenizers import TOKENIZER_FILES, Tokenizer, load_tokenizer
+from ane_llama.tokenizers.gguf_vocabulary import gguf_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -19,33 +23,62 @@ log = logging.getLogger(__name__)
 _HF_SETS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _OTHER_SETS = ("model-*.safetensors", "pytorch_model-*.bin", "consolidated.*.pth", "consolidated.safetensors")
 _ANY_SET = ("*.safetensors", "*.pth", "*.pt", "*.ckpt", "*.bin", "*.gguf")
-_NOT_WEIGHTS = re.compile(r"\.|tok|training_args|optimizer|scheduler|rng_state|recipe_state", re.IGNORECASE)
+_NOT_WEIGHTS = re.compile(
+    r"\.|tok|adapter_model|mmproj|training_args|optimizer|scheduler|rng_state|recipe_state", re.IGNORECASE
+)
 _HF_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
-_ADAPTER = "adapter_config.json"
-_SMALL_FILES = ("generation_config.json", "params.json", _ADAPTER, *TOKENIZER_FILES)
+_SMALL_FILES = ("generation_config.json", "params.json", ADAPTER_CONFIG, *TOKENIZER_FILES)
 
 
-def find_weights(source: str | Path) -> list[Path]:
-    path = locate(source, partial(_fetch_weights, str(source)))
-    if path.is_dir():
-        _refuse_adapter(path, _names(path))
-        files = [path / name for name in _choose(path, _names(path), path.joinpath)]
-        if unused := [name for name in _weight_files(_names(path), _ANY_SET) if path / name not in files]:
+def find_model(source: str | Path, adapter: str | Path | None) -> tuple[list[Path], Path | None]:
+    """The weight files, which an adapter's own folder lacks, and the adapter's folder."""
+    path, own = locate(source, partial(_fetch_weights, str(source))), None
+    if path.is_file() and _among([path.name], [ADAPTER_CONFIG, *ADAPTER_FILES]):
+        files, own = [], path.parent
+    elif path.is_dir():
+        names = _names(path)
+        own = path if _has_adapter(names) else None
+        files = (
+            []
+            if own and not _weight_files(names, _ANY_SET)
+            else [path / name for name in _choose(path, names, path.joinpath)]
+        )
+        if unused := [name for name in _weight_files(names, _ANY_SET) if path / name not in files]:
             log.warning("Using %s, not %s.", ", ".join(file.name for file in files), ", ".join(unused))
     else:
         files = [path.with_name(name) for name in _whole_set(path.name, _names(path.parent), path.with_name)]
-        if named(path.parent, _ADAPTER):
+        if not adapter and named(path.parent, ADAPTER_CONFIG):
             log.warning("%s is used alone, without the LoRA adapter beside it.", path)
     for file in files:
         if not file.exists():
             raise AneLlamaError(f"Shard {file.name} is missing from {file.parent}. Download it.")
-    return files
+    if adapter is None:
+        return files, own
+    given = locate(adapter, _fetch_adapter)
+    given = given if given.is_dir() else given.parent
+    if own and not own.samefile(given):
+        raise AneLlamaError(
+            f"{own} holds a LoRA adapter, and `adapter` names another. Give `checkpoint` the base's weight file, "
+            "or merge the first."
+        )
+    return files, given
+
+
+def _has_adapter(names: list[str]) -> bool:
+    return bool(_among(names, [ADAPTER_CONFIG, *ADAPTER_FILES]))
+
+
+def _fetch_adapter(names: list[str], _: str | None, download: Callable[[str], Path]) -> None:
+    if not (weights := _among(names, ADAPTER_FILES)):
+        raise AneLlamaError(f"the adapter's repository has no {ADAPTER_FILES[0]}. Check the name.")
+    for name in (*_among(names, _SMALL_FILES), weights[-1]):
+        download(name)
 
 
 def transformers_set(folder: Path) -> list[Path] | None:
     """The weight files that transformers would load from this folder."""
     sets = (_whole_set(name, [], folder.joinpath) for name in _HF_SETS if (folder / name).exists())
-    return next(([folder / name for name in names] for names in sets if not named(folder, _ADAPTER)), None)
+    return next(([folder / name for name in names] for names in sets), None)
 
 
 def open_tokenizer(source: str | Path) -> Tokenizer:
@@ -57,7 +90,13 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
         for name in wanted:
             download(name)
 
-    return load_tokenizer(locate(source, fetch))
+    if not is_gguf(path := locate(source, fetch)):
+        return load_tokenizer(path)
+    first = [path.with_name(name) for name in _whole_set(path.name, [], path.with_name)]
+    if (tokenizer := gguf_tokenizer(Gguf.read(first).values, path)) is None:
+        raise AneLlamaError(f"{path} holds no tokenizer. Give the tokenizer's file.")
+    tokenizer.files = tuple(first)
+    return tokenizer
 
 
 def _names(folder: Path) -> list[str]:
@@ -70,14 +109,6 @@ def _among(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 def _weight_files(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
     return [name for name in _among(names, patterns) if not _NOT_WEIGHTS.match(name)]
-
-
-def _refuse_adapter(where: str | Path, names: list[str]) -> None:
-    if _among(names, [_ADAPTER, "adapter_model.*"]):
-        raise AneLlamaError(
-            f"{where} holds a LoRA adapter, which is not merged here, so the result would lack the fine-tune. Save "
-            "the model after peft's merge_and_unload(). For the base alone, name its weight file."
-        )
 
 
 def _choose(where: str | Path, names: list[str], path_of: Callable[[str], Path]) -> list[str]:
@@ -108,13 +139,11 @@ def _whole_set(name: str, names: list[str], path_of: Callable[[str], Path]) -> l
 
 
 def _fetch_weights(source: str, names: list[str], file: str | None, download: Callable[[str], Path]) -> None:
-    if file is None:
-        _refuse_adapter(source, names)
+    if _has_adapter([file] if file else names):
+        _fetch_adapter(names, None, download)
+        if file or not _weight_files(names, _ANY_SET):
+            return
     chosen = _whole_set(file, names, download) if file else _choose(source, names, download)
-    if chosen[0].lower().endswith(".gguf"):
-        raise AneLlamaError(
-            f"{source} has its weights as GGUF, which is not read. Use the model's original repository."
-        )
     # The weights come last, so a cache that holds them holds the rest too.
     for name in (*_among(names, _SMALL_FILES), *(name for name in chosen if name in names)):
         download(name)

@@ -2,9 +2,10 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from ane_llama.checkpoints.settings import Keys, RopeSettings, Settings
+from ane_llama.checkpoints.settings import Keys, Multipliers, RopeSettings, Settings
 from ane_llama.errors import AneLlamaError
 
 _SIZES = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size")
@@ -13,7 +14,8 @@ _READ = (
     *("multiple_of", "ffn_dim_multiplier", "norm_eps", "tie_word_embeddings", "sliding_window"),
     *("rope_theta", "rope_freq_base", "use_scaled_rope", "rope_scale_factor", "high_freq_factor"),
     *("use_hf_rope", "attention_qkv_bias", "use_qk_norm", "qk_norm_before_rope", "bos_idx", "eos_idx"),
-    "max_position_embeddings",
+    *("max_position_embeddings", "no_rope_layer_interval"),
+    *("embedding_scale_factor", "attention_multiplier", "residual_multiplier", "logits_scaling"),
 )
 _ONLY: dict[str, tuple] = {
     "act_fn": ("silu",),
@@ -21,9 +23,6 @@ _ONLY: dict[str, tuple] = {
     "norm_type": ("rmsnorm",),
     "moe": (False,),
     "partial_rotary_factor": (1,),
-    "embedding_scale_factor": (1,),
-    "residual_multiplier": (1,),
-    "logits_scaling": (1,),
     "vision_chunk_size": (-1,),
     "vision_num_cross_attention_layers": (-1, 0),
 }
@@ -61,6 +60,7 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
     shape = (sizes.get("dim"), sizes.get("n_layers"))
     rope = _rope(keys, shape)
     tied = keys.optional_flag("tie_word_embeddings")
+    interval, factor = keys.optional_size("no_rope_layer_interval"), partial(keys.number, default=1, low=1e-6, high=1e4)
     return Settings(
         source=source,
         sizes=sizes,
@@ -74,6 +74,13 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
         sliding_window=keys.optional_size("sliding_window"),
         bos_id=next(iter(keys.ids("bos_idx")), None),
         stop_ids=keys.ids("eos_idx"),
+        multipliers=Multipliers(
+            factor("embedding_scale_factor"),
+            factor("attention_multiplier") if "attention_multiplier" in keys else None,
+            factor("residual_multiplier"),
+            1 / factor("logits_scaling"),
+        ),
+        has_rope=lambda layer: not interval or (layer + 1) % interval != 0,
     )
 
 

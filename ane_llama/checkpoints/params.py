@@ -31,7 +31,7 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
     def mismatch(stated: str, exported: str) -> AneLlamaError:
         return AneLlamaError(
             f"{path} has {stated}, but the model was exported with {exported}. "
-            "Leave out `params`: the .pte knows its own."
+            "Leave out `params`: the model's file knows its own."
         )
 
     for size, value in settings.sizes.items():
@@ -44,7 +44,8 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
     stated, exported = rope.build(config.head_dim), config.rope
     if not np.allclose((*stated.frequencies, stated.amplitude), (*exported.frequencies, exported.amplitude), atol=0):
         # Scaling leaves the ratio of the two fastest channels alone.
-        theta = (exported.frequencies[0] / exported.frequencies[:2][-1]) ** (config.head_dim / 2)
+        turning = [frequency for frequency in exported.frequencies if frequency]
+        theta = (turning[0] / turning[:2][-1]) ** len(turning)
         raise mismatch(
             f"rope_theta {rope.theta:.7g} and {rope.kind} scaling "
             f"(slowest frequency {stated.frequencies[-1]:.4g}, amplitude {stated.amplitude:.4g})",

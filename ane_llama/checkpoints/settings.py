@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,11 @@ class Keys:
             raise self._invalid(key, f"over {low:g} and at most {high:g}")
         return float(value)
 
+    def numbers(self, key: str) -> tuple[float, ...]:
+        if not isinstance(values := self.values.get(key), list) or not values:
+            raise self._invalid(key, "a list of positive numbers")
+        return tuple(Keys(self.source, {key: value}).number(key, low=1e-3) for value in values)
+
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.values[key] if key in self else default
         if value not in (True, False):
@@ -91,7 +96,7 @@ class RopeSettings:
     """Every scaling divides slow channels by `factor`; they differ in how they spare the fast ones."""
 
     theta: float
-    kind: str = "default"  # or linear, llama3, yarn
+    kind: str = "default"  # or linear, llama3, yarn, longrope
     factor: float = 1.0
     factor_stated: bool = True  # Meta's params omit it
     original_length: float = 8192
@@ -99,11 +104,28 @@ class RopeSettings:
     fast_turns: float = 4.0  # one that turns more often than this is left alone
     whole_channels: bool = True  # YaRN's "truncate"
     amplitude: float = 1.0
+    divisors: tuple[float, ...] = ()  # one more for each channel: longrope's, or any scaling that a GGUF has worked out
+    share: float = 1.0  # of a head's channels, that turn
+    limit: int | None = None  # tokens up to which the divisors hold
+
+    def width(self, head_dim: int) -> int:
+        return int(head_dim * self.share)
 
     def build(self, head_dim: int) -> Rope:
-        base = self.theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        """Channels that do not turn have frequency 0. Only the weights can then give the others their amplitude."""
+        width = self.width(head_dim)
+        if width % 2 or not width or 2 * len(self.divisors) not in (0, width):
+            raise AneLlamaError(
+                f"RoPE turns {width} of a head's {head_dim} channels, with {len(self.divisors)} factors. It needs "
+                "an even "
+                "number of channels, and a factor for each pair or none. Give the model's own config."
+            )
+        base = self.theta ** (-np.arange(0, width, 2) / width)
         spared = self._spared(base)
-        return Rope(tuple((base * (spared + (1 - spared) / self.factor)).tolist()), self.amplitude)
+        turning = base * (spared + (1 - spared) / self.factor) / np.array(self.divisors or 1.0)
+        return Rope(
+            (*turning.tolist(), *[0.0] * ((head_dim - width) // 2)), self.amplitude if width == head_dim else 1.0
+        )
 
     def _spared(self, base: np.ndarray) -> np.ndarray:
         """For each channel, the share of its frequency that is not scaled."""
@@ -122,6 +144,16 @@ class RopeSettings:
 
 
 @dataclass(frozen=True)
+class Multipliers:
+    """Constant factors in a model's arithmetic. All of them fold into the weights."""
+
+    embedding: float = 1.0
+    attention: float | None = None  # in place of 1 / sqrt(head_dim)
+    residual: float = 1.0
+    logits: float = 1.0
+
+
+@dataclass(frozen=True)
 class Settings:
     source: str
     sizes: dict[str, int]  # by ModelConfig field; always has n_heads, and the tensors supply the rest
@@ -136,3 +168,5 @@ class Settings:
     bos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
     files: tuple[Path, ...] = ()
+    multipliers: Multipliers = Multipliers()
+    has_rope: Callable[[int], bool] = lambda layer: True

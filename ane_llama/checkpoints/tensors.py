@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -18,6 +19,11 @@ HF, META, TORCHTUNE = range(3)
 LINEARS = tuple(llama.LINEARS)
 
 ROLES = {name: role for family in FAMILIES.values() for name, role in family.roles.items()}
+# Hugging Face's modules, and the roles whose rows each holds, in order.
+MODULES: dict[str, tuple[str, ...]] = {
+    role.spellings[HF].removesuffix(".weight"): (name,) for name, role in ROLES.items() if ".bias" not in name
+}
+MODULES |= {module: names for family in FAMILIES.values() for module, names in family.modules.items()}
 _WRAPPER = re.compile(r"_orig_mod\.|_checkpoint_wrapped_module\.|^(?:_orig_mod\.|module\.|model\.)+")
 META_SHARD = re.compile(r"consolidated\.(\d\d)\.pth", re.IGNORECASE)
 _LAYER_PREFIX = re.compile(r"layers\.\d+\.")
@@ -42,11 +48,14 @@ def naming_style(tensors: Iterable[StoredTensor]) -> int:
     return max((HF, META, TORCHTUNE), key=lambda style: sum(r.spellings[style] in found for r in ROLES.values()))
 
 
-def by_canonical_name(tensors: Iterable[StoredTensor], style: int) -> dict[str, StoredTensor]:
+def by_canonical_name(tensors: Iterable[tuple[str, StoredTensor]], style: int) -> dict[str, StoredTensor]:
+    """A tensor that holds several roles is named as `layers.0.gate+up`, until `split_fused`."""
     roles = {entry.spellings[style]: key for key, entry in ROLES.items()}
+    if style == HF:
+        roles |= {f"{module}.weight": "+".join(names) for module, names in MODULES.items()}
     named: dict[str, StoredTensor] = {}
-    for tensor in tensors:
-        bare = _WRAPPER.sub("", tensor.name)
+    for spelling, tensor in tensors:
+        bare = _WRAPPER.sub("", spelling)
         if _STALE.search(bare):
             continue
         where = f"Tensor {tensor.name} in {tensor.file}"
@@ -55,7 +64,7 @@ def by_canonical_name(tensors: Iterable[StoredTensor], style: int) -> dict[str, 
         if role(bare) not in roles:
             raise AneLlamaError(
                 f"{where} is unknown, and ignoring it could change the results. Use a float checkpoint "
-                f"of a model of type {', '.join(FAMILIES)}, with any adapter merged."
+                f"of a model of type {', '.join(FAMILIES)}."
             )
         if not tensor.shape or 0 in tensor.shape:
             raise AneLlamaError(f"{where} has the impossible shape {list(tensor.shape)}. Save it again.")
@@ -64,6 +73,30 @@ def by_canonical_name(tensors: Iterable[StoredTensor], style: int) -> dict[str, 
             raise AneLlamaError(f"{where} repeats {named[name].name} in {named[name].file}. Remove one.")
         named[name] = tensor
     return named
+
+
+def row_spans(names: Sequence[str], rows: int, n_heads: int, n_kv_heads: int) -> list[slice]:
+    """Where each role lies in a tensor that holds several."""
+    shares = [{"q": n_heads, "k": n_kv_heads, "v": n_kv_heads}.get(name, 1) for name in names]
+    edges = [rows * share // sum(shares) for share in accumulate(shares, initial=0)]
+    return [slice(*edge) for edge in pairwise(edges)]
+
+
+def split_fused(tensors: dict[str, StoredTensor], settings: Settings) -> dict[str, StoredTensor]:
+    n_heads, split = settings.sizes["n_heads"], {name: tensor for name, tensor in tensors.items() if "+" not in name}
+    for fused in tensors.keys() - split.keys():
+        tensor, names = tensors[fused], role(fused).split("+")
+        spans = row_spans(names, tensor.shape[0], n_heads, settings.sizes.get("n_kv_heads", n_heads))
+        for name, rows in zip(names, spans, strict=True):
+            if (name := fused.removesuffix(role(fused)) + name) in split:
+                raise AneLlamaError(f"Tensor {tensor.name} in {tensor.file} repeats {split[name].name}. Remove one.")
+            shape = (rows.stop - rows.start, *tensor.shape[1:])
+            split[name] = replace(tensor, shape=shape, load=partial(_rows, tensor, rows))
+    return split
+
+
+def _rows(tensor: StoredTensor, rows: slice) -> torch.Tensor:
+    return tensor.load()[rows].clone()
 
 
 def check_names(tensors: dict[str, StoredTensor], settings: Settings, style: int, files: str) -> int:

@@ -25,17 +25,19 @@ def main(args: argparse.Namespace) -> int:
     from ane_llama.runtime.model import from_checkpoint
 
     if args.model and not args.reference:
-        flags.refuse(args, ("rope_scale_factor",), "on a .pte")
+        flags.refuse(args, ("rope_scale_factor", "adapter"), "on a .pte")
         if args.device not in (None, "auto", "cpu"):
             flags.refuse(args, ("device",), "on a .pte, which runs on its own engine")
     device = choose_device(args.device)
     model, reference = flags.open_model(args, eager=not args.model), None
     if args.reference:
-        # -p describes -c, or else the reference.
+        # These describe -c, or else the reference.
         described = args.model or args.reference == args.checkpoint
         params, factor = (args.params, args.rope_scale_factor) if described else (None, None)
         reference = from_checkpoint(
-            open_source(args.reference, params, rope_scale_factor=factor), tokenizer=model.tokenizer, device=device
+            open_source(args.reference, params, rope_scale_factor=factor, adapter=args.adapter if args.model else None),
+            tokenizer=model.tokenizer,
+            device=device,
         )
     score, engine = evaluate(model, reference, args.text, args.windows, args.window_size)
     kl, top1 = (score.kl, score.top1) if reference else (None, None)

@@ -29,6 +29,7 @@ def add_checkpoint(parser: argparse.ArgumentParser, *, required: bool = False) -
     parser.add_argument("-p", "--params", help="params.json or config.json (default: the one beside the weights)")
     parser.add_argument("-t", "--tokenizer", help="a tokenizer file, folder or Hugging Face id (default: the model's)")
     parser.add_argument("--rope_scale_factor", type=float, help="for params that say use_scaled_rope and omit it")
+    parser.add_argument("--adapter", metavar="DIR", help="a LoRA adapter's folder or Hugging Face id, to merge into -c")
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +70,7 @@ def open_model(args: argparse.Namespace, eager: bool, dtype: str | None = None, 
     from ane_llama.runtime.model import from_checkpoint, from_file
 
     if eager:
-        named = {"tokenizer": args.tokenizer, "rope_scale_factor": args.rope_scale_factor}
+        named = {"tokenizer": args.tokenizer, "rope_scale_factor": args.rope_scale_factor, "adapter": args.adapter}
         device = choose_device(getattr(args, "device", "cpu"))
         return from_checkpoint(open_source(args.checkpoint, args.params, **named), dtype or "fp32", device=device)
     model = from_file(args.model, args.tokenizer, args.engine, n_sinks)

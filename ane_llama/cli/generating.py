@@ -58,7 +58,7 @@ def open_model(args: argparse.Namespace) -> "Model":
 
     if args.model is None:
         raise AneLlamaError("name a .pte with -m, or a checkpoint with -c and --use_eager.")
-    flags.refuse(args, ("checkpoint", "rope_scale_factor"), "without --use_eager")
+    flags.refuse(args, ("checkpoint", "rope_scale_factor", "adapter"), "without --use_eager")
     model = flags.open_model(args, False, n_sinks=args.n_sinks)
     for name in ("seq_length", "cache_size", "dtype"):
         given, exported = getattr(args, name), getattr(model.signature, name)

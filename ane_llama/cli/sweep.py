@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _check(args: argparse.Namespace) -> None:
     flags.check_source(args)
     if args.model:
-        flags.refuse(args, ("rope_scale_factor",), "on a .pte")
+        flags.refuse(args, ("rope_scale_factor", "adapter"), "on a .pte")
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise AneLlamaError(f"--plot writes a .png, .svg or .pdf, not {args.plot.name}.")
     if args.plot and not find_spec("matplotlib"):

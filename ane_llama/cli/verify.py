@@ -17,7 +17,9 @@ def main(args: argparse.Namespace) -> int:
     from ane_llama.analysis.verify import Verification
     from ane_llama.quantization.store import open_source
 
-    checkpoint = open_source(args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor)
+    checkpoint = open_source(
+        args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor, adapter=args.adapter
+    )
     stages = []
     for stage in Verification(args.model, checkpoint, args.tokenizer).stages():
         stage = replace(stage, detail=with_flags(stage.detail))

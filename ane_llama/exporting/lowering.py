@@ -15,7 +15,7 @@ from ane_llama.checkpoints import LINEARS
 from ane_llama.config import ModelConfig
 from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
-from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork, key_offsets
+from ane_llama.model.static import Block, Embedding, Layers, LayersWithoutRope, Logits, Run, StaticNetwork, key_offsets
 from ane_llama.model.weights import DTYPES, Layer
 from ane_llama.progress import quiet_libraries, track
 from ane_llama.pte.container import Contents, write_checksums
@@ -103,9 +103,10 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     gc.freeze()  # the modules just imported need no scanning
     lowered = []
     for run in track(runs, "Lowering", len(runs)):
-        piece = Layers({i: Block(weights.layers[i], *build) for i in run}, config)
+        tables = [cos, sin] if set(run) - set(config.layers_without_rope) else []
+        piece = (Layers if tables else LayersWithoutRope)({i: Block(weights.layers[i], *build) for i in run}, config)
         with quiet_libraries():
-            lowered.append((delegated(piece, [x, cos, sin, mask, *caches[: 2 * len(run)]]), len(run)))
+            lowered.append(Run(delegated(piece, [x, *tables, mask, *caches[: 2 * len(run)]]), len(run), bool(tables)))
         del piece
         gc.collect()  # its weights
 

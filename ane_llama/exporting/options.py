@@ -35,6 +35,7 @@ class ExportOptions:
     params: str | Path | None = None
     tokenizer: str | Path | None = None
     rope_scale_factor: float | None = None
+    adapter: str | Path | None = None
     seq_length: int = SEQ_LENGTH
     max_seq_length: int = MAX_SEQ_LENGTH
     cache_size: int | None = None

@@ -4,6 +4,7 @@ import logging
 import math
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,6 +30,7 @@ from ane_llama.quantization.quality import FP16_ADVICE, POOR_KL, advice
 from ane_llama.quantization.quantize import quantize
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.quantization.store import Quantized, is_complete, layer_file, open_source
+from ane_llama.quantization.trained_grid import trained_for_4_bits
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,13 @@ def export(checkpoint: str | Path, output_name: str | Path = "model.pte", **opti
         given.settled()
     path = path if path.suffix.lower() == ".pte" or path.is_dir() else path.with_name(path.name + ".pte")
     check_outputs([path])
-    source = open_source(checkpoint, given.params, tokenizer=given.tokenizer, rope_scale_factor=given.rope_scale_factor)
+    source = open_source(
+        checkpoint,
+        given.params,
+        tokenizer=given.tokenizer,
+        rope_scale_factor=given.rope_scale_factor,
+        adapter=given.adapter,
+    )
     recipe, shapes = given.settled_for(source.recipe) if isinstance(source, Quantized) else given.settled()
     inputs = (*source.files, *(source.tokenizer.files if source.tokenizer else ()), recipe.calibration)
     check_outputs([path], filter(None, inputs))
@@ -74,7 +82,9 @@ def export(checkpoint: str | Path, output_name: str | Path = "model.pte", **opti
 
     size, kept = path.stat().st_size, quantized.folder.path.absolute() if quantized.folder.kept else None
     if (limit := quantized.recipe.max_size) and size > limit * 1e6:
-        log.warning("with these shapes the file is over the `max_size` of %g MB that its weights were made for.", limit)
+        log.warning("the file is over the `max_size` of %g MB, because its weights were already fixed.", limit)
+    if signature.quantization.rounding == "kept":
+        _report_kept(signature.quantization.eight_bit)
     if signature.quality and signature.quality.kl > POOR_KL:
         log.warning("this export is far from the float model. %s", advice(signature.quantization))
     if signature.fp16_loss:
@@ -82,8 +92,19 @@ def export(checkpoint: str | Path, output_name: str | Path = "model.pte", **opti
     return Exported(path, size, time.monotonic() - start, signature, kept, reused)
 
 
+def _report_kept(others: Sequence[str]) -> None:
+    log.info(
+        "The weights already lie on a 4-bit per-channel grid, so their integers are kept exactly: there is no rotation "
+        "or calibration, and `rounding`, `calibration`, `calibration_tokens` and `max_size` do not apply."
+    )
+    if others:
+        names = list(dict.fromkeys("the head" if name.startswith("head.") else name for name in others))
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        log.info("Not on that grid, and so in 8 bits: %s%s.", ", ".join(names[:5]), more)
+
+
 def _check_shapes(config: ModelConfig, shapes: Shapes) -> None:
-    check_window(config, shapes.cache_size)
+    check_window(config, shapes.cache_size, shapes.max_seq_length)
     if shapes.backend == "coreml":
         check_axes(config, shapes.seq_length, shapes.cache_size)
     if shapes.cache_size > (trained := config.trained_length or shapes.cache_size):
@@ -92,6 +113,11 @@ def _check_shapes(config: ModelConfig, shapes: Shapes) -> None:
 
 def _plan(checkpoint: Checkpoint, recipe: Recipe, shapes: Shapes) -> Plan:
     plan = Plan.of(checkpoint, recipe)
+    if checkpoint.quantized_as and recipe.linears:
+        twice = (
+            "%s is already quantized (%s), and quantizing it again adds to its error. An F16 or BF16 copy is better."
+        )
+        log.warning(twice, checkpoint.description, checkpoint.quantized_as)
     if recipe.max_size is None:
         return plan
     graph_for = partial(graph_bytes, checkpoint.config, qk_norm=checkpoint.has("layers.0.q_norm"))
@@ -135,6 +161,9 @@ def _made(plan: Plan, folder: Folder, device: torch.device, path: Path, in_cache
     way_out = "name a `weights_dir` on another disk" if folder.kept else "name another folder in TMPDIR"
     needs = [(folder.path, first.disk, way_out), *_lowering_needs(second, size, path)]
     check_disks(needs)
+    if recipe.linears and trained_for_4_bits(plan.checkpoint):
+        plan = replace(plan, keeps_integers=True, count=0, text=[])
+        first = quantizing_cost(plan, folder, device)
     announce(first.seconds + second.seconds, max(first.memory, second.memory), sum(need[1] for need in needs), device)
     quantized = quantize(plan, folder, device)
     if folder.kept:

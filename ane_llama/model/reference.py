@@ -49,9 +49,10 @@ class Reference:
         if layer.qk_gain is not None:
             q = _unit(q, config.norm_eps, layer.qk_gain[0])
             k = _unit(k, config.norm_eps, layer.qk_gain[-1])
-        positions = range(q.shape[2]) if cache is None else [cache.shape[3] - 1]
-        cos, sin = (table.to(q.device) for table in rope_tables(config.rope, positions))
-        q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
+        if layer.rope:
+            positions = range(q.shape[2]) if cache is None else [cache.shape[3] - 1]
+            cos, sin = (table.to(q.device) for table in rope_tables(config.rope, positions))
+            q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
         if cache is None:
             mixed = scaled_dot_product_attention(
                 q, k, v, self.mask, is_causal=self.mask is None, scale=1.0, enable_gqa=True

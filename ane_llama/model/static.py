@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -95,7 +95,7 @@ def _key_offset(layer: Layer, config: ModelConfig, dtype: torch.dtype) -> Tensor
 
     It adds nearly the same to every score of a row. Softmax ignores that, but it drowns the differences in rounding.
     """
-    if dtype != torch.float16 or layer.k.bias is None or layer.qk_gain is not None:
+    if dtype != torch.float16 or layer.k.bias is None or layer.qk_gain is not None or not layer.rope:
         return None
     bias = layer.k.bias.view(config.n_kv_heads, 1, 2, -1)
     query = (
@@ -142,7 +142,9 @@ class Block(nn.Module):
         self.ffn_norm = Norm(shape, eps, layer.ffn_gain, dtype)
         heads = (1, config.n_heads + config.n_kv_heads, rows, config.head_dim)
         self.qk_norm = None if layer.qk_gain is None else Norm(heads, config.norm_eps, layer.qk_gain, dtype)
-        k, self.key_offset = layer.k, None
+        k, self.key_offset, self.rope = layer.k, None, layer.rope
+        if not layer.rope and layer.qk_gain is None:
+            k = replace(k, bias=None)  # with nothing to turn it, it adds the same to every score of a row
         if (offset := _key_offset(layer, config, dtype)) is not None and k.bias is not None:
             k, self.key_offset = replace(k, bias=k.bias - offset.flatten()), KeyOffset(offset, config.rope.amplitude)
         self.qkv = SplitLinear([layer.q, k, layer.v], splitting, dtype)
@@ -156,7 +158,7 @@ class Block(nn.Module):
             self.down.append(SplitLinear([layer.down.columns(units)], splitting, dtype))
 
     def forward(
-        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, k_cache: Tensor, v_cache: Tensor
+        self, x: Tensor, tables: Sequence[Tensor], mask: Tensor, k_cache: Tensor, v_cache: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         config, rows = self.config, x.shape[1]
         heads, kv_heads, head_dim = config.n_heads, config.n_kv_heads, config.head_dim
@@ -164,8 +166,8 @@ class Block(nn.Module):
         qkv = self.qkv(self.attention_norm(x)).reshape(1, rows, -1, head_dim).permute(0, 2, 1, 3)
         qk, v = qkv.split([heads + kv_heads, kv_heads], 1)
         qk = qk if self.qk_norm is None else self.qk_norm(qk)
-        q, k = apply_rope(qk, cos, sin).split([heads, kv_heads], 1)
-        k = k if self.key_offset is None else k + self.key_offset(cos, sin)
+        q, k = (apply_rope(qk, *tables) if self.rope else qk).split([heads, kv_heads], 1)
+        k = k if self.key_offset is None else k + self.key_offset(*tables)
 
         # The queries that share a KV head become more rows, so K and V are not repeated and rank stays 4.
         q = q.reshape(1, kv_heads, -1, head_dim)
@@ -189,12 +191,28 @@ class Layers(nn.Module):
         self.group = config.n_heads // config.n_kv_heads
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+        return self.run(x, (cos, sin), mask, caches)
+
+    def run(self, x: Tensor, tables: Sequence[Tensor], mask: Tensor, caches: Sequence[Tensor]) -> tuple[Tensor, ...]:
         mask = torch.cat([mask] * self.group) if self.group > 1 else mask
         new_kv = []
         for i, block in enumerate(self.blocks.values()):
-            x, k, v = block(x, cos, sin, mask, caches[2 * i], caches[2 * i + 1])
+            x, k, v = block(x, tables, mask, caches[2 * i], caches[2 * i + 1])
             new_kv += [k, v]
         return (x, *new_kv)
+
+
+class LayersWithoutRope(Layers):
+    """A backend drops an input that nothing reads, and would then take the others in the wrong places."""
+
+    def forward(self, x: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
+        return self.run(x, (), mask, caches)
+
+
+class Run(NamedTuple):
+    layers: nn.Module
+    length: int
+    takes_rope: bool = True
 
 
 class Embedding(nn.Module):
@@ -226,17 +244,19 @@ class Logits(nn.Module):
 class StaticNetwork(nn.Module):
     """The pieces in a chain. They are the modules above, or what a backend lowered them to."""
 
-    def __init__(self, embedding: nn.Module, runs: Sequence[tuple[nn.Module, int]], logits: nn.Module):
+    def __init__(self, embedding: nn.Module, runs: Sequence[Run], logits: nn.Module):
         super().__init__()
         self.embedding, self.logits = embedding, logits
-        self.runs = nn.ModuleList(layers for layers, _ in runs)
-        self.layer_counts = [count for _, count in runs]
+        self.runs = nn.ModuleList(run.layers for run in runs)
+        self.arguments = [(run.length, run.takes_rope) for run in runs]
 
     def forward(self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
         (x,) = self.embedding(tokens)
         new_kv: list[Tensor] = []
-        for layers, count in zip(self.runs, self.layer_counts, strict=True):
-            x, *kv = layers(x, cos, sin, mask, *caches[len(new_kv) : len(new_kv) + 2 * count])
+        for layers, (count, takes_rope) in zip(self.runs, self.arguments, strict=True):
+            x, *kv = layers(
+                x, *((cos, sin) if takes_rope else ()), mask, *caches[len(new_kv) : len(new_kv) + 2 * count]
+            )
             new_kv += kv
         return (*self.logits(x), *new_kv)
 

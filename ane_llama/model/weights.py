@@ -99,6 +99,7 @@ class Layer:
     attention_gain: Tensor | None  # None once folded into the linears
     ffn_gain: Tensor | None
     qk_gain: Tensor | None  # [n_heads + n_kv_heads, 1, head_dim], in models that norm each head
+    rope: bool = True
 
     def map(self, f: Callable[[str, Matrix], Matrix]) -> "Layer":
         linears: dict[str, Any] = {name: f(name, getattr(self, name)) for name in LINEARS}
@@ -182,6 +183,7 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer:
         attention_gain=_gain(checkpoint, prefix + "attention_norm"),
         ffn_gain=_gain(checkpoint, prefix + "ffn_norm"),
         qk_gain=qk_gain,
+        rope=index not in config.layers_without_rope,
     )
 
 

@@ -43,7 +43,17 @@ _REAL: dict[str, tuple[Callable[[Any], bool], str]] = {
     "rope_scale_factor": (lambda x: 1 < x <= 1e6, "greater than 1 and at most 1000000"),
     "tolerance": (lambda x: 0 <= x <= math.inf, "a percentage of 0 or more"),
 }
-_PATHS = ("path", "checkpoint", "params", "tokenizer", "calibration", "output_name", "reference", "weights_dir")
+_PATHS = (
+    "path",
+    "checkpoint",
+    "params",
+    "tokenizer",
+    "calibration",
+    "output_name",
+    "reference",
+    "weights_dir",
+    "adapter",
+)
 _SWITCHES = ("speculation", "no_cache")
 _TEXTS = ("prompt", "embedding_quantize")
 OPTIONS = {*CHOICES, *_WHOLE, *_REAL, *_PATHS, *_SWITCHES, *_TEXTS}
@@ -119,9 +129,14 @@ def check_axes(config: ModelConfig, seq_length: int, cache_size: int) -> None:
         )
 
 
-def check_window(config: ModelConfig, cache_size: int) -> None:
+def check_window(config: ModelConfig, cache_size: int, max_seq_length: int = 0) -> None:
     if config.sliding_window is not None and cache_size >= config.sliding_window:
         raise AneLlamaError(
             f"the model's sliding_window of {config.sliding_window} is shorter than a cache_size of "
             f"{cache_size} plus the current token. Use `cache_size` {config.sliding_window - 1} or less."
+        )
+    if (limit := config.rope_limit) and (length := max(cache_size + 1, max_seq_length)) > limit:
+        raise AneLlamaError(
+            f"the model's longrope changes its factors after {limit} tokens, so {length} would need both sets, and a "
+            f"static model has one. Use `max_seq_length` {limit} or less, and a `cache_size` below that."
         )

@@ -4,12 +4,12 @@ docs/runner-contract.md specifies it. Fields are only ever added, with defaults,
 """
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 
-FORMAT_VERSION = 2  # a file states the lowest version that reads it right
+FORMAT_VERSION = 3  # a file states the lowest version that reads it right
 
 # Finite because the Neural Engine's softmax mishandles -inf; small enough that adding a score cannot overflow.
 MASKED = -30000.0
@@ -34,7 +34,7 @@ class Quantization:
     embedding: str | None = None  # BITS,GROUP
     rounding: str | None = None
     calibration_tokens: int = 0
-    eight_bit: tuple[str, ...] = ()  # matrices that `max_size` raised to 8 bits
+    eight_bit: tuple[str, ...] = ()  # matrices that have 8 bits in place of 4
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,9 @@ class Signature:
 
     def to_json(self) -> str:
         order = {"inputs": list(self.inputs()), "outputs": list(self.outputs())}
-        return json.dumps({"format_version": 2 if self.key_offsets else 1, **asdict(self), **order})
+        version = 3 if self.config.layers_without_rope else 2 if self.key_offsets else 1
+        config = replace(self.config, rope_limit=None).to_json()  # the shapes keep to it
+        return json.dumps({"format_version": version, **asdict(self), "config": config, **order})
 
     @staticmethod
     def from_json(text: str) -> "Signature":

@@ -34,6 +34,7 @@ class Plan:
     text: list[list[int]]  # the first samples, where the user gives a text
     tokenizer: bytes | None
     stamps: list[tuple[int, ...]]
+    keeps_integers: bool = False  # the weights turned out to be trained for 4 bits
 
     @staticmethod
     def of(checkpoint: Checkpoint, recipe: Recipe) -> "Plan":
@@ -64,8 +65,10 @@ class Plan:
         checkpoint, recipe = self.checkpoint, asdict(self.recipe)
         del recipe["calibration"]  # its content counts, not its path
         identity = {
-            "checkpoint": digest([checkpoint.reading, *map(file_digest, checkpoint.weight_files)]) if hashed else None,
-            "config": asdict(checkpoint.config),
+            "checkpoint": digest([checkpoint.reading, *map(file_digest, checkpoint.deciding_files)])
+            if hashed
+            else None,
+            "config": checkpoint.config.to_json(),
             "tokenizer": digest(checkpoint.tokenizer.digests()) if checkpoint.tokenizer else None,
             "calibration": digest(self.text) if self.text else None,
             "recipe": recipe,
@@ -80,7 +83,7 @@ class Plan:
 
 
 def _stamps(checkpoint: Checkpoint) -> list[tuple[int, ...]]:
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, checkpoint.weight_files)]
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, checkpoint.deciding_files)]
 
 
 def _read_text(path: Path, tokenizer: Tokenizer | None, count: int, length: int) -> list[list[int]]:

@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import fingerprint
+from ane_llama.checkpoints import LINEARS, fingerprint
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU, moved
 from ane_llama.model.reference import embed
@@ -46,6 +46,7 @@ from ane_llama.quantization.store import (
     stored_layer,
     stored_weights,
 )
+from ane_llama.quantization.trained_grid import kept, kept_head, on_grid
 from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
 from ane_llama.tokenizers.text import PASSAGE
 
@@ -85,11 +86,12 @@ def uncalibrated_head(floats: FloatWeights, recipe: Recipe) -> Head:
     return Head(tuple(map(Grid(*recipe.linear_format).nearest, head.blocks)), head.gain)
 
 
-def embedding_table(floats: FloatWeights, recipe: Recipe) -> Matrix:
+def embedding_table(floats: FloatWeights, recipe: Recipe, keep: bool = False) -> Matrix:
     table = (
         Grid(*recipe.embedding_format).nearest if recipe.embedding else partial(_narrow, "the embedding", recipe.dtype)
     )
-    return stack([moved(table(block), CPU) for block in floats.embedding_blocks()])
+    own = partial(on_grid, grid=Grid(*recipe.embedding_format)) if keep else lambda _: None
+    return stack([moved(own(block) or table(block), CPU) for block in floats.embedding_blocks()])
 
 
 def _streams_file(index: int) -> str:
@@ -130,14 +132,18 @@ class _Quantizer:
         if plan.count:
             rotation = moved(Rotation.random(self.config, recipe.seed), self.device)
             floats = replace(floats, rotation=rotation, device=self.device)
-        self._make(EMBEDDING, lambda: pack({"table": embedding_table(floats, recipe)}))
-        raised = self._calibrate(floats, samples.tokens[: plan.count]) if plan.count else self._round(floats)
+        self._make(EMBEDDING, lambda: pack({"table": embedding_table(floats, recipe, plan.keeps_integers)}))
+        if plan.keeps_integers:
+            raised = self._keep(floats)
+        else:
+            raised = self._calibrate(floats, samples.tokens[: plan.count]) if plan.count else self._round(floats)
 
         weights = stored_weights(self.folder, self.config, floats.reference.residual_scale)
         held_out, quantized = samples.tokens[plan.count :], recipe.linears or recipe.embedding
         quality = measure_quality(read_weights(checkpoint), weights, held_out) if quantized else None
         fp16_loss = measure_fp16_loss(weights, held_out.reshape(1, -1)[:, :256]) if headroom else None
-        how = (recipe.linears, recipe.group_size, recipe.embedding, recipe.rounding, plan.count * plan.length, raised)
+        rounding = "kept" if plan.keeps_integers else recipe.rounding
+        how = (recipe.linears, recipe.group_size, recipe.embedding, rounding, plan.count * plan.length, raised)
         result = {
             "quantization": asdict(Quantization(*how)),
             "residual_scale": weights.residual_scale,
@@ -163,6 +169,18 @@ class _Quantizer:
                 self._write(layer_file(index), pack_layer(uncalibrated_layer(floats, self.recipe, index)))
         self._make(HEAD, lambda: pack_head(uncalibrated_head(floats, self.recipe)))
         return ()
+
+    def _keep(self, floats: FloatWeights) -> tuple[str, ...]:
+        """Returns the matrices that were not on the grid."""
+        grid, count = Grid(*self.recipe.linear_format), self.config.n_layers
+        for index in track(range(count), "Copying", count):
+            if not self.folder.has(layer_file(index)):
+                self._write(layer_file(index), pack_layer(floats.layer(index).map(lambda _, m: kept(m, grid))))
+        self._make(HEAD, lambda: pack_head(kept_head(read_head(self.checkpoint), grid)))
+        weights = stored_weights(self.folder, self.config, 1)
+        bits = [getattr(layer, name).bits for layer in weights.layers for name in LINEARS]
+        bits += [block.bits for block in weights.head.blocks]
+        return tuple(name for name, used in zip(matrix_shapes(self.config), bits, strict=True) if used != grid.bits)
 
     def _weigh(self, floats: FloatWeights, tokens: Tensor) -> None:
         def keep(index: int, moments: dict[str, Tensor]) -> None:

@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 TOKENIZER, NGRAM_TABLE = "tokenizer.zip", "ngram_table.npz"
 EMBEDDING, HEAD = "embedding.safetensors", "head.safetensors"
+_GAINS = ("attention_gain", "ffn_gain", "qk_gain")
 
 
 def layer_file(index: int) -> str:
@@ -82,9 +83,6 @@ def pack_head(head: Head) -> dict[str, Tensor]:
     return pack({str(i): block for i, block in enumerate(head.blocks)}, gain=head.gain)
 
 
-_GAINS = [field.name for field in fields(Layer) if field.name not in LINEARS]
-
-
 def _matrix(tensors: Mapping[str, Tensor], name: str) -> Matrix:
     values, scales, bias, shape = (tensors.get(f"{name}.{part}") for part in ("values", "scales", "bias", "shape"))
     assert values is not None
@@ -102,7 +100,7 @@ def stored_layer(folder: Folder, index: int) -> Layer:
     tensors = folder.read(layer_file(index))
     parts: dict[str, Any] = {name: _matrix(tensors, name) for name in LINEARS}
     parts |= {name: tensors.get(name) for name in _GAINS}
-    return Layer(**parts)
+    return Layer(**parts, rope=index not in folder.manifest["made_from"]["config"].get("layers_without_rope", ()))
 
 
 def stored_weights(folder: Folder, config: ModelConfig, residual_scale: float) -> Weights:
@@ -148,10 +146,15 @@ def open_source(
     *,
     tokenizer: str | Path | None = None,
     rope_scale_factor: float | None = None,
+    adapter: str | Path | None = None,
 ) -> Checkpoint | Quantized:
     """What `checkpoint` names: a float checkpoint, or a finished weights folder."""
     if not is_weights_folder(path := Path(source)):
-        return open_checkpoint(source, params, tokenizer=tokenizer, rope_scale_factor=rope_scale_factor)
+        return open_checkpoint(
+            source, params, tokenizer=tokenizer, rope_scale_factor=rope_scale_factor, adapter=adapter
+        )
+    if adapter is not None:
+        raise AneLlamaError("`adapter` is merged before quantizing, and this is a weights folder. Give the float base.")
     if rope_scale_factor is not None:
         raise AneLlamaError(
             "`rope_scale_factor` has no effect on a weights folder, whose RoPE is settled. Leave it out."

@@ -15,7 +15,7 @@ from ane_llama.config import Splitting
 from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU
-from ane_llama.model.static import Block, Embedding, Layers, Logits, StaticNetwork, WideProducts, key_offsets
+from ane_llama.model.static import Block, Embedding, Layers, Logits, Run, StaticNetwork, WideProducts, key_offsets
 from ane_llama.model.weights import DTYPES, Weights
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.native_log import captured_output
@@ -39,7 +39,9 @@ class EagerEngine:
         build = (weights, signature.seq_length, Splitting(), DTYPES[signature.dtype])
         layers = Layers({i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config)
         logits = Logits(weights.head, *build)
-        self._network = StaticNetwork(Embedding(weights.embedding, build[-1]), [(layers, len(weights.layers))], logits)
+        self._network = StaticNetwork(
+            Embedding(weights.embedding, build[-1]), [Run(layers, len(weights.layers))], logits
+        )
         self._device = device
         for module in self._network.modules():
             for name, buffer in module.named_buffers(recurse=False):

@@ -171,4 +171,6 @@ class InputManager:
             # Always turn the originals: turning the cached copy again would add up rounding errors.
             self._sink_keys = keys + offsets
         unscaled = Rope(self._signature.config.rope.frequencies)
-        keys.copy_(apply_rope(self._sink_keys, *rope_tables(unscaled, [self.sink_shift])) - offsets)
+        turned = apply_rope(self._sink_keys, *rope_tables(unscaled, [self.sink_shift])) - offsets
+        layers = [i for i in range(len(keys)) if i not in self._signature.config.layers_without_rope]
+        keys[layers] = turned[layers].to(keys.dtype)

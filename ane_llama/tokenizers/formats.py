@@ -39,7 +39,7 @@ _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
 _TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_INVISIBLE)}
 
 
-_LLAMA3_SPLIT = "|".join(
+LLAMA3_SPLIT = "|".join(
     (
         r"(?i:'(?:[stmd]|re|ve|ll))",  # contractions
         r"[^\r\n\p{L}\p{N}]?\p{L}+",  # a word, with the character before it
@@ -50,7 +50,7 @@ _LLAMA3_SPLIT = "|".join(
         r"\s+",
     )
 )
-_QWEN_SPLIT = _LLAMA3_SPLIT.replace(r"\p{N}{1,3}", r"\p{N}")
+QWEN_SPLIT = LLAMA3_SPLIT.replace(r"\p{N}{1,3}", r"\p{N}")
 
 
 def is_byte_level(spec: dict[str, Any]) -> bool:
@@ -130,7 +130,7 @@ def _follow_class(model: tokenizers.Tokenizer, settings: TokenizerSettings) -> N
         model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=settings.prepend_scheme, split=False)
         model.decoder = decoders.Metaspace(prepend_scheme=settings.prepend_scheme)
     elif settings.kind == "Qwen2":
-        split = pre_tokenizers.Split(tokenizers.Regex(_QWEN_SPLIT), "isolated")
+        split = pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
         model.normalizer = normalizers.NFC()
         model.pre_tokenizer = pre_tokenizers.Sequence(
             [split, pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False)]
@@ -205,7 +205,7 @@ class TiktokenVocabulary:
         ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, data.strip().splitlines())}
         if sorted(ranks.values()) != list(range(_RANKS)):
             raise ValueError(f"{len(ranks)} tiktoken ranks; only Llama 3's {_RANKS} have known split rules")
-        self._encoding = tiktoken.Encoding("llama3", pat_str=_LLAMA3_SPLIT, mergeable_ranks=ranks, special_tokens={})
+        self._encoding = tiktoken.Encoding("llama3", pat_str=LLAMA3_SPLIT, mergeable_ranks=ranks, special_tokens={})
         reserved = (f"reserved_special_token_{i}" for i in range(_SPECIALS))
         names = (f"<|{_NAMED.get(i) or next(reserved)}|>" for i in range(_SPECIALS))
         self.size, self.added = _RANKS, {id_: AddedToken(name, special=True) for id_, name in enumerate(names, _RANKS)}

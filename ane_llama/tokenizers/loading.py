@@ -9,7 +9,7 @@ import zlib
 from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import matching, named, parse_json, parse_text, read_bytes, refuse_placeholder
+from ane_llama.files import matching, named, parse_json, parse_text, read_bytes, read_json, refuse_placeholder
 from ane_llama.tokenizers.formats import (
     JsonVocabulary,
     SentencePieceVocabulary,
@@ -18,7 +18,7 @@ from ane_llama.tokenizers.formats import (
     is_byte_level,
     json_from_merges,
 )
-from ane_llama.tokenizers.settings import COMPANIONS, MODEL_CONFIG, TokenizerSettings
+from ane_llama.tokenizers.settings import COMPANIONS, CONFIG, MODEL_CONFIG, TEMPLATE, TokenizerSettings
 from ane_llama.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -37,11 +37,14 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
     return tokenizer
 
 
-def find_tokenizer(folder: Path) -> Tokenizer | None:
+def find_tokenizer(folder: Path, changes: Path | None = None) -> Tokenizer | None:
+    """`changes` is an adapter's folder. It may hold a whole tokenizer, or only other settings or another template."""
+    if changes and (own := find_tokenizer(changes)):
+        return own
     for pattern in (*_MAIN_FILES, "tok*.model", _VOCAB if named(folder, _MERGES) else ""):
         found = matching(folder, pattern)
         if len(found) == 1:
-            return _read(found[0])
+            return _read(found[0], changes)
         if found:
             log.warning("%s holds several tokenizers (%s).", folder, ", ".join(f.name for f in found))
     return None
@@ -53,23 +56,28 @@ def unpack_tokenizer(data: bytes) -> Tokenizer:
             files = {name: archive.read(name) for name in {"tokenizer", *archive.namelist()}}
     except (zipfile.BadZipFile, zlib.error, KeyError) as error:
         raise AneLlamaError("The model's stored tokenizer is damaged. Give one with `tokenizer`.") from error
-    return _build(files, Path("the stored tokenizer"))
+    return build_tokenizer(files, Path("the stored tokenizer"))
 
 
-def _read(path: Path) -> Tokenizer:
+def _read(path: Path, changes: Path | None = None) -> Tokenizer:
     paths = {name: file for name in (*COMPANIONS, _MERGES) if (file := named(path.parent, name))}
     if path.name.lower() != _VOCAB:
         paths.pop(_MERGES, None)
+    if changes:
+        newer = {name: file for name in COMPANIONS if (file := named(changes, name))}
+        if CONFIG in newer and "chat_template" in read_json(newer[CONFIG]):
+            paths.pop(TEMPLATE, None)
+        paths |= newer
     files = {name: read_bytes(file) for name, file in (paths | {"tokenizer": path}).items()}
     if MODEL_CONFIG in files:  # only these keys bear on the tokenizer
         model = parse_json(files[MODEL_CONFIG], paths[MODEL_CONFIG])
         files[MODEL_CONFIG] = json.dumps({key: model.get(key) for key in ("model_type", "tokenizer_class")}).encode()
-    tokenizer = _build(files, path)
+    tokenizer = build_tokenizer(files, path)
     tokenizer.files = (path, *paths.values())
     return tokenizer
 
 
-def _build(files: dict[str, bytes], path: Path) -> Tokenizer:
+def build_tokenizer(files: dict[str, bytes], path: Path) -> Tokenizer:
     refuse_placeholder(data := files["tokenizer"], path)
     vocabulary: Vocabulary
     try:

@@ -24,6 +24,7 @@ _CLASSES = {
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
+_IGNORE_THE_CLASS = ("mistral", "granite", "granitemoehybrid", "phi3")  # these families take tokenizer.json as it is
 
 
 class TokenizerSettings:
@@ -98,4 +99,4 @@ def _kind(values: Mapping[str, Any], model: Mapping[str, Any], byte_level: bool)
     if family == "qwen2" or (family == "qwen3" and not stated):
         kind = "Qwen2"
     # A class for the other kind of vocabulary is a mislabel, and would garble every text.
-    return kind if kind in _CLASSES and family != "mistral" and byte_level == (kind != "Llama") else None
+    return kind if kind in _CLASSES and family not in _IGNORE_THE_CLASS and byte_level == (kind != "Llama") else None

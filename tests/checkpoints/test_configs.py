@@ -57,17 +57,16 @@ def test_other_real_params(shared, name, hidden_dim, factor, half_split):
     assert (found.sizes["hidden_dim"], found.rope.factor, found.half_split) == (hidden_dim, factor, half_split)
 
 
-@pytest.mark.parametrize(
-    ("name", "key"),
-    [
-        ("params/executorch/granite-2b.json", "attention_multiplier"),
-        ("params/executorch/smollm3-3b.json", "no_rope_layer_interval"),
-        ("hf/unusual-phi3.5-longrope/config.json", "phi3.*longrope"),
-    ],
-)
-def test_real_configs_refused(shared, name, key):
-    with pytest.raises(AneLlamaError, match=key):
-        read_settings(shared / "configs" / name)
+def test_real_configs_of_the_later_families(shared):
+    names = (
+        "params/executorch/granite-2b.json",
+        "params/executorch/smollm3-3b.json",
+        "hf/unusual-phi3.5-longrope/config.json",
+    )
+    granite, smollm3, phi3 = (read_settings(shared / "configs" / name) for name in names)
+    assert tuple(vars(granite.multipliers).values()) == (12, 1 / 64, 0.22, 1 / 8)
+    assert [layer for layer in range(9) if not smollm3.has_rope(layer)] == [3, 7]
+    assert (len(phi3.rope.build(96).frequencies), phi3.rope.limit) == (48, 4096)
 
 
 @pytest.mark.parametrize(

@@ -192,13 +192,6 @@ def test_pickle_that_needs_code(tmp_path):
         open_checkpoint(tmp_path)
 
 
-def test_an_adapter_is_never_dropped_without_a_word(model, tmp_path, caplog):
-    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
-    with pytest.raises(AneLlamaError, match="LoRA adapter"):
-        open_checkpoint(tmp_path)
-    assert open_checkpoint(tmp_path / "model.safetensors").hf_folder is None and "without the LoRA" in caplog.text
-
-
 def test_names_in_any_case(model, tmp_path):
     save_tokenizer(tmp_path)
     for file in list(tmp_path.iterdir()):
