@@ -10,3 +10,7 @@ class AneLlamaError(Exception):
 
 class NumericalError(AneLlamaError):
     """The model computed an overflow or a NaN. Exit status 1."""
+
+
+class TooLong(AneLlamaError):
+    """A prompt that leaves no room within `max_seq_length`."""

@@ -11,7 +11,6 @@ from harness import exported, remembered, table
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation
 from ane_llama.runtime.model import load
-from ane_llama.runtime.sampling import DecodingOptions
 
 PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
 
@@ -20,8 +19,8 @@ def answers(path: Path, temperature: float) -> Iterator[Generation]:
     """128 tokens for each prompt, from an empty cache and the drafter as the file holds it."""
     model = load(path)
     for seed, prompt in enumerate(PROMPTS):
-        model.restart(DecodingOptions(temperature, seed=seed, n_steps=128))
-        list(model.continue_with(model.tokenizer.chat_template.first_turn(None, prompt)[0]))
+        model.session.manager.reset()
+        model.chat([{"role": "user", "content": prompt}], temperature=temperature, seed=seed, n_steps=128)
         yield model.last
 
 
@@ -39,7 +38,7 @@ def decoded(result: Generation) -> int:
 def tokens_per_call(path: Path, rows: int, temperature: float) -> dict:
     """A smaller draft in the same file accepts what a file of that many rows would."""
     draft = Drafter.draft
-    with patch.object(Drafter, "draft", lambda self, root, _, room: draft(self, root, rows, room)):
+    with patch.object(Drafter, "draft", lambda self, root, _, *rest: draft(self, root, rows, *rest)):
         kept = [result for result in answers(path, temperature) if not loops(result.token_ids)]
     return {"kept": len(kept), "per_call": sum(map(decoded, kept)) / sum(result.decode_calls for result in kept)}
 

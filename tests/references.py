@@ -67,3 +67,9 @@ def eager_session(source, seq_length, cache_size, n_sinks=None):
     weights = source if isinstance(source, Weights) else read_weights(source)
     signature = Signature(weights.config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager")
     return Session(EagerEngine(weights, signature), n_sinks)
+
+
+def first_turn(template, system, user):
+    return template.encode(
+        [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": user}]
+    )

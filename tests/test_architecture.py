@@ -12,6 +12,7 @@ PACKAGE = Path(ane_llama.__file__).parent
 # A package may import those after it. The modules at the top of ane_llama are shared, and come last.
 ORDER = [
     "cli",
+    "server",
     "analysis",
     "exporting",
     "runtime",

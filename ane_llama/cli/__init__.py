@@ -21,6 +21,7 @@ COMMANDS = {
     "export": "write a .pte from a checkpoint",
     "run": "continue a prompt",
     "chat": "talk to an instruct model",
+    "serve": "answer OpenAI's clients over HTTP",
     "verify": "find the stage at which an export loses its model",
     "eval": "measure perplexity, KL and top-1 agreement on a text",
     "sweep": "compare cache sizes",
@@ -50,7 +51,7 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module = import_module(f"{__name__}.{name}")
         module.add_arguments(command)
-        if name != "chat":
+        if name not in ("chat", "serve"):
             command.add_argument("--json", action="store_true", help="print the result as one JSON object")
         command.add_argument("--verbose", action="store_true", help="show the libraries' own output")
         command.add_argument("--version", action="version", version=version)
@@ -81,7 +82,7 @@ def _run(args: argparse.Namespace) -> int:
     from ane_llama.cli.terminal import reporting
 
     for name, value in vars(args).items():
-        if name in OPTIONS and name != "engine":
+        if name in OPTIONS and name not in ("engine", "stop"):
             setattr(args, name, [checked(name, v) for v in value] if isinstance(value, list) else optional(name, value))
     with reporting(args.verbose):
         return args.main(args)

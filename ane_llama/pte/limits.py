@@ -35,10 +35,14 @@ _WHOLE = dict.fromkeys(_COUNTS, (1, math.inf)) | {
     "calibration_tokens": (256, 2**20),
     "window_size": (4, 2**24),
     "tokens": (4, 2**24),
+    "port": (0, 65535),
+    "queue": (0, 1024),
 }
 _REAL: dict[str, tuple[Callable[[Any], bool], str]] = {
     "temperature": (lambda x: 0 <= x < 1e30, "0 (greedy) or more"),
     "top_p": (lambda x: 0 < x <= 1, "over 0 and at most 1 (no limit)"),
+    "min_p": (lambda x: 0 <= x <= 1, "from 0 (no limit) to 1"),
+    "repetition_penalty": (lambda x: 1e-3 <= x <= 1e3, "from 0.001 to 1000, where 1 is none"),
     "max_size": (lambda x: 0 < x <= 1e6, "over 0 and at most 1000000 MB"),
     "rope_scale_factor": (lambda x: 1 < x <= 1e6, "greater than 1 and at most 1000000"),
     "tolerance": (lambda x: 0 <= x <= math.inf, "a percentage of 0 or more"),
@@ -56,7 +60,7 @@ _PATHS = (
 )
 _SWITCHES = ("speculation", "no_cache")
 _TEXTS = ("prompt", "embedding_quantize")
-OPTIONS = {*CHOICES, *_WHOLE, *_REAL, *_PATHS, *_SWITCHES, *_TEXTS}
+OPTIONS = {*CHOICES, *_WHOLE, *_REAL, *_PATHS, *_SWITCHES, *_TEXTS, "stop"}
 
 
 def checked(name: str, value: Any) -> Any:
@@ -78,6 +82,11 @@ def checked(name: str, value: Any) -> Any:
         if isinstance(value, str | os.PathLike) and (text := os.fsdecode(value)) and "\0" not in text:
             return os.path.expanduser(text)
         need = "a path"
+    elif name == "stop":
+        texts = [value] if isinstance(value, str) else value
+        if isinstance(texts, list | tuple) and all(isinstance(text, str) and text for text in texts):
+            return tuple(texts)
+        need = "a text that is not empty, or a list of such"
     elif name in _SWITCHES:
         if isinstance(value, int) and value in (0, 1):
             return bool(value)

@@ -7,16 +7,19 @@ row (rejected guesses too), and the table in the .pte. A wrong guess costs nothi
 import heapq
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ane_llama.pte.ngram_table import MASKS, ORDERS, WIDTH, Guesses, NgramTable, draft_probs, follow
+from ane_llama.runtime.grammar import Grammar
 
 # Votes by the length of the matching context.
 _TEXT = {8: 8.0, 5: 4.0, 3: 2.0, 2: 1.0, 1: 0.3}
 _RECENT = {3: 6.0, 2: 2.0, 1: 0.6}
 _SHIPPED = {3: 2.0, 2: 1.0, 1: 0.4}
 _STAND_IN, _COMMON, _UNKNOWN = 0.15, 0.15, 0.3
+_FEW, _CHOICE = 64, 0.05
 _CAPACITY = 100_000  # contexts; bounds the memory of an endless generation
 
 
@@ -78,9 +81,27 @@ class Drafter:
                 scores[token] = scores.get(token, 0.0) + weight * prob
         return scores, total
 
-    def draft(self, root: int, rows: int, room: int) -> tuple[list[int], list[int]]:
-        """The likeliest tree of at most `rows` tokens and `room` levels: its tokens, and their parents."""
-        tokens, parents = [root], [-1]
+    def _guess_within(self, context: int, grammar: Grammar) -> tuple[Guesses, float]:
+        if grammar.finished:
+            return {}, 1.0
+        if forced := grammar.forced():
+            return {forced[0]: 1.0}, 1.0
+        allowed = grammar.guessable()
+        scores = {
+            token: votes for token, votes in self._guess(context)[0].items() if token < len(allowed) and allowed[token]
+        }
+        if np.count_nonzero(allowed) <= _FEW:  # a choice, such as an enum's: one of them must come
+            for token in np.flatnonzero(allowed).tolist():
+                scores[token] = scores.get(token, 0.0) + _CHOICE
+            return scores, sum(scores.values())
+        return scores, sum(scores.values()) + _UNKNOWN
+
+    def draft(self, root: int, rows: int, room: int, grammar: Grammar | None = None) -> tuple[list[int], list[int]]:
+        """The likeliest tree of at most `rows` tokens and `room` levels: its tokens, and their parents.
+
+        `grammar` is the place after the root. The tokens that it forces are guesses that cannot miss.
+        """
+        tokens, parents, places = [root], [-1], [grammar]
         contexts, depths, prob = [follow(self._context, root)], [1], 1.0
         offers: list[tuple[Guesses, float]] = []
         waiting: list[tuple[float, int, int]] = []  # each row's best child not yet in the tree
@@ -92,16 +113,22 @@ class Drafter:
                 heapq.heappush(waiting, (-guesses.pop(token) * scale, row, token))
 
         while len(tokens) < rows:
-            guesses, total = self._guess(contexts[-1]) if depths[-1] < room else ({}, 1.0)
-            offers.append((guesses, prob / total))
+            if depths[-1] >= room:
+                offers.append(({}, 0))
+            else:
+                guesses, total = (
+                    self._guess_within(contexts[-1], places[-1]) if places[-1] else self._guess(contexts[-1])
+                )
+                offers.append((guesses, prob / (total or 1)))
             offer(len(tokens) - 1)
             if not waiting:
                 break
             priority, parent, token = heapq.heappop(waiting)
             offer(parent)
-            prob = -priority
+            prob, place = -priority, places[parent]
             tokens.append(token)
             parents.append(parent)
+            places.append(place and place.after(token))
             contexts.append(follow(contexts[parent], token))
             depths.append(depths[parent] + 1)
         return tokens, parents

@@ -1,8 +1,9 @@
 """The one decode loop, on ids. Plain decoding is speculation with an empty draft."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.sampling import Sampler
@@ -17,21 +18,29 @@ class Generation:
     prompt_token_ids: list[int]
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    stop_reason: str | None = None  # stop_token, n_steps or max_seq_length
+    stop_reason: str | None = None  # stop_token, stop_text, n_steps or max_seq_length
     decode_calls: int = 0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+    reused_tokens: int = 0  # of the prompt, that the cache held already
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 def decode(
-    session: Session, result: Generation, sampler: Sampler, drafter: Drafter | None, stop_ids: Collection[int]
+    session: Session,
+    result: Generation,
+    sampler: Sampler,
+    drafter: Drafter | None,
+    stop_ids: Collection[int],
+    ends_text: Callable[[int], bool] = lambda token: False,
+    cancelled: Callable[[], bool] = lambda: False,
 ) -> Iterator[int]:
-    """Feed the result's prompt after what the session holds, then fill in the result and yield its ids.
+    """Feed the part of the result's prompt that is not reused, then fill in the result and yield its ids.
 
-    The cache ends up holding every id that was yielded, except the last when a limit ended the run.
+    `ends_text` sees each id as it is drawn. `cancelled` is asked between model calls, and leaves no stop reason.
     """
-    manager, prompt, options = session.manager, result.prompt_token_ids, sampler.options
-    length = manager.position + len(prompt)
+    manager, prompt, options = session.manager, result.prompt_token_ids[result.reused_tokens :], sampler.options
+    length = len(result.prompt_token_ids)
 
     def accept(token: int) -> bool:
         """Record a drawn token, and say whether to go on."""
@@ -39,14 +48,22 @@ def decode(
             result.stop_reason = "stop_token"
             return False
         result.token_ids.append(token)
-        if len(result.token_ids) == options.n_steps:
+        if ends_text(token):
+            result.stop_reason = "stop_text"
+        elif sampler.grammar and sampler.grammar.finished:  # only a stop token could follow, so it needs no call
+            result.stop_reason = "stop_token"
+        elif len(result.token_ids) == options.n_steps:
             result.stop_reason = "n_steps"
         elif length + len(result.token_ids) == options.max_seq_length:
             result.stop_reason = "max_seq_length"
         return result.stop_reason is None
 
     start, fed = time.perf_counter(), 0
+    if drafter:
+        drafter.extend(result.prompt_token_ids[: result.reused_tokens][-4096:])
     for step in session.feed(prompt):
+        if cancelled():
+            return
         chunk = prompt[fed : fed + len(step.parts[0])]
         fed += len(chunk)
         if drafter:
@@ -56,12 +73,12 @@ def decode(
     result.prefill_seconds = time.perf_counter() - start
     yield from list(result.token_ids)
 
-    while result.stop_reason is None:
+    while result.stop_reason is None and not cancelled():
         start, emitted = time.perf_counter(), len(result.token_ids)
         tokens: Sequence[int] = result.token_ids[-1:]
         parents: Sequence[int] = [-1]
         if drafter:
-            tokens, parents = drafter.draft(tokens[0], session.signature.seq_length, manager.room)
+            tokens, parents = drafter.draft(tokens[0], session.signature.seq_length, manager.room, sampler.grammar)
         step = session.step(tokens, parents)
         # Each token is drawn from the model's own row. The draft only decides whether the next row is at hand.
         children = {edge: row for row, edge in enumerate(zip(parents, tokens, strict=True))}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ane_llama.errors import NumericalError
 from ane_llama.runtime.engines import Engine
-from ane_llama.runtime.input_manager import InputManager
+from ane_llama.runtime.rewinding import RewindingManager
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Session:
     def __init__(self, engine: Engine, n_sinks: int | None = None, cache_size: int | None = None):
         self.engine = engine
         self.signature = engine.signature
-        self.manager = InputManager(engine.signature, n_sinks=n_sinks, cache_size=cache_size)
+        self.manager = RewindingManager(engine.signature, n_sinks=n_sinks, cache_size=cache_size)
 
     def step(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Step:
         """Call the model once. Nothing enters the cache until the manager commits it."""

@@ -1,5 +1,9 @@
-"""Render a model's chat template, one turn at a time."""
+"""Render a conversation through a model's chat template."""
 
+import itertools
+import operator
+import re
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ane_llama.errors import AneLlamaError
@@ -10,41 +14,79 @@ if TYPE_CHECKING:
 
 # Stand-ins for messages, to find where the template puts them. U+FDD0 is reserved for such private use.
 _SYSTEM, _QUESTION, _REPLY, _USER = (f"\ufdd0{name}\ufdd0" for name in ("system", "question", "reply", "user"))
+_OURS = ("messages", "tools", "add_generation_prompt")
+_USUAL_ROLES = {"user", "assistant"}
+
+Message = Mapping[str, Any]
 
 
 class TemplateLimitError(AneLlamaError):
     """The template took more time or memory than any real one does."""
 
 
+def _messages(*turns: tuple[str, str]) -> list[Message]:
+    return [{"role": role, "content": content} for role, content in turns]
+
+
 class ChatTemplate:
     def __init__(self, source: Any, tokenizer: "Tokenizer", token_names: dict[str, str]) -> None:
         self._source, self._tokenizer, self._token_names = source, tokenizer, token_names
 
-    def first_turn(self, system: str | None, user: str) -> tuple[list[int], int]:
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> tuple[list[int], int]:
         """The ids through the generation prompt, and how many of them are the system part."""
-        messages = []
-        if system is not None:
-            _around(self._render(("system", _SYSTEM), ("user", _USER)), _SYSTEM, "system prompt")
-            messages = [("system", self._tokenizer.escape(system))]
-        ids = self._start(self._render(*messages, ("user", self._tokenizer.escape(user))))
-        opening = self._start(_around(self._render(*messages, ("user", _USER)), _USER, "user's text")[0])
-        return ids, self._system_length(opening)
-
-    def next_turn(self, user: str) -> list[int]:
-        """The ids after the last text token of a reply, through the next generation prompt."""
-        return self._continue(self._after_reply(("user", self._tokenizer.escape(user))))
+        for name in variables or ():
+            if name in _OURS or not re.search(rf"\b{re.escape(name)}\b", self._source_for(tools)):
+                why = "it is set here" if name in _OURS else "the chat template does not use it"
+                raise AneLlamaError(f'"{name}" in `chat_template_kwargs` would have no effect: {why}. Leave it out.')
+        messages, given = self._escaped(list(messages)), self._escaped({**(variables or {}), "tools": tools})
+        text = self._render(messages, given)
+        if tools and text == self._render(messages, given | {"tools": None}):
+            raise AneLlamaError(
+                "The chat template has no place for `tools`. Use a model that was trained to call them."
+            )
+        self._check_roles(messages, given, text)
+        ids, system = self._start(text), list(itertools.takewhile(lambda m: m["role"] == "system", messages))
+        opening = self._start(_around(self._render([*system, *_messages(("user", _USER))], given), _USER)[0])
+        # Some templates move the system prompt into the last turn. Then only what does come first counts.
+        same = sum(itertools.takewhile(bool, map(operator.eq, opening, ids)))
+        return ids, min(self._system_length(opening, given), same)
 
     def user_prefix(self) -> list[int]:
-        return self._start(_around(self._render(("user", _USER)), _USER, "user's text")[0])
+        return self._start(_around(self._render(_messages(("user", _USER)), {}), _USER)[0])
 
     def user_suffix(self) -> list[int]:
-        return self._continue(_around(self._render(("user", _USER)), _USER, "user's text")[1])
+        return self._continue(_around(self._render(_messages(("user", _USER)), {}), _USER)[1])
 
-    def _system_length(self, opening: list[int]) -> int:
+    def _escaped(self, value: Any) -> Any:
+        """Special tokens that a caller typed stay text, wherever they are."""
+        if isinstance(value, str):
+            return self._tokenizer.escape(value)
+        if isinstance(value, Mapping):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
+
+    def _check_roles(self, messages: Sequence[Message], given: Mapping[str, Any], text: str) -> None:
+        """Many templates pass over a role that they do not know."""
+        for role in {message["role"] for message in messages} - _USUAL_ROLES:
+            marked = [{**m, "content": m["content"] + _SYSTEM} if m["role"] == role else m for m in messages]
+            if self._render(marked, given) == text:
+                what = (
+                    "system prompt. Leave out `system`" if role == "system" else f'role "{role}". Use one that it knows'
+                )
+                raise AneLlamaError(f"The chat template drops the {what}.")
+
+    def _system_length(self, opening: list[int], given: Mapping[str, Any]) -> int:
         """`opening` runs up to the user's text; all of it but the header of the user's turn counts."""
+        exchange = _messages(("user", _QUESTION), ("assistant", _REPLY))
         try:
-            between = self._continue(_around(self._after_reply(("user", _USER)), _USER, "user's text")[0])
-            closing = self._continue(self._after_reply(prompt=False))
+            following = _around(self._render([*exchange, *_messages(("user", _USER))], given), _REPLY)[1]
+            between = self._continue(_around(following, _USER)[0])
+            closing = self._continue(_around(self._render(exchange, given, prompt=False), _REPLY)[1])
         except AneLlamaError:  # a template for single turns
             between = closing = []
         # Some templates always add the generation prompt; their turns close with a single token.
@@ -60,39 +102,35 @@ class ChatTemplate:
     def _continue(self, text: str) -> list[int]:
         return self._tokenizer.encode_escaped(text, continuing=True)
 
-    def _after_reply(self, *messages: tuple[str, str], prompt: bool = True) -> str:
-        text = self._render(("user", _QUESTION), ("assistant", _REPLY), *messages, prompt=prompt)
-        return _around(text, _REPLY, "assistant's reply")[1]
-
-    def _render(self, *messages: tuple[str, str], prompt: bool = True) -> str:
-        chat = [{"role": role, "content": content} for role, content in messages]
-        variables = {"messages": chat, "add_generation_prompt": prompt, "tools": None, "documents": None}
-        advice = "Check chat_template.jinja or tokenizer_config.json."
+    def _render(self, messages: Sequence[Message], given: Mapping[str, Any], prompt: bool = True) -> str:
+        variables = {"messages": messages, "add_generation_prompt": prompt, "tools": None, "documents": None}
+        advice = "Check the messages, and chat_template.jinja or tokenizer_config.json."
         try:
-            return sandbox.render(self._default_source(), variables | self._token_names)
+            return sandbox.render(self._source_for(given.get("tools")), variables | self._token_names | dict(given))
         except sandbox.OverLimit as error:
             raise TemplateLimitError(
                 f"The chat template went over a limit: {sandbox.CPU_SECONDS} s of work, {sandbox.MEGABYTES} MB of "
                 f"memory, or {sandbox.CHARACTERS:,} characters. {advice}"
             ) from error
         except sandbox.TemplateFailure as error:
-            if messages[0][0] == "system":
+            if messages[0]["role"] == "system":
                 advice = "It may not take a system prompt: leave out `system`."
             raise AneLlamaError(f"The chat template failed: {error}. {advice}") from error
 
-    def _default_source(self) -> str:
+    def _source_for(self, tools: Any) -> str:
         """Chosen on first use, so that a broken template does not stand in the way of plain prompts."""
         source = self._source
         if isinstance(source, list):
             source = {str(entry.get("name")): entry.get("template") for entry in source if isinstance(entry, dict)}
-        if isinstance(source := source.get("default") if isinstance(source, dict) else source, str):
+        if isinstance(source, dict):
+            source = source.get("tool_use" if tools and "tool_use" in source else "default")
+        if isinstance(source, str):
             return source
         raise AneLlamaError('"chat_template" in tokenizer_config.json must be a text, or name one "default".')
 
 
-def _around(text: str, stand_in: str, what: str) -> tuple[str, str]:
+def _around(text: str, stand_in: str) -> tuple[str, str]:
     before, found, after = text.partition(stand_in)
     if not found:
-        advice = "Leave out `system`." if stand_in == _SYSTEM else "Use the model's own template."
-        raise AneLlamaError(f"The chat template drops the {what}. {advice}")
+        raise AneLlamaError("The chat template drops the text of a message. Use the model's own template.")
     return before, after

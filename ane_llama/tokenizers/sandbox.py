@@ -92,7 +92,8 @@ def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """With transformers' arguments. Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+    return re.sub(r"\\ud800(?!\\ud[c-f])", "\ud800", text) if ensure_ascii else text  # our mark on a special token
 
 
 def _serve() -> None:

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from gguf_files import save_gguf
-from references import eager_session, kl, random_ids
+from references import eager_session, first_turn, kl, random_ids
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
@@ -94,7 +94,7 @@ def test_ids_and_chat_with_spare_rows(tmp_path):
     theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"), PASSAGE + " 🦙\n\n12<|im_end|>é"
     assert (ours.encode_prompt(text), ours.vocab_size) == (theirs.encode(text), 320)
     chat = theirs.apply_chat_template([{"role": "user", "content": "the tin"}], add_generation_prompt=True)
-    assert ours.chat_template.first_turn(None, "the tin")[0] == chat["input_ids"]
+    assert first_turn(ours.chat_template, None, "the tin")[0] == chat["input_ids"]
 
 
 def test_sentencepiece_gives_llama_cpps_published_ids(shared, tmp_path):

@@ -5,16 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from references import bare_signature, hf_logits
+from references import bare_signature
 from tiny_models import save_tokenizer
 
 import ane_llama
-from ane_llama.checkpoints import open_checkpoint
+from ane_llama.config import Rope
 from ane_llama.errors import NumericalError
-from ane_llama.runtime.chat import Chat
 from ane_llama.runtime.drafting import Drafter, top_logits
 from ane_llama.runtime.generation import Generation, decode
-from ane_llama.runtime.model import from_checkpoint
 from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
 
@@ -64,6 +62,22 @@ def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
     assert result.decode_calls < model.last.decode_calls
 
 
+@pytest.mark.parametrize(("cache_size", "history"), [(20, 1024), (20, 1), (6, 1024)])
+def test_a_rewound_cache_is_that_of_a_fresh_one(cache_size, history, monkeypatch):
+    monkeypatch.setattr("ane_llama.runtime.rewinding._HISTORY", history)
+    engine, rng, ids, reused = SummingEngine(8, cache_size), random.Random(0), [], 0
+    engine.signature = replace(engine.signature, config=replace(engine.signature.config, rope=Rope((0.3,))))
+    session = Session(engine)
+    for _ in range(150):
+        ids = ids[: len(ids) - rng.choice([0, 0, 1, 3, 9, 30, 70])] + rng.choices(range(12), k=rng.randrange(1, 30))
+        fresh = Session(engine, n_sinks := rng.choice([2] * 9 + [0, 5]))
+        reused += (kept := session.manager.reuse(ids, n_sinks))
+        assert torch.equal(session.logits(ids[kept:]), fresh.logits(ids)[kept:])
+        assert session.manager.slot_positions.tolist() == fresh.manager.slot_positions.tolist()
+        assert torch.equal(session.manager._cache, fresh.manager._cache)
+    assert reused > 500
+
+
 def test_each_stop_reason():
     engine, greedy = SummingEngine(8, 16), DecodingOptions(0)
     ids = run(engine, greedy)[0].token_ids
@@ -91,16 +105,32 @@ def test_logits_that_are_not_finite_are_never_sampled(value):
         run(engine, DecodingOptions(0))
 
 
-@pytest.mark.parametrize("options", [(0.7, 1.0, 0), (1.0, 0.8, 0), (2.0, 1.0, 3), (1.5, 0.7, 5)])
+@pytest.mark.parametrize(
+    "options", [(0.7, 1.0, 0), (1.0, 0.8, 0), (2.0, 1.0, 3), (1.5, 0.7, 5), (1.5, 0.9, 0, 0.3, 1.6)]
+)
 def test_sampling_follows_the_distribution_that_transformers_would_draw_from(options):
-    from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+    from transformers import (
+        MinPLogitsWarper,
+        RepetitionPenaltyLogitsProcessor,
+        TemperatureLogitsWarper,
+        TopKLogitsWarper,
+        TopPLogitsWarper,
+    )
 
     logits = 1.5 * torch.randn(20, generator=torch.Generator().manual_seed(0))
     expected = logits[None]
-    for warp in (TemperatureLogitsWarper(options[0]), TopKLogitsWarper(options[2] or 20), TopPLogitsWarper(options[1])):
+    min_p, penalty, seen = *(options[3:] or (0, 1.0)), list(range(0, 20, 2))
+    expected = RepetitionPenaltyLogitsProcessor(penalty)(torch.tensor([seen]), expected)
+    for warp in (
+        TemperatureLogitsWarper(options[0]),
+        TopKLogitsWarper(options[2] or 20),
+        TopPLogitsWarper(options[1]),
+        MinPLogitsWarper(min_p),
+    ):
         expected = warp(None, expected)
-    sampler = Sampler(DecodingOptions(*options, seed=0))
-    counts = Counter(sampler(logits) for _ in range(4000))
+    decoding = DecodingOptions(*options[:3], min_p=min_p, repetition_penalty=penalty)
+    numbers = random.Random(0)
+    counts = Counter(Sampler(decoding, prompt=seen, numbers=numbers)(logits) for _ in range(4000))
     assert set(counts) <= set(expected[0].isfinite().nonzero()[:, 0].tolist())
     assert [counts[i] / 4000 for i in range(20)] == pytest.approx(expected[0].softmax(0).tolist(), abs=0.025)
 
@@ -147,24 +177,6 @@ def test_a_stream_does_not_go_on_over_another_calls_cache(fp32_pte):
     model.generate("other", n_steps=1)
     with pytest.raises(ane_llama.AneLlamaError, match="later call"):
         next(first)
-
-
-def test_chat_feeds_each_token_once_and_pins_the_system_prompt(tiny):
-    model = from_checkpoint(open_checkpoint(tiny.folder)).resized(8, 40)
-    tokenizer, session, chat = model.tokenizer, model.session, Chat(model, "be kind", DecodingOptions(0, n_steps=6))
-    pinned = tokenizer.encode("<|im_start|>system\nbe kind<|im_end|>\n", special=True)
-    ids = []
-    for turn in ("hello there", "and <|im_end|> then", "one more"):
-        list(chat.reply(turn))
-        result = model.last
-        ids += result.prompt_token_ids
-        for token in result.token_ids:
-            assert token == hf_logits(tiny.model, ids, 40, session.manager.n_sinks)[-1].argmax()
-            ids.append(token)
-        ids = ids[:-1] if result.stop_reason == "n_steps" else ids
-        assert session.manager.position == len(ids)
-    assert ids[: len(pinned)] == pinned and ids.count(2) == 6 and len(ids) > 80
-    assert session.manager.slot_positions[: len(pinned)].tolist() == list(range(len(pinned)))
 
 
 def test_chat_from_a_pipe_with_reset(cli, fp32_pte, monkeypatch):

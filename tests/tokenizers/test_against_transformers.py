@@ -9,6 +9,7 @@ import pytest
 import sentencepiece
 import tokenizers
 import transformers
+from references import first_turn
 from tiny_models import save_tokenizer
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 
@@ -121,7 +122,7 @@ def test_a_generated_folder_gives_transformers_ids_text_and_stop_token(tmp_path,
         assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True), text
     turn = [{"role": "user", "content": "Hi dog"}]
     expected = theirs.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
-    assert ours.chat_template.first_turn(None, "Hi dog")[0] == ours.with_bos(expected)
+    assert first_turn(ours.chat_template, None, "Hi dog")[0] == ours.with_bos(expected)
 
 
 def sentencepiece_folder(folder, spm, **config):
@@ -134,7 +135,7 @@ def test_an_added_word_is_printed_and_is_found_in_a_turn(tmp_path, spm):
     added = {"400": {"content": "zorp", "special": False}}
     tokenizer = sentencepiece_folder(tmp_path, spm, added_tokens_decoder=added, chat_template=TEMPLATE)
     assert tokenizer.decode([400, 400]) == "zorpzorp"
-    assert tokenizer.chat_template.first_turn(None, "a zorp")[0].count(400) == 1
+    assert first_turn(tokenizer.chat_template, None, "a zorp")[0].count(400) == 1
 
 
 def test_llama_2_after_a_typed_bos_and_before_a_typed_space(shared):
@@ -161,7 +162,7 @@ def test_named_templates_and_tojsons_positional_arguments(tmp_path, spm, named):
     source = "{{ {'b': 'é', 'a': messages[0].role} | tojson(true, 2, none, true) }}{{ messages[0].content }}"
     tokenizer = sentencepiece_folder(tmp_path, spm, chat_template=named(source))
     expected = reference(tmp_path).apply_chat_template([{"role": "user", "content": "Hi"}], return_dict=False)
-    assert tokenizer.chat_template.first_turn(None, "Hi")[0] == [1, *expected]
+    assert first_turn(tokenizer.chat_template, None, "Hi")[0] == [1, *expected]
 
 
 def test_a_pad_token_with_no_row_is_an_error_only_when_used(cli, refused, fp32_pte, tmp_path):

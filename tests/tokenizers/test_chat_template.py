@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from references import first_turn
 from tiny_models import CHAT_TEMPLATE, save_tokenizer
 
 from ane_llama.errors import AneLlamaError
@@ -28,16 +29,10 @@ def assert_equals_transformers(folder, system):
     tokenizer = load_tokenizer(folder)
     messages = [("system", system)] * bool(system) + [("user", "Hi there"), ("assistant", "42"), ("user", "Why?")]
 
-    def expected(messages):
-        messages = [{"role": role, "content": content} for role, content in messages]
-        return reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-
-    first, following = (
-        tokenizer.chat_template.first_turn(system, "Hi there")[0],
-        tokenizer.chat_template.next_turn("Why?"),
-    )
-    assert first == expected(messages[:-2])
-    assert first + reference.convert_tokens_to_ids(["4", "2"]) + following == expected(messages)
+    messages = [{"role": role, "content": content} for role, content in messages]
+    for chat in (messages[:-2], messages):
+        expected = reference.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        assert tokenizer.chat_template.encode(chat)[0] == expected
 
 
 @pytest.mark.parametrize("system", [None, "Be brief."])
@@ -48,7 +43,7 @@ def test_chatml(tmp_path, bos, system):
     tokenizer = load_tokenizer(tmp_path)
     pinned = tokenizer.encode_prompt(f"<|im_start|>system\n{system or 'Be kind'}<|im_end|>\n")
     for user in ("", "\nHi"):
-        ids, count = tokenizer.chat_template.first_turn(system, user)
+        ids, count = first_turn(tokenizer.chat_template, system, user)
         assert ids[:count] == pinned
 
 
@@ -65,14 +60,14 @@ def test_sentencepiece_style(shared, tmp_path):
     assert_equals_transformers(tmp_path, "Be brief.")
     model = shutil.copy(shared / "tokenizers/llama2/tokenizer.model", tmp_path)
     ours, converted = load_tokenizer(model).chat_template, load_tokenizer(tmp_path).chat_template
-    assert ours.first_turn("Be brief.", "Hi") == converted.first_turn("Be brief.", "Hi")
+    assert first_turn(ours, "Be brief.", "Hi") == first_turn(converted, "Be brief.", "Hi")
 
 
 def test_template_helpers(tmp_path):
     from transformers import AutoTokenizer
 
     template = load_tokenizer(save_tokenizer(tmp_path, chat_template=HELPERS + CHAT_TEMPLATE)).chat_template
-    assert template.first_turn(None, "Hi")[0] == AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+    assert first_turn(template, None, "Hi")[0] == AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_dict=False
     )
 
@@ -82,9 +77,14 @@ def test_meta_dialog(shared, tmp_path):
     shutil.copy(shared / "configs/hf/llama3-8b/tokenizer_config.json", tmp_path)
     dialog = json.loads((shared / "vectors/llama3_meta_ids.json").read_text())["dialog"]
     template = load_tokenizer(tmp_path).chat_template
-    assert template.first_turn(*(m["content"] for m in dialog["messages"])) == (dialog["ids"], 12)
-    assert template.first_turn(None, "<|eot_id|>")[0].count(128009) == 1
-    assert template.next_turn("<|eot_id|>").count(128009) == 2
+    assert first_turn(template, *(m["content"] for m in dialog["messages"])) == (dialog["ids"], 12)
+    assert first_turn(template, None, "<|eot_id|>")[0].count(128009) == 1
+    assert (
+        template.encode([{"role": role, "content": "<|eot_id|>"} for role in ("user", "assistant", "user")])[0].count(
+            128009
+        )
+        == 3
+    )
 
 
 def test_user_prefix_and_suffix(tmp_path):
@@ -97,7 +97,7 @@ def test_user_prefix_and_suffix(tmp_path):
 def test_bos_under_a_template_that_has_none(tmp_path):
     save_tokenizer(tmp_path, bos=True)
     (tmp_path / "chat_template.jinja").write_text(CHAT_TEMPLATE)
-    ids, pinned = load_tokenizer(tmp_path).chat_template.first_turn(None, "<|begin|>")
+    ids, pinned = first_turn(load_tokenizer(tmp_path).chat_template, None, "<|begin|>")
     assert (ids[0], ids.count(3), pinned) == (3, 1, 1)
 
 
@@ -116,4 +116,4 @@ def test_bos_under_a_template_that_has_none(tmp_path):
 def test_unusable_template(tmp_path, source, message):
     template = load_tokenizer(save_tokenizer(tmp_path, chat_template=source)).chat_template
     with pytest.raises(AneLlamaError, match=message):
-        template.first_turn("Be brief.", "Hi")
+        first_turn(template, "Be brief.", "Hi")

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import sentencepiece
 import tokenizers
+from references import first_turn
 from tiny_models import save_tokenizer
 
 from ane_llama.errors import AneLlamaError
@@ -104,7 +105,7 @@ def test_pack(tmp_path):
     original = load_tokenizer(save_tokenizer(tmp_path / "a", bos=True))
     data = original.pack()
     assert data == load_tokenizer(shutil.copytree(tmp_path / "a", tmp_path / "b")).pack()
-    assert unpack_tokenizer(data).chat_template.first_turn("a", "b") == original.chat_template.first_turn("a", "b")
+    assert first_turn(unpack_tokenizer(data).chat_template, "a", "b") == first_turn(original.chat_template, "a", "b")
     with pytest.raises(AneLlamaError, match="damaged"):
         unpack_tokenizer(data[:-40])
 

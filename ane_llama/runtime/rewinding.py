@@ -1,0 +1,67 @@
+"""An InputManager that can go back, so that a prompt is fed only from where it differs from the last one."""
+
+from collections import deque
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ane_llama.runtime.input_manager import EMPTY, InputManager, check_sinks
+
+_HISTORY = 1024  # evicted tokens that are kept, at least
+
+
+def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+class RewindingManager(InputManager):
+    """It keeps the ids that it holds, and the K and V that it evicted last."""
+
+    def reset(self, *, n_sinks: int | None = None) -> None:
+        super().reset(n_sinks=n_sinks)
+        self.ids: list[int] = []
+        self._evicted: deque[Tensor] = deque(maxlen=max(self.cache_size, _HISTORY))
+        self._settled = True  # false in the middle of a change, where Ctrl-C may leave it
+
+    def prepare(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> list[Tensor]:
+        inputs = super().prepare(tokens, parents)
+        self._tokens = list(map(int, tokens))
+        return inputs
+
+    def commit(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None = None) -> None:
+        count = len(self._parents if rows is None else rows)
+        slots = [self._slot(p) for p in range(max(self.position, self.cache_size), self.position + count)]
+        evicted, self._settled = self._cache[:, :, :, slots].unbind(3) if slots else (), False
+        super().commit(new_kv, rows)
+        self.ids += self._tokens if rows is None else [self._tokens[row] for row in rows]
+        self._evicted.extend(evicted)
+        if count > self.cache_size - self.n_sinks:  # the step evicted its own first rows
+            self._evicted.clear()
+        self._settled = True
+
+    def reuse(self, ids: Sequence[int], n_sinks: int) -> int:
+        """Become as if only the start of `ids` had been fed, as much of it as can be kept, and return its length.
+
+        The last id is always left to feed: its logits are needed.
+        """
+        length = shared_length(self.ids, ids[:-1])
+        if n_sinks != self.n_sinks:  # which makes no difference until the cache is full
+            length = min(length, self.cache_size)
+        check_sinks(n_sinks, self.cache_size)
+        if not length or not self._settled or self.position - max(length, self.cache_size) > len(self._evicted):
+            self.reset(n_sinks=n_sinks)
+            return 0
+        self._settled, shift, held = False, self.sink_shift, self.position
+        for position in reversed(range(max(length, self.cache_size), held)):
+            self._cache[:, :, :, self._slot(position)] = self._evicted.pop()
+            self.slot_positions[self._slot(position)] = position - (self.cache_size - self.n_sinks)
+        self.position, self._parents = length, ()
+        if self.sink_shift != shift:
+            self._move_sinks()
+        if not self.sink_shift:
+            self._sink_keys = None
+        unused = slice(length, min(held, self.cache_size))
+        self._cache[:, :, :, unused], self.slot_positions[unused] = 0, EMPTY
+        del self.ids[length:]
+        self.n_sinks, self._settled = n_sinks, True
+        return length

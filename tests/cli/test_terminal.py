@@ -1,0 +1,47 @@
+"""`chat` on a real terminal."""
+
+import os
+import pty
+import select
+import signal
+import subprocess
+
+from conftest import COMMAND
+
+
+def test_paste_history_editing_and_ctrl_c(tiny):
+    ours, theirs = pty.openpty()
+    spy = (
+        "import sys, ane_llama.runtime.model as m; ask = m.Model.chat_request;"
+        "m.Model.chat_request = lambda s, x, **k: print('ASKED', len(x), ascii(x[-1]['content']), file=sys.stderr) "
+        "or ask(s, x, **k); m.Reply.take = lambda _: '.'; m.decode = lambda *_: iter(int, 1);"
+    )
+    command = [*COMMAND[:2], spy + COMMAND[2], "chat", "--use_eager", "-c", tiny.folder]
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"})
+
+    def until(expected):
+        seen = b""
+        while expected not in seen:
+            assert select.select([ours], [], [], 120)[0], seen
+            seen = seen[-200:] + os.read(ours, 1)
+
+    try:
+        for keys, asked in (
+            (b"\x1b[200~one\ntwo\x1b[201~\r", rb"ASKED 1 'one\ntwo'"),
+            (b"\x1b[Ao\r", rb"ASKED 3 'one\ntwoo'"),
+            (b"bc\x01a\r", b"ASKED 5 'abc'"),
+        ):
+            until(b"\x1b[?2004h")  # it is reading
+            until(b">")
+            os.write(ours, keys)
+            until(asked)
+            until(b"...")  # a reply that would never end
+            process.send_signal(signal.SIGINT)
+            until(b"The reply is stopped.")
+        until(b">")
+        os.write(ours, b"\x04")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+        os.close(theirs)
