@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ _ROPE_KEYS = {
 # Read below, known from the tensors, or left over from a hybrid's config.
 _OTHER_KEYS = re.compile(
     r"rope\.(dimension_count|scaling\.finetuned)|vocab_size|.*feed_forward_length|attention\.value_length|ssm\..*"
-    r"|expert_used_count|tensor_data_layout"
+    r"|expert_used_count|tensor_data_layout|attention\.rope_pattern"
 )
 _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
@@ -71,7 +71,11 @@ _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors
 class _Reader(gguf.GGUFReader):
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
         """The library slices a memmap for every token, which takes many seconds, and reads on past a file's end."""
-        return np.frombuffer(self.data, dtype, int(count), int(offset))
+        return np.frombuffer(self._bytes, dtype, int(count), int(offset))
+
+    @cached_property
+    def _bytes(self) -> memoryview:
+        return memoryview(self.data)
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,7 @@ class Gguf:
             for key, value in self.values.items()
             if key.startswith(f"{kind}.")
         }
+        own |= {key: value for key, value in self.values.items() if "hadamard" in key}  # its weights are rotated
         keys = Keys(str(self.path), own)
         keys.screen(
             {},
@@ -181,6 +186,8 @@ class Gguf:
             "bos_token_id": self.values.get("tokenizer.ggml.bos_token_id"),
             "eos_token_id": [id_ for id_ in ids if id_ is not None],
         }
+        if kind == "smollm3":
+            config["no_rope_layers"] = self.values.get("smollm3.attention.rope_pattern")
         found = read_hf_config(self.path, config, alone=True)
         if worked_out := self.tensors.get("rope_freqs.weight"):  # Llama 3's scaling
             divisors = Keys(str(self.path), {worked_out.name: worked_out.load().tolist()}).numbers(worked_out.name)

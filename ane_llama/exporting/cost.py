@@ -45,7 +45,7 @@ def _multiply_adds_per_second(device: torch.device) -> float:
 
 def quantizing_cost(plan: Plan, folder: Folder, device: torch.device) -> Cost:
     """Of what the folder still lacks."""
-    config, tokens = plan.checkpoint.config, plan.count * plan.length
+    config, tokens = plan.checkpoint.config, plan.calibrated_tokens
     dim, hidden, layers = config.dim, config.hidden_dim, config.n_layers
     table = config.vocab_size * dim
     layer = (sum(math.prod(shape) for shape in matrix_shapes(config).values()) - table) // layers

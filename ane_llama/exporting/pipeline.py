@@ -162,7 +162,7 @@ def _made(plan: Plan, folder: Folder, device: torch.device, path: Path, in_cache
     needs = [(folder.path, first.disk, way_out), *_lowering_needs(second, size, path)]
     check_disks(needs)
     if recipe.linears and trained_for_4_bits(plan.checkpoint):
-        plan = replace(plan, keeps_integers=True, count=0, text=[])
+        plan = plan.keeping_integers()
         first = quantizing_cost(plan, folder, device)
     announce(first.seconds + second.seconds, max(first.memory, second.memory), sum(need[1] for need in needs), device)
     quantized = quantize(plan, folder, device)

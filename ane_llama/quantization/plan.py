@@ -3,7 +3,7 @@
 import json
 import logging
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,14 @@ class Plan:
     @property
     def sampled_tokens(self) -> int:
         return (self.count + self.held_out) * self.length
+
+    @property
+    def calibrated_tokens(self) -> int:
+        return 0 if self.keeps_integers else self.count * self.length
+
+    def keeping_integers(self) -> "Plan":
+        """Only a head that is not on the grid then needs samples, and few."""
+        return replace(self, keeps_integers=True, count=self.held_out, text=self.text[: self.held_out])
 
     @property
     def smallest_bytes(self) -> int:

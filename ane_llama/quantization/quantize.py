@@ -129,12 +129,12 @@ class _Quantizer:
 
         headroom = Headroom(samples.named_peaks()) if recipe.dtype == "fp16" else None
         floats = FloatWeights(checkpoint, headroom)
-        if plan.count:
+        if plan.calibrated_tokens:
             rotation = moved(Rotation.random(self.config, recipe.seed), self.device)
             floats = replace(floats, rotation=rotation, device=self.device)
         self._make(EMBEDDING, lambda: pack({"table": embedding_table(floats, recipe, plan.keeps_integers)}))
         if plan.keeps_integers:
-            raised = self._keep(floats)
+            raised = self._keep(floats, samples.tokens[: plan.count])
         else:
             raised = self._calibrate(floats, samples.tokens[: plan.count]) if plan.count else self._round(floats)
 
@@ -143,7 +143,7 @@ class _Quantizer:
         quality = measure_quality(read_weights(checkpoint), weights, held_out) if quantized else None
         fp16_loss = measure_fp16_loss(weights, held_out.reshape(1, -1)[:, :256]) if headroom else None
         rounding = "kept" if plan.keeps_integers else recipe.rounding
-        how = (recipe.linears, recipe.group_size, recipe.embedding, rounding, plan.count * plan.length, raised)
+        how = (recipe.linears, recipe.group_size, recipe.embedding, rounding, plan.calibrated_tokens, raised)
         result = {
             "quantization": asdict(Quantization(*how)),
             "residual_scale": weights.residual_scale,
@@ -170,13 +170,13 @@ class _Quantizer:
         self._make(HEAD, lambda: pack_head(uncalibrated_head(floats, self.recipe)))
         return ()
 
-    def _keep(self, floats: FloatWeights) -> tuple[str, ...]:
+    def _keep(self, floats: FloatWeights, tokens: Tensor) -> tuple[str, ...]:
         """Returns the matrices that were not on the grid."""
         grid, count = Grid(*self.recipe.linear_format), self.config.n_layers
         for index in track(range(count), "Copying", count):
             if not self.folder.has(layer_file(index)):
                 self._write(layer_file(index), pack_layer(floats.layer(index).map(lambda _, m: kept(m, grid))))
-        self._make(HEAD, lambda: pack_head(kept_head(read_head(self.checkpoint), grid)))
+        self._make(HEAD, lambda: pack_head(kept_head(read_weights(self.checkpoint), grid, tokens)))
         weights = stored_weights(self.folder, self.config, 1)
         bits = [getattr(layer, name).bits for layer in weights.layers for name in LINEARS]
         bits += [block.bits for block in weights.head.blocks]

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from ane_llama.checkpoints import LINEARS, Checkpoint
-from ane_llama.model.weights import Head, Matrix, read_layer
+from ane_llama.model.reference import Reference, final_states
+from ane_llama.model.weights import Head, Matrix, Weights, read_layer
+from ane_llama.quantization.gptq import HessianFactor, round_matrix
 from ane_llama.quantization.grid import Grid
 
 _SLACK = 2.0**-7  # relative: a weight and its row's peak may each have been rounded to bfloat16
@@ -46,10 +48,21 @@ def kept(matrix: Matrix, grid: Grid) -> Matrix:
     return on_grid(matrix, grid) or Grid(8).nearest(matrix)
 
 
-def kept_head(head: Head, grid: Grid) -> Head:
+@torch.no_grad()
+def kept_head(weights: Weights, grid: Grid, tokens: Tensor) -> Head:
+    """A head that is not on the grid is calibrated to 8 bits: to nearest, it alone costs SmolLM2 a KL of 0.002."""
+    head = weights.head
     blocks = [on_grid(block, grid) for block in head.blocks]
     if all(blocks):
         return Head(tuple(filter(None, blocks)), head.gain)
-    # Softmax ignores what all rows share, and without it they round more finely.
+    assert head.gain is not None
+    # Softmax ignores what all rows share. And half of the norm's gain moves in, which evens out the inputs.
     centre = sum(block.dense().sum(0) for block in head.blocks) / sum(map(len, head.blocks))
-    return Head(tuple(Grid(8).nearest(Matrix(block.dense() - centre)) for block in head.blocks), head.gain)
+    spread = torch.stack([(block.dense() - centre).norm(dim=0) for block in head.blocks]).norm(dim=0)
+    shift = (head.gain.abs() / spread.clamp(min=1e-30)).sqrt()
+    shift = (shift / shift.median().clamp(min=1e-30)).clamp(1 / 16, 16)
+    inputs = Reference(weights.config).norm(final_states(weights, tokens), head.gain / shift)[:, 1:].flatten(0, 1)
+    moment = inputs.T @ inputs
+    hessian = HessianFactor.of(moment, 1e-4 * moment.diagonal() + moment.diagonal().median().clamp(min=1e-20))
+    shifted = (Matrix((block.dense() - centre) * shift) for block in head.blocks)
+    return Head(tuple(round_matrix(block, hessian, Grid(8), 1) for block in shifted), head.gain / shift)

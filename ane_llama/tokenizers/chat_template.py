@@ -45,7 +45,7 @@ class ChatTemplate:
                 raise AneLlamaError(f'"{name}" in `chat_template_kwargs` would have no effect: {why}. Leave it out.')
         messages, given = self._escaped(list(messages)), self._escaped({**(variables or {}), "tools": tools})
         text = self._render(messages, given)
-        if tools and text == self._render(messages, given | {"tools": None}):
+        if tools and text == self._render(messages, given | {"tools": [*given["tools"], given["tools"][0]]}):
             raise AneLlamaError(
                 "The chat template has no place for `tools`. Use a model that was trained to call them."
             )

@@ -35,6 +35,7 @@ MODELS = {
     "qwen3": ({"family": "qwen3"}, {"attention.key_length": 32}),
     "granite": ({"family": "granite"}, SCALES | {"expert_count": 0, "rope.scaling.finetuned": True}),
     "smollm3": ({"family": "smollm3", "num_hidden_layers": 4, "no_rope_layer_interval": 4}, {}),
+    "smollm3_listed": ({"family": "smollm3", "no_rope_layers": [0, 1]}, {"attention.rope_pattern": [False, True]}),
     "linear": (rope(rope_type="linear", factor=2.0), {"rope.scaling.type": "linear", "rope.scaling.factor": 2.0}),
     "yarn": (rope(rope_type="yarn", factor=8.0, **ORIGINAL), YARN),
     "llama3": (rope(**LLAMA3, **ORIGINAL), {}),

@@ -86,6 +86,19 @@ def test_templates_that_change_earlier_text(tiny, tmp_path, template, variables)
         messages.append(turn("assistant", f"<think>hm</think>{reply}"))
 
 
+def test_a_template_that_cannot_do_without_tools(tiny, tmp_path):
+    named = {
+        "default": CHAT_TEMPLATE,
+        "tool_use": "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + CHAT_TEMPLATE,
+    }
+    save_tokenizer(tmp_path, chat_template=[{"name": name, "template": text} for name, text in named.items()])
+    tools, messages = [{"type": "function", "function": {"name": "é"}}], [turn("user", "hi")]
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        messages, tools, add_generation_prompt=True, return_dict=False
+    )
+    assert eager(tiny, 200, tmp_path).chat_request(messages, tools=tools).ids == expected
+
+
 @pytest.mark.parametrize("speculation", [True, False])
 def test_a_stop_text_cuts_where_plain_search_would_and_is_never_shown(tiny, speculation):
     model, options, rng = (
