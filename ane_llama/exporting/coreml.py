@@ -1,6 +1,5 @@
 """Lower one piece of the network to a Core ML delegate."""
 
-import gc
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -19,7 +18,7 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import Tensor, nn
 from torch._export.verifier import Verifier
 
-from ane_llama.exporting.delegates import delegate, output_shapes
+from ane_llama.exporting.delegates import delegate, output_shapes, release_memory
 from ane_llama.files import check_space
 from ane_llama.model.static import Constant
 from ane_llama.pte.signature import Signature
@@ -112,7 +111,7 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature
         for constant in constants:
             constant.values = torch.empty(0)
         del program
-        gc.collect()
+        release_memory()
         lowered = CoreMLBackend.preprocess_model(model, CoreMLBackend.model_type_from_compile_specs(specs))
     return delegate(
         outputs, inputs, backend_id="CoreMLBackend", processed_bytes=lowered.processed_bytes, compile_specs=specs

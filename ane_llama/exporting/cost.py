@@ -36,7 +36,7 @@ class Cost:
 
 def _multiply_adds_per_second(device: torch.device) -> float:
     x, best = torch.ones(size := 768 if device.type == "cpu" else 3072, size, device=device), math.inf
-    for _ in range(3):
+    for _ in range(8):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
         best = min(best, time.perf_counter() - start)
@@ -54,10 +54,10 @@ def quantizing_cost(plan: Plan, folder: Folder, device: torch.device) -> Cost:
     work = 0 if folder.has(SAMPLES) else 1.2 * total * plan.sampled_tokens
     if tokens:
         per_token = 2.6 * layer + 0.6 * hidden**2 + hidden * dim + 5 * dim**2
-        work += left * (tokens * per_token + 3 * layer * dim + hidden**2 * (hidden + 2 * dim)) + 4 * table * dim
+        work += left * (tokens * per_token + 3 * layer * dim + hidden**2 * (hidden + 3 * dim) / 2) + 4 * table * dim
     on_cpu = 2600 * total  # measuring the quality
     seconds = work / _multiply_adds_per_second(device) + on_cpu / _multiply_adds_per_second(CPU)
-    seconds = 1.5 * seconds + (left * layer + table) * (1e-7 if tokens else 3e-8)  # all that is not a product
+    seconds = 1.25 * seconds + (left * layer + table) * (1e-7 if tokens else 3e-8)  # all that is not a product
 
     sampling = total + 4 * table + min(4 * cache_values(config, plan.sampled_tokens), CACHE_BYTES)
     calibrating = 8 * layer + 12 * hidden**2 + 4 * tokens * (2 * dim + hidden) if tokens else 0
@@ -72,7 +72,7 @@ def lowering_cost(config: ModelConfig, recipe: Recipe, file_bytes: float) -> Cos
     """Its disk is in the temporary folder, where the converter makes two copies of a piece."""
     piece = min(file_bytes, PIECE_BYTES)
     unpacked = piece * (2 if recipe.linears in ("c4w", "b4w") else 1)
-    return Cost(10 + 0.7 * config.n_layers + file_bytes * 4e-8, _PROCESS_BYTES + file_bytes + unpacked, 2 * piece)
+    return Cost(15 + 0.7 * config.n_layers + file_bytes * 4e-8, _PROCESS_BYTES + file_bytes + unpacked, 2 * piece)
 
 
 def check_disks(needs: Sequence[tuple[Path, float, str]]) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ane_llama.checkpoints import LINEARS
 from ane_llama.config import ModelConfig
+from ane_llama.exporting.delegates import release_memory
 from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
 from ane_llama.model.static import Block, Embedding, Layers, LayersWithoutRope, Logits, Run, StaticNetwork, key_offsets
@@ -101,6 +102,7 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
             runs = [range(i, i + 1) for i in range(config.n_layers)]
 
     gc.freeze()  # the modules just imported need no scanning
+    release_memory()
     lowered = []
     for run in track(runs, "Lowering", len(runs)):
         tables = [cos, sin] if set(run) - set(config.layers_without_rope) else []
@@ -108,7 +110,7 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
         with quiet_libraries():
             lowered.append(Run(delegated(piece, [x, *tables, mask, *caches[: 2 * len(run)]]), len(run), bool(tables)))
         del piece
-        gc.collect()  # its weights
+        release_memory()
 
     for _ in track([path], "Writing", 1):
         head = Logits(weights.head, *build)
