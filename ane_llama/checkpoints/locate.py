@@ -24,7 +24,7 @@ _HF_SETS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.
 _OTHER_SETS = ("model-*.safetensors", "pytorch_model-*.bin", "consolidated.*.pth", "consolidated.safetensors")
 _ANY_SET = ("*.safetensors", "*.pth", "*.pt", "*.ckpt", "*.bin", "*.gguf")
 _NOT_WEIGHTS = re.compile(
-    r"\.|tok|adapter_model|mmproj|training_args|optimizer|scheduler|rng_state|recipe_state", re.IGNORECASE
+    r"\.|tok|adapter_model|mmproj|training_args|optimizer|scheduler|scaler|rng_state|recipe_state", re.IGNORECASE
 )
 _HF_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 _SMALL_FILES = ("generation_config.json", "params.json", ADAPTER_CONFIG, *TOKENIZER_FILES)

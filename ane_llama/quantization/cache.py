@@ -81,7 +81,9 @@ def _refuse_other_content(path: Path, made_from: dict[str, Any]) -> None:
             raise AneLlamaError(f"{path} holds {other}, and is not a weights folder. {way_out}, new or empty.")
         if not other:
             return
-    theirs = read_manifest(path)["made_from"]
+    if not (manifest := read_manifest(path))["files"]:  # begun, and refused before any work
+        return
+    theirs = manifest["made_from"]
     causes = [cause for key, cause in _DIFFERENCES.items() if theirs.get(key) != made_from[key]]
     causes += recipe_differences(theirs["recipe"], made_from["recipe"])
     if causes:
@@ -114,7 +116,7 @@ def _enter(folder: Folder, made_from: dict[str, Any], named: bool) -> None:
             return
     for file in folder.path.glob(".*.partial"):  # left by a kill
         file.unlink()
-    if not folder.manifest:
+    if folder.manifest.get("made_from") != made_from:
         if not named:
             _empty(folder.path)
         folder.begin(made_from)

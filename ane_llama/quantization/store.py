@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -164,12 +164,15 @@ def open_source(
         with suppress(OSError):  # a folder that we cannot write is not in our cache, so nothing will drop it
             folder.lock(alone=False)
             os.utime(path / LOCK)
-    folder.load()
     again = "Run the export that made it again, which will go on from what is there."
-    if not folder.manifest["result"]:
-        raise AneLlamaError(f"the weights folder {path} is not finished. {again}")
-    if missing := missing_files(folder):
-        raise AneLlamaError(f"{path / missing[0]} is missing or damaged. {again}")
+    with ExitStack() as on_failure:
+        on_failure.callback(folder.close)  # that export will need the lock
+        folder.load()
+        if not folder.manifest["result"]:
+            raise AneLlamaError(f"the weights folder {path} is not finished. {again}")
+        if missing := missing_files(folder):
+            raise AneLlamaError(f"{path / missing[0]} is missing or damaged. {again}")
+        on_failure.pop_all()
     stored = unpack_tokenizer(read_bytes(path / TOKENIZER)) if folder.has(TOKENIZER) else None
     quantized = read_quantized(folder, None)
     if params:

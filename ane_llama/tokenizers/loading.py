@@ -6,6 +6,7 @@ import logging
 import re
 import zipfile
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
@@ -39,12 +40,19 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 
 def find_tokenizer(folder: Path, changes: Path | None = None) -> Tokenizer | None:
     """`changes` is an adapter's folder. It may hold a whole tokenizer, or only other settings or another template."""
-    if changes and (own := find_tokenizer(changes)):
-        return own
+    if changes and (own := _main_file(changes)):
+        return _read(own, {MODEL_CONFIG: config} if (config := named(folder, MODEL_CONFIG)) else {})
+    newer: dict[str, Path | None] = {name: file for name in COMPANIONS if changes and (file := named(changes, name))}
+    if (settings := newer.get(CONFIG)) and "chat_template" in read_json(settings):
+        newer.setdefault(TEMPLATE, None)
+    return _read(main, newer) if (main := _main_file(folder)) else None
+
+
+def _main_file(folder: Path) -> Path | None:
     for pattern in (*_MAIN_FILES, "tok*.model", _VOCAB if named(folder, _MERGES) else ""):
         found = matching(folder, pattern)
         if len(found) == 1:
-            return _read(found[0], changes)
+            return found[0]
         if found:
             log.warning("%s holds several tokenizers (%s).", folder, ", ".join(f.name for f in found))
     return None
@@ -59,15 +67,12 @@ def unpack_tokenizer(data: bytes) -> Tokenizer:
     return build_tokenizer(files, Path("the stored tokenizer"))
 
 
-def _read(path: Path, changes: Path | None = None) -> Tokenizer:
-    paths = {name: file for name in (*COMPANIONS, _MERGES) if (file := named(path.parent, name))}
+def _read(path: Path, instead: Mapping[str, Path | None] | None = None) -> Tokenizer:
+    """`instead` names other companions than those beside it, or none."""
+    beside = {name: named(path.parent, name) for name in (*COMPANIONS, _MERGES)}
+    paths = {name: file for name, file in (beside | dict(instead or {})).items() if file}
     if path.name.lower() != _VOCAB:
         paths.pop(_MERGES, None)
-    if changes:
-        newer = {name: file for name in COMPANIONS if (file := named(changes, name))}
-        if CONFIG in newer and "chat_template" in read_json(newer[CONFIG]):
-            paths.pop(TEMPLATE, None)
-        paths |= newer
     files = {name: read_bytes(file) for name, file in (paths | {"tokenizer": path}).items()}
     if MODEL_CONFIG in files:  # only these keys bear on the tokenizer
         model = parse_json(files[MODEL_CONFIG], paths[MODEL_CONFIG])

@@ -95,6 +95,8 @@ def configure(folder, **keys):
 
 
 def test_each_way_to_name_it(model, tmp_path, caplog):
+    (tmp_path / "adapter" / "scaler.pt").touch()  # as in a trainer's checkpoint
+    assert_equal(open_checkpoint(tmp_path / "adapter" / "adapter_model.safetensors"), model)
     configure(tmp_path, base_model_name_or_path="gone")
     assert_equal(open_checkpoint(tmp_path / "base", adapter=tmp_path / "adapter"), model)
     meta = save_meta(hf_model(tmp_path / "again"), tmp_path / "meta")

@@ -1,6 +1,7 @@
 """Hugging Face ids through the real client, whose requests a function here answers."""
 
 import hashlib
+import json
 import re
 from types import SimpleNamespace
 
@@ -8,8 +9,10 @@ import httpx2
 import huggingface_hub
 import pytest
 import torch
+from gguf_files import save_gguf
 from huggingface_hub import constants
 from huggingface_hub.utils import _http
+from safetensors.torch import save_file
 from tiny_models import hf_model, save_tokenizer
 
 from ane_llama.checkpoints import open_checkpoint, open_tokenizer
@@ -93,3 +96,18 @@ def test_hub_failures(hub, source, failure, advice):
     hub.failure = failure
     with pytest.raises(AneLlamaError, match=advice):
         open_checkpoint(source)
+
+
+def test_an_adapter_whose_base_is_a_gguf(hub, tmp_path):
+    (remote := hub.folder / COMMITS["v2"] / "lora").mkdir(parents=True)
+    save_gguf(hub.folder / COMMITS["main"], hub.folder / COMMITS["main"] / "m.gguf")
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 2, "base_model_name_or_path": "owner/name/m.gguf"}
+    (remote / "adapter_config.json").write_text(json.dumps(config))
+    lora = {
+        "base_model.model.lm_head.lora_A.weight": torch.ones(1, 64),
+        "base_model.model.lm_head.lora_B.weight": torch.ones(320, 1),
+    }
+    save_file(lora, remote / "adapter_model.safetensors")
+    checkpoint = open_checkpoint("owner/name/lora@v2")
+    assert torch.equal(checkpoint.read("head"), hub.model.lm_head.weight + 2) and checkpoint.tokenizer.chat_template
+    assert "model.safetensors" not in hub.downloaded

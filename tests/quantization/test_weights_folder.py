@@ -259,11 +259,13 @@ def test_the_cache_drops_the_least_recently_used_but_none_in_use(export, user_ca
     assert set(mine.parent.iterdir()) == {mine, reader.folder.path, recent, new}
 
 
-def test_too_small_a_disk_is_refused_before_any_weight_is_read(export, monkeypatch):
+def test_too_small_a_disk_is_refused_before_any_weight_is_read(export, monkeypatch, tmp_path):
     usage = shutil.disk_usage("/")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=500_000))
     monkeypatch.delattr(Checkpoint, "read")
     assert re.search(r"0.5 MB free, and the export needs .* --weights_dir", export(*C4W, status=2).err)
+    for seed in (0, 1):  # the first leaves nothing that the second could mistake for other weights
+        assert "MB free" in export(*C4W, "--seed", seed, "--weights_dir", tmp_path / "w", status=2).err
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_the_export(export, text, monkeypatch):
