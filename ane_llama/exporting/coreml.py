@@ -18,7 +18,8 @@ from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import Tensor, nn
 from torch._export.verifier import Verifier
 
-from ane_llama.exporting.delegates import delegate, output_shapes, release_memory
+from ane_llama.exporting.delegates import delegate, output_shapes
+from ane_llama.exporting.memory import release_memory
 from ane_llama.files import check_space
 from ane_llama.model.static import Constant
 from ane_llama.pte.signature import Signature

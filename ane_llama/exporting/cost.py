@@ -2,9 +2,11 @@
 
 import logging
 import math
+import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -34,6 +36,7 @@ class Cost:
     disk: float = 0  # at the most, in the weights folder
 
 
+@cache
 def _multiply_adds_per_second(device: torch.device) -> float:
     x, best = torch.ones(size := 768 if device.type == "cpu" else 3072, size, device=device), math.inf
     for _ in range(8):
@@ -73,6 +76,13 @@ def lowering_cost(config: ModelConfig, recipe: Recipe, file_bytes: float) -> Cos
     piece = min(file_bytes, PIECE_BYTES)
     unpacked = piece * (2 if recipe.linears in ("c4w", "b4w") else 1)
     return Cost(15 + 0.7 * config.n_layers + file_bytes * 4e-8, _PROCESS_BYTES + file_bytes + unpacked, 2 * piece)
+
+
+def lowering_needs(cost: Cost, file_bytes: float, path: Path) -> list[tuple[Path, float, str]]:
+    needs = [(Path(tempfile.gettempdir()), cost.disk, "name another folder in TMPDIR")]
+    if path.is_file() or not path.exists():  # not a pipe
+        needs.append((path.resolve().parent, file_bytes, "choose an `output_name` on another disk"))
+    return needs
 
 
 def check_disks(needs: Sequence[tuple[Path, float, str]]) -> None:

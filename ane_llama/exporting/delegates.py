@@ -1,7 +1,5 @@
 """What the backends share: a lowered piece, as a module that the outer program can call."""
 
-import ctypes
-import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,10 +32,3 @@ def delegate(outputs: Outputs, inputs: Sequence[Tensor], **lowered: Any) -> nn.M
     A stand-in with those shapes saves that time, and lets the piece's weights go.
     """
     return LoweredBackendModule(torch.export.export(_Shapes(outputs), tuple(inputs)), **lowered)
-
-
-def release_memory() -> None:
-    """glibc keeps what was freed for later, which is of no use to the one huge block that a piece is packed into."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -1,8 +1,7 @@
 """Divide the network into pieces, lower each, and write the program that chains them."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from itertools import pairwise
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from ane_llama.checkpoints import LINEARS
 from ane_llama.config import ModelConfig
-from ane_llama.exporting.delegates import release_memory
+from ane_llama.exporting.memory import release_memory, without_bookkeeping
 from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
 from ane_llama.model.static import Block, Embedding, Layers, LayersWithoutRope, Logits, Run, StaticNetwork, key_offsets
@@ -55,22 +54,7 @@ def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
     return Signature(**{field.name: known[field.name] for field in fields(Signature) if field.name in known})
 
 
-@contextmanager
-def _without_bookkeeping() -> Iterator[None]:
-    """Tracing makes millions of objects. Scanning them for garbage, and noting where each came from, is slow."""
-    collecting, before = gc.isenabled(), torch.fx.config.do_not_emit_stack_traces
-    gc.disable()
-    torch.fx.config.do_not_emit_stack_traces = True
-    try:
-        yield
-    finally:
-        torch.fx.config.do_not_emit_stack_traces = before
-        gc.unfreeze()
-        if collecting:
-            gc.enable()
-
-
-@_without_bookkeeping()
+@without_bookkeeping()
 def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
     weights, config, signature = quantized.weights, quantized.weights.config, _signature(quantized, shapes)
@@ -90,6 +74,7 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
         if signature.backend == "coreml":
             from ane_llama.exporting import coreml
 
+            gc.freeze()  # the modules just imported need no scanning
             delegated = partial(coreml.lower_piece, signature=signature)
             # Pieces of their own: the lookup runs on the CPU, and one piece for all is slow on iOS 26.
             embedding = delegated(Embedding(weights.embedding, dtype), [tokens])
@@ -97,11 +82,11 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
         else:
             from ane_llama.exporting import xnnpack
 
+            gc.freeze()
             delegated, embedding = xnnpack.lower_piece, xnnpack.Lookup(weights.embedding)
             # ExecuTorch's passes grow faster than the graph, and a call between CPU pieces costs nothing.
             runs = [range(i, i + 1) for i in range(config.n_layers)]
 
-    gc.freeze()  # the modules just imported need no scanning
     release_memory()
     lowered = []
     for run in track(runs, "Lowering", len(runs)):

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -16,7 +15,7 @@ import torch
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.config import ModelConfig, Splitting
 from ane_llama.errors import AneLlamaError
-from ane_llama.exporting.cost import Cost, announce, check_disks, lowering_cost, quantizing_cost
+from ane_llama.exporting.cost import announce, check_disks, lowering_cost, lowering_needs, quantizing_cost
 from ane_llama.exporting.lowering import graph_bytes, lower
 from ane_llama.exporting.options import ExportOptions, Shapes
 from ane_llama.files import check_outputs
@@ -132,19 +131,12 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe, shapes: Shapes) -> Plan:
     return replace(plan, recipe=replace(recipe, graph_bytes=max(graph, graph_for(roomy))))
 
 
-def _lowering_needs(cost: Cost, file_bytes: float, path: Path) -> list[tuple[Path, float, str]]:
-    needs = [(Path(tempfile.gettempdir()), cost.disk, "name another folder in TMPDIR")]
-    if path.is_file() or not path.exists():  # not a pipe
-        needs.append((path.resolve().parent, file_bytes, "choose an `output_name` on another disk"))
-    return needs
-
-
 def _reused(quantized: Quantized, path: Path) -> Quantized:
     size = folder_bytes(quantized.folder.path)
     log.info("Reusing the weights in %s (%.1f MB).", quantized.folder.path, size / 1e6)
     if quantized.warning:
         log.warning("%s", quantized.warning)
-    check_disks(_lowering_needs(lowering_cost(quantized.config, quantized.recipe, size), size, path))
+    check_disks(lowering_needs(lowering_cost(quantized.config, quantized.recipe, size), size, path))
     return quantized
 
 
@@ -159,7 +151,7 @@ def _made(plan: Plan, folder: Folder, device: torch.device, path: Path, in_cache
     if in_cache:
         make_room(first.disk)
     way_out = "name a `weights_dir` on another disk" if folder.kept else "name another folder in TMPDIR"
-    needs = [(folder.path, first.disk, way_out), *_lowering_needs(second, size, path)]
+    needs = [(folder.path, first.disk, way_out), *lowering_needs(second, size, path)]
     check_disks(needs)
     if recipe.linears and trained_for_4_bits(plan.checkpoint):
         plan = plan.keeping_integers()

@@ -75,20 +75,34 @@ class Model:
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
         return Model(signature, self.tokenizer, self._engine_for, self._ngram_table, n_sinks)
 
-    def stream(self, prompt: str, **options: Any) -> Iterator[str]:
-        """The continuation of a prompt, a fragment at a time.
-
-        The options are n_steps, max_seq_length, temperature, top_p, top_k, min_p, repetition_penalty, seed, stop,
-        json_schema and speculation.
-        """
-        return self.run(self.prompt_request(prompt, **options))
+    def stream(
+        self,
+        prompt: str,
+        *,
+        n_steps: int | None = None,
+        temperature: float = DecodingOptions.temperature,
+        top_p: float = DecodingOptions.top_p,
+        top_k: int = DecodingOptions.top_k,
+        seed: int | None = None,
+        max_seq_length: int | None = None,
+        speculation: bool = True,
+        stop: str | Sequence[str] = (),
+        repetition_penalty: float = DecodingOptions.repetition_penalty,
+        min_p: float = DecodingOptions.min_p,
+        json_schema: Mapping[str, Any] | None = None,
+    ) -> Iterator[str]:
+        """The continuation of a prompt, a fragment at a time."""
+        options = DecodingOptions(
+            temperature, top_p, top_k, seed, n_steps, max_seq_length, speculation, stop, repetition_penalty, min_p
+        )
+        return self.run(self.prompt_request(prompt, json_schema=json_schema, **vars(options)))
 
     def generate(self, prompt: str, **options: Any) -> str:
         """The whole continuation. Takes the options of `stream`."""
         return "".join(self.stream(prompt, **options))
 
     def chat_stream(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
-        """The reply to a conversation, a fragment at a time. Also takes `tools` and `chat_template_kwargs`."""
+        """The reply to a conversation, in fragments. Takes `tools`, `chat_template_kwargs` and all of `stream`'s."""
         return self.run(self.chat_request(messages, **options))
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:

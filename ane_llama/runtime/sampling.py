@@ -1,7 +1,7 @@
 """The options of decoding, and choosing the next token from one row of logits."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,7 +20,7 @@ class DecodingOptions:
     n_steps: int | None = None
     max_seq_length: int | None = None
     speculation: bool = True
-    stop: tuple[str, ...] = ()
+    stop: Sequence[str] = ()
     repetition_penalty: float = 1.0
     min_p: float = 0.0
 
