@@ -71,11 +71,15 @@ def quantizing_cost(plan: Plan, folder: Folder, device: torch.device) -> Cost:
     return Cost(seconds, _PROCESS_BYTES + max(sampling, calibrating, weighing), disk)
 
 
-def lowering_cost(config: ModelConfig, recipe: Recipe, file_bytes: float) -> Cost:
+def lowering_cost(config: ModelConfig, recipe: Recipe, file_bytes: float, backend: str) -> Cost:
     """Its disk is in the temporary folder, where the converter makes two copies of a piece."""
     piece = min(file_bytes, PIECE_BYTES)
     unpacked = piece * (2 if recipe.linears in ("c4w", "b4w") else 1)
-    return Cost(15 + 0.7 * config.n_layers + file_bytes * 4e-8, _PROCESS_BYTES + file_bytes + unpacked, 2 * piece)
+    return Cost(
+        15 + (0.7 if backend == "coreml" else 7) * config.n_layers + file_bytes * 4e-8,
+        _PROCESS_BYTES + file_bytes + unpacked,
+        2 * piece,
+    )
 
 
 def lowering_needs(cost: Cost, file_bytes: float, path: Path) -> list[tuple[Path, float, str]]:

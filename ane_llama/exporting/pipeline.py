@@ -68,15 +68,15 @@ def export(checkpoint: str | Path, output_name: str | Path = "model.pte", **opti
 
     with ExitStack() as held:
         if isinstance(source, Quantized):
-            quantized, reused = _reused(source, path), True
+            quantized, reused = _reused(source, shapes, path), True
         else:
             plan = _plan(source, recipe, shapes)
             named = Path(given.weights_dir).absolute() if given.weights_dir else None
             folder = held.enter_context(open_folder(plan.made_from(not given.no_cache), named, given.no_cache))
             if reused := is_complete(folder):
-                quantized = _reused(quantize(plan, folder), path)
+                quantized = _reused(quantize(plan, folder), shapes, path)
             else:
-                quantized = _made(plan, folder, device, path, in_cache=folder.kept and not named)
+                quantized = _made(plan, folder, device, shapes, path, in_cache=folder.kept and not named)
         signature = lower(quantized, shapes, path)
 
     size, kept = path.stat().st_size, quantized.folder.path.absolute() if quantized.folder.kept else None
@@ -131,23 +131,23 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe, shapes: Shapes) -> Plan:
     return replace(plan, recipe=replace(recipe, graph_bytes=max(graph, graph_for(roomy))))
 
 
-def _reused(quantized: Quantized, path: Path) -> Quantized:
+def _reused(quantized: Quantized, shapes: Shapes, path: Path) -> Quantized:
     size = folder_bytes(quantized.folder.path)
     log.info("Reusing the weights in %s (%.1f MB).", quantized.folder.path, size / 1e6)
     if quantized.warning:
         log.warning("%s", quantized.warning)
-    check_disks(lowering_needs(lowering_cost(quantized.config, quantized.recipe, size), size, path))
+    check_disks(lowering_needs(lowering_cost(quantized.config, quantized.recipe, size, shapes.backend), size, path))
     return quantized
 
 
-def _made(plan: Plan, folder: Folder, device: torch.device, path: Path, in_cache: bool) -> Quantized:
+def _made(plan: Plan, folder: Folder, device: torch.device, shapes: Shapes, path: Path, in_cache: bool) -> Quantized:
     config, recipe = plan.checkpoint.config, plan.recipe
     log.info("Exporting %s", plan.checkpoint.description)
     if folder.checksums:
         done = sum(folder.has(layer_file(index)) for index in range(config.n_layers))
         log.info("Resuming: %s holds %d of the %d layers.", folder.path, done, config.n_layers)
     size = min((recipe.max_size or 0) * 1e6, 2 * plan.smallest_bytes) or plan.smallest_bytes
-    first, second = quantizing_cost(plan, folder, device), lowering_cost(config, recipe, size)
+    first, second = quantizing_cost(plan, folder, device), lowering_cost(config, recipe, size, shapes.backend)
     if in_cache:
         make_room(first.disk)
     way_out = "name a `weights_dir` on another disk" if folder.kept else "name another folder in TMPDIR"
