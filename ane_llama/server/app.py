@@ -92,6 +92,10 @@ class _Job:
             self._loop.call_soon_threadsafe(self.items.put_nowait, item)
 
         try:
+            # A reused cache rounds a little differently, and one client's answer must not depend on another's.
+            earlier = self._model.last.prompt_token_ids if self._model.last else []
+            if self._request.ids[:-1][: len(earlier)] != earlier:
+                self._model.session.manager.reset()
             for fragment in self._model.run(self._request, cancelled=self._left.is_set):
                 put(fragment)
             assert self._model.last

@@ -74,7 +74,10 @@ def test_plain_and_streamed_equal_python(server):
     *chunks, last = client.chat.completions.create(**HI, **options, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
     assert (chunks[-1].choices[0].finish_reason, last.usage.total_tokens) == ("length", whole.usage.total_tokens)
-    assert last.usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens - 1
+    following = [*HI["messages"], {"role": "assistant", "content": "so"}, *HI["messages"]]
+    usage = client.chat.completions.create(model="x", messages=following, max_tokens=1).usage
+    assert last.usage.prompt_tokens_details.cached_tokens == 0
+    assert usage.prompt_tokens_details.cached_tokens >= whole.usage.prompt_tokens
     assert client.models.retrieve(whole.model).id == client.models.list().data[0].id
 
 
