@@ -33,7 +33,7 @@ _SMALL_FILES = ("generation_config.json", "params.json", ADAPTER_CONFIG, *TOKENI
 def find_model(source: str | Path, adapter: str | Path | None) -> tuple[list[Path], Path | None]:
     """The weight files, which an adapter's own folder lacks, and the adapter's folder."""
     path, own = locate(source, partial(_fetch_weights, str(source))), None
-    if path.is_file() and _among([path.name], [ADAPTER_CONFIG, *ADAPTER_FILES]):
+    if path.is_file() and _has_adapter([path.name]):
         files, own = [], path.parent
     elif path.is_dir():
         names = _names(path)

@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ane_llama.runtime.input_manager import EMPTY, InputManager, check_sinks
+from ane_llama.tokenizers.ids import shared_length
 
 _HISTORY = 1024  # evicted tokens that are kept, at least
-
-
-def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
 
 
 class RewindingManager(InputManager):

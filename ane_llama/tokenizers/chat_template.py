@@ -1,13 +1,13 @@
 """Render a conversation through a model's chat template."""
 
 import itertools
-import operator
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import sandbox
+from ane_llama.tokenizers.ids import shared_length
 
 if TYPE_CHECKING:
     from ane_llama.tokenizers.tokenizer import Tokenizer
@@ -53,8 +53,7 @@ class ChatTemplate:
         ids, system = self._start(text), list(itertools.takewhile(lambda m: m["role"] == "system", messages))
         opening = self._start(_around(self._render([*system, *_messages(("user", _USER))], given), _USER)[0])
         # Some templates move the system prompt into the last turn. Then only what does come first counts.
-        same = sum(itertools.takewhile(bool, map(operator.eq, opening, ids)))
-        return ids, min(self._system_length(opening, given), same)
+        return ids, min(self._system_length(opening, given), shared_length(opening, ids))
 
     def user_prefix(self) -> list[int]:
         return self._start(_around(self._render(_messages(("user", _USER)), {}), _USER)[0])

@@ -1,13 +1,12 @@
 """Texts to measure a model on: a built-in passage, and files, read as ids only as far as they are needed."""
 
 import io
-import itertools
-import operator
 from collections.abc import Iterator
 from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import reading, refuse_placeholder
+from ane_llama.tokenizers.ids import shared_length
 from ane_llama.tokenizers.tokenizer import Tokenizer
 
 # Simple enough for models trained on children's stories.
@@ -45,7 +44,7 @@ def _overlap(text: str, ids: list[int], tokenizer: Tokenizer) -> tuple[str, int,
     # A run such as "aaaa" or of digits agrees only when it is cut in step with its tokens.
     for length in range(_OVERLAP, _OVERLAP + 256):
         end = tokenizer.encode(text[-length:])
-        agreed = sum(itertools.takewhile(bool, map(operator.eq, reversed(ids), reversed(end))))
+        agreed = shared_length(reversed(ids), reversed(end))
         if 2 * agreed >= len(end):
             return text[-length:], len(end), agreed
     return text[-length:], len(end), 0
