@@ -4,7 +4,11 @@ BIN = .venv/bin
 PYTHONS = $(if $(PYTHON),$(PYTHON),python3 python3.13 python3.12 python3.11)
 SUITABLE = import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
 
-.PHONY: demo test lint device-check
+EXECUTORCH = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/executorch/share/cmake
+# ExecuTorch's CMake package looks for its Python on the PATH.
+CONFIGURE = PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S native -B native/build --log-level=WARNING -Dexecutorch_DIR="$(EXECUTORCH)"
+
+.PHONY: demo test lint device-check native native-tests native-lint
 
 demo: out/demo.pte
 	echo "What is the capital of France?" | $(BIN)/ane-llama chat -m $< --temperature 0 --n_steps 48
@@ -14,7 +18,24 @@ out/demo.pte: .venv/installed
 	$(BIN)/ane-llama export -c HuggingFaceTB/SmolLM2-135M-Instruct -n $@ --coreml-quantize c4w --calibration_tokens 4096
 
 test: .venv/installed
+	@if command -v $(CXX) >/dev/null && native/dependencies; then $(MAKE) native-tests; \
+	else echo "There is no C++ compiler, or a library is missing, so the C++ runner's tests are skipped."; fi
 	$(BIN)/python -m pytest
+
+native: .venv/installed
+	native/dependencies
+	$(CONFIGURE)
+	cmake --build native/build --parallel 2 --target ane-llama-run
+
+native-tests: .venv/installed
+	native/dependencies
+	$(CONFIGURE) -DANE_LLAMA_PROBE=ON
+	cmake --build native/build --parallel 2
+
+# The core is checked as the one unit that it is compiled as.
+native-lint: native-tests
+	native/dependencies clang-tidy
+	clang-tidy --quiet -p native/build native/build/CMakeFiles/core.dir/Unity/*.cxx native/src/step/executorch_engine.cpp native/run/*.cpp tests/native/probe.cpp
 
 lint: .venv/installed
 	$(BIN)/ruff check .

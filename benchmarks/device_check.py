@@ -17,7 +17,9 @@ from pathlib import Path
 from harness import CLI, hub
 
 import ane_llama
+from ane_llama.analysis.device_cost import estimate, find_chip
 from ane_llama.files import replacing
+from ane_llama.pte.signature import Signature
 from ane_llama.runtime.engines import coreml_problem
 
 
@@ -29,7 +31,15 @@ def command(*arguments: object) -> tuple[bool, str]:
     return done.returncode == 0, f"## {words[0]} (exit status {done.returncode})\n\n```\n{done.stdout}```\n"
 
 
-def speed(path: Path) -> str:
+def estimated(signature: Signature, chip: str) -> list[str]:
+    try:
+        found = estimate(signature, find_chip(chip))
+    except ane_llama.AneLlamaError:
+        return ["no figures for this chip"] * 2
+    return ["{:.1f} to {:.1f}".format(*found.call_ms), "{:.0f} to {:.0f}".format(*found.tokens_per_s)]
+
+
+def speed(path: Path, chip: str) -> str:
     start = time.perf_counter()
     model = ane_llama.load(path)
     session = model.session
@@ -41,8 +51,10 @@ def speed(path: Path) -> str:
     call = statistics.median(times)
     model.generate("Once upon a time,", n_steps=32, seed=0)
     decode = (len(model.last.token_ids) - 1) / model.last.decode_seconds if model.last.decode_calls else 0
-    cells = [signature.seq_length, signature.cache_size, session.engine.name, f"{loaded:.1f}", f"{1000 * call:.1f}"]
-    return f"| {' | '.join(map(str, cells))} | {signature.seq_length / call:.0f} | {decode:.1f} |"
+    call_range, decode_range = estimated(signature, chip)
+    cells = [signature.seq_length, signature.cache_size, signature.quantization.linears, session.engine.name]
+    cells += [f"{loaded:.1f}", f"{1000 * call:.1f}", call_range, f"{signature.seq_length / call:.0f}"]
+    return f"| {' | '.join(map(str, cells))} | {decode:.1f} | {decode_range} |"
 
 
 def sections(args: argparse.Namespace, folder: Path) -> Iterator[tuple[bool, str]]:
@@ -55,25 +67,27 @@ def sections(args: argparse.Namespace, folder: Path) -> Iterator[tuple[bool, str
     yield True, f"# ane-llama device check\n\n{where}\n\n{chip}, {platform.platform()}, {packages}\n"
 
     rows = []
-    for shape in args.shapes:
+    # The forms are compared in the first shape.
+    for form, shape in [*((args.forms[0], s) for s in args.shapes), *((f, args.shapes[0]) for f in args.forms[1:])]:
         seq_length, cache_size = shape.split(",")
-        path = folder / f"{seq_length}-{cache_size}.pte"
+        path = folder / f"{form}-{seq_length}-{cache_size}.pte"
         flags = ["--seq_length", seq_length, "--cache_size", cache_size, "--compute_units", args.compute_units]
-        flags += ["--coreml-quantize", "c4w", "--calibration_tokens", args.calibration_tokens]
+        flags += ["--coreml-quantize", form, "--calibration_tokens", args.calibration_tokens]
         ok, text = command("export", "-c", args.checkpoint, "-n", path, *flags)
         yield ok, text
         if not ok:
             return
         try:
-            rows.append(speed(path))  # before any other load, which would fill the compile cache
+            rows.append(speed(path, args.chip or chip))  # before any other load, which would fill the compile cache
         except ane_llama.AneLlamaError as error:
-            yield False, f"## speed at {shape}\n\n{error}\n"
-            return
+            yield False, f"## speed of {form} at {shape}\n\n{error}\n"
+            continue
         yield command("inspect", "-m", path)
         yield command("verify", "-m", path, "-c", args.checkpoint)
         yield command("run", "-m", path, "--n_steps", 32, "--temperature", 0)
-    header = "| seq_length | cache_size | Engine | First load, s | Call, ms | Prefill tokens/s | Decode tokens/s |"
-    yield True, "\n".join(["## speed\n", header, "|---" * 7 + "|", *rows, ""])
+    header = "| seq_length | cache_size | Weights | Engine | First load, s | Call, ms | Estimated "
+    header += "| Prefill tokens/s | Decode tokens/s | Estimated |"
+    yield True, "\n".join(["## speed\n", header, "|---" * 10 + "|", *rows, ""])
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -82,6 +96,8 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--compute_units", default="cpu_and_ne")
     parser.add_argument("--calibration_tokens", default=4096)
     parser.add_argument("--shapes", nargs="+", default=["32,992", "16,496", "64,960", "32,2016"], metavar="SEQ,CACHE")
+    parser.add_argument("--forms", nargs="+", default=["c4w", "lut4"])
+    parser.add_argument("--chip", help="for the estimates (default: this machine's)")
     parser.add_argument("--report", type=Path, default=Path("device-report.md"))
     args, passed = parser.parse_args(argv), True
     report = ""

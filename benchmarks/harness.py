@@ -15,7 +15,7 @@ CLI = [sys.executable, "-c", "import sys, ane_llama.cli as c; sys.exit(c.main())
 
 
 def hub(model: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{model}"
+    return "ibm-granite/granite-4.0-350m" if model == "granite" else f"HuggingFaceTB/SmolLM2-{model}"
 
 
 def interleaved(checkpoint: Any, name: str) -> Any:
@@ -60,6 +60,16 @@ def exported(model: str, flags: str) -> tuple[Path, dict[str, Any]]:
     return path, remembered(
         name, lambda: timed([*CLI, "export", "-c", hub(model), "-n", path, "--no_cache", *flags.split()])
     )
+
+
+def shaped(model: str, flags: str) -> Path:
+    """A .pte with the model's default c4w weights, which are made once for all shapes."""
+    folder, path = scratch(f"{model}-c4w"), scratch("-".join([model, "c4w", *flags.replace("--", "").split()]) + ".pte")
+    if not (first := scratch(f"{model}-c4w.pte")).exists():
+        timed([*CLI, "export", "-c", hub(model), "-n", first, "--coreml-quantize", "c4w", "--weights_dir", folder])
+    if not path.exists():
+        timed([*CLI, "export", "-c", folder, "-n", path, *flags.split()])
+    return path
 
 
 def table(header: str, rows: list[list[Any]]) -> None:

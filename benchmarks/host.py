@@ -11,10 +11,11 @@ from harness import table
 from ane_llama.config import ModelConfig, Rope, Splitting
 from ane_llama.pte.ngram_table import NgramTable, pack_ngram_table
 from ane_llama.pte.signature import Signature
-from ane_llama.runtime.drafting import Drafter, top_logits
+from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, decode
 from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
+from ane_llama.runtime.top_logits import top_logits
 
 VOCAB, ROWS, CACHE, STEPS = 128256, 64, 960, 200
 CONFIG = ModelConfig(2048, 8192, 16, 32, 8, 64, VOCAB, 1e-5, Rope(tuple(5e5 ** (-i / 32) for i in range(32))))
@@ -76,7 +77,9 @@ def example() -> float:
 def warm_drafter() -> Drafter:
     tokens = (VOCAB ** torch.rand(64, 256)).long() - 1
     ids = (VOCAB ** torch.rand(64, 256, 8)).long() - 1
-    return Drafter(NgramTable.unpack(pack_ngram_table(tokens, ids, torch.randn(ids.shape), torch.randn(VOCAB, 8))))
+    return Drafter(
+        NgramTable.unpack(pack_ngram_table(tokens, ids, torch.randn(ids.shape), torch.randn(VOCAB, 8), 10**6))
+    )
 
 
 if __name__ == "__main__":

@@ -1,14 +1,21 @@
-"""llama.cpp on the same checkpoint. Needs `pip install gguf llama-cpp-python`, which builds for this CPU."""
+"""llama.cpp on the same checkpoint.
 
-import ctypes
+Needs `pip install llama-cpp-python`, which builds for this CPU, and llama-imatrix and llama-quantize on the PATH.
+"""
+
 import json
+import subprocess
 from pathlib import Path
 
 import gguf
 import llama_cpp
+import torch
 from harness import hub, interleaved, scratch
 
 from ane_llama.checkpoints import open_checkpoint
+from ane_llama.exporting.options import CALIBRATION_TOKENS
+from ane_llama.model.weights import read_weights
+from ane_llama.quantization.samples import openings, sample
 
 NAMES = {"attention_norm": "attn_norm", "ffn_norm": "ffn_norm", "o": "attn_output"}
 NAMES |= {name: f"attn_{name}" for name in "qkv"} | {name: f"ffn_{name}" for name in ("gate", "up", "down")}
@@ -40,13 +47,24 @@ def _write_float(model: str, path: Path) -> None:
     writer.close()
 
 
-def load(model: str, kind: str, **options: object) -> tuple[llama_cpp.Llama, Path]:
-    source, path = scratch(f"{model}.gguf"), scratch(f"{model}-{kind}.gguf")
-    if not path.exists():
-        _write_float(model, source)
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-        if llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(settings)):
-            raise RuntimeError("llama.cpp could not quantize the model")
-        source.unlink()
-    return llama_cpp.Llama(str(path), n_ctx=1024, n_threads=2, n_threads_batch=2, verbose=False, **options), path
+def _write_importance(model: str, source: Path, path: Path) -> None:
+    """From as many of the model's own samples as we calibrate on."""
+    checkpoint, text = open_checkpoint(hub(model)), scratch(f"{model}-samples.txt")
+    scripts = openings(checkpoint.config, checkpoint.tokenizer, 68, 0)
+    tokens = sample(read_weights(checkpoint), scripts, 256, 0).tokens
+    text.write_text("\n".join(map(checkpoint.tokenizer.decode, tokens.tolist())))
+    flags = ["-c", "512", "--chunks", str(CALIBRATION_TOKENS // 512), "--no-ppl", "-t", str(torch.get_num_threads())]
+    subprocess.run(["llama-imatrix", "-m", source, "-f", text, "-o", path, *flags], check=True, capture_output=True)
+
+
+def load(model: str, kind: str, importance: bool = True, **options: object) -> tuple[llama_cpp.Llama, Path]:
+    source, matrix = scratch(f"{model}.gguf"), scratch(f"{model}-imatrix.gguf")
+    if not (path := scratch(f"{model}-{kind}{'-imatrix' * importance}.gguf")).exists():
+        if not source.exists():
+            _write_float(model, source)
+        if importance and not matrix.exists():
+            _write_importance(model, source, matrix)
+        flags = ["--imatrix", matrix] * importance
+        subprocess.run(["llama-quantize", *flags, source, path, kind], check=True, capture_output=True)
+    threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
+    return llama_cpp.Llama(str(path), n_ctx=1024, verbose=False, **threads, **options), path

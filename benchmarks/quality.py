@@ -1,4 +1,4 @@
-"""The table of docs/quantization.md: python benchmarks/quality.py wiki.test.raw [ROW...]"""
+"""The tables and the plot of docs/quantization.md: python benchmarks/quality.py wiki.test.raw [ROW...]"""
 
 import sys
 from collections.abc import Callable
@@ -7,12 +7,13 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from harness import ane_llama, exported, hub, remembered, table
+from harness import ane_llama, exported, hub, remembered, scratch, table
 
 from ane_llama.checkpoints import LINEARS, open_checkpoint, open_tokenizer
 from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.scoring import Score
 from ane_llama.model.weights import Head, Matrix, read_head, read_weights
+from ane_llama.pte.container import read_contents
 from ane_llama.quantization.samples import openings, sample
 from ane_llama.tokenizers.text import windows
 
@@ -21,7 +22,9 @@ C4W = "--coreml-quantize c4w --seq_length 64"
 
 def ours(model: str, flags: str, text: Path) -> dict:
     path, _ = exported(model, flags)
-    return ane_llama("eval", "-m", path, "--text", text, "--reference", hub(model)) | {"bytes": path.stat().st_size}
+    own = read_contents(path).signature.quality
+    found = ane_llama("eval", "-m", path, "--text", text, "--reference", hub(model))
+    return found | {"bytes": path.stat().st_size, "own_kl": own and own.kl}
 
 
 @cache
@@ -92,23 +95,49 @@ def coremltools_gptq(text: Path) -> dict:
     return _score(logits_of, text)
 
 
+PEERS = ("Q3_K_M", "Q4_0", "IQ4_XS", "Q4_K_S", "Q4_K_M", "Q5_K_M")
+LUT4 = C4W.replace("c4w", "lut4")
 ROWS = {
     "fp16": partial(ours, "135M", "--seq_length 64"),
     "c4w": partial(ours, "135M", C4W),
-    "max_size": partial(ours, "135M", f"{C4W} --max_size 120"),
+    "c4w-105": partial(ours, "135M", f"{C4W} --max_size 105"),
+    "c4w-small": partial(ours, "135M", f"{C4W} -E 4,0"),
+    "lut4": partial(ours, "135M", LUT4),
+    "lut4-105": partial(ours, "135M", f"{LUT4} --max_size 105"),
+    "zero_points": partial(ours, "135M", f"{C4W} --zero_points"),
     "nearest": partial(ours, "135M", f"{C4W} --rounding nearest --max_splits 1"),
     "coremltools": coremltools_gptq,
-    "Q4_0": partial(llama_cpp, "Q4_0"),
-    "Q4_K_M": partial(llama_cpp, "Q4_K_M"),
-    "360M": partial(ours, "360M", C4W),
-    "360M-nearest": partial(ours, "360M", f"{C4W} --rounding nearest"),
+    **{kind: partial(llama_cpp, kind) for kind in PEERS},
+    "granite": partial(ours, "granite", C4W),
+    "granite-nearest": partial(ours, "granite", f"{C4W} --rounding nearest"),
 }
+
+
+def plot(found: dict[str, dict], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    axes = Figure(figsize=(6.4, 4), layout="constrained").subplots()
+    curves = {label: [name for name in found if name.startswith(label)] for label in ("c4w", "lut4")}
+    for label, names in (curves | {"llama.cpp with an importance matrix": PEERS}).items():
+        points = sorted((found[name]["bytes"] / 1e6, found[name]["kl"], name) for name in names if name in found)
+        axes.plot([point[0] for point in points], [point[1] for point in points], "o-", label=label)
+        for size, kl, name in points if names is PEERS else ():
+            axes.annotate(name, (size, kl), (4, 4), textcoords="offset points", fontsize=8)
+    axes.set(xlabel="File size, MB", ylabel="KL to float32", title="SmolLM2-135M on WikiText-2", ylim=0)
+    axes.legend()
+    axes.figure.savefig(path, dpi=100)
+
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
+    found = {
+        name: remembered(f"quality-{name}", partial(ROWS[name], Path(sys.argv[1]))) for name in sys.argv[2:] or ROWS
+    }
     rows = []
-    for name in sys.argv[2:] or ROWS:
-        row = remembered(f"quality-{name}", partial(ROWS[name], Path(sys.argv[1])))
+    for name, row in found.items():
         size = f"{row['bytes'] / 1e6:.1f}" if "bytes" in row else "-"
-        rows.append([name, size, f"{row['perplexity']:.2f}", f"{row['kl']:.5f}", f"{row['top1']:.1%}"])
-    table("Method | MB | Perplexity | KL | Top-1", rows)
+        rows.append(
+            [name, size, f"{row['perplexity']:.2f}", f"{row['kl']:.5f}", f"{row['top1']:.1%}", row.get("own_kl")]
+        )
+    table("Method | MB | Perplexity | KL | Top-1 | The export's own KL", rows)
+    plot(found, scratch("quality.png"))

@@ -1,14 +1,13 @@
-"""Tokens per model call on chat prompts: python benchmarks/speculation.py [ROWS,TEMPERATURE...]"""
+"""Tokens per model call on chat prompts: python benchmarks/speculation.py [MODEL,ROWS,TEMPERATURE...]"""
 
 import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
-from harness import exported, remembered, table
+from harness import remembered, shaped, table
 
-from ane_llama.runtime.drafting import Drafter
+from ane_llama.pte.container import read_contents
 from ane_llama.runtime.generation import Generation
 from ane_llama.runtime.model import load
 
@@ -35,20 +34,19 @@ def decoded(result: Generation) -> int:
     return len(result.token_ids) - (result.stop_reason != "stop_token")
 
 
-def tokens_per_call(path: Path, rows: int, temperature: float) -> dict:
-    """A smaller draft in the same file accepts what a file of that many rows would."""
-    draft = Drafter.draft
-    with patch.object(Drafter, "draft", lambda self, root, _, *rest: draft(self, root, rows, *rest)):
-        kept = [result for result in answers(path, temperature) if not loops(result.token_ids)]
-    return {"kept": len(kept), "per_call": sum(map(decoded, kept)) / sum(result.decode_calls for result in kept)}
+def tokens_per_call(model: str, rows: str, temperature: float) -> dict:
+    # The prompts and answers fit 256 tokens, and a larger cache would only slow the emulator.
+    path = shaped(model, f"--seq_length {rows} --max_seq_length 256")
+    kept = [result for result in answers(path, temperature) if not loops(result.token_ids)]
+    share = len(read_contents(path).ngram_table) / path.stat().st_size
+    return {"kept": len(kept), "per_call": sum(map(decoded, kept)) / sum(r.decode_calls for r in kept), "share": share}
 
 
 if __name__ == "__main__":
-    # The prompts and answers fit 256 tokens, and a larger cache would only slow the emulator.
-    path, _ = exported("135M-Instruct", "--coreml-quantize c4w --seq_length 64 --max_seq_length 256")
     lines = []
-    for case in sys.argv[1:] or ("64,0", "64,0.6", "32,0"):
-        rows, temperature = case.split(",")
-        found = remembered(f"speculation-{case}", partial(tokens_per_call, path, int(rows), float(temperature)))
-        lines.append([rows, temperature, f"{found['kept']} of {len(PROMPTS)}", f"{found['per_call']:.2f}"])
-    table("Rows | Temperature | Answers that do not loop | Tokens per call", lines)
+    for case in sys.argv[1:] or ("135M-Instruct,32,0", "135M-Instruct,64,0", "135M-Instruct,32,0.6", "granite,32,0"):
+        model, rows, temperature = case.split(",")
+        found = remembered(f"speculation-{case}", partial(tokens_per_call, model, rows, float(temperature)))
+        kept = f"{found['kept']} of {len(PROMPTS)}"
+        lines.append([model, rows, temperature, kept, f"{found['per_call']:.2f}", f"{found['share']:.1%}"])
+    table("Model | Rows | Temperature | Answers that do not loop | Tokens per call | Drafter's share", lines)

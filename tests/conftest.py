@@ -1,11 +1,15 @@
+import io
 import json
+import os
 import sys
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import sentencepiece
 import torch
+from native.probe import BUILD, Probe
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
@@ -123,3 +127,23 @@ def unlowered(monkeypatch):
     monkeypatch.setattr("ane_llama.coreml.program.read_program", lambda path: None)
     monkeypatch.setattr("ane_llama.analysis.lint.lint", lambda program: [])
     return calls
+
+
+@pytest.fixture(scope="session")
+def probe():
+    """The C++ runner's parts. Tests of its programs ask for this too."""
+    if not (BUILD / "probe" / "libprobe.so").exists():
+        assert not os.environ.get("CI"), "CI must build the C++ runner"
+        pytest.skip("needs a C++ compiler and `make native-tests`")
+    return Probe()
+
+
+@pytest.fixture(scope="session")
+def spm():
+    model = io.BytesIO()
+    options = {"model_type": "bpe", "vocab_size": 400, "byte_fallback": True, "minloglevel": 2}
+    like_llama = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PASSAGE.split(". ")), model_writer=model, **options, **like_llama
+    )
+    return model.getvalue()

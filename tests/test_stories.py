@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from conftest import ROOT
+from native.probe import BUILD
 
 import ane_llama
 
@@ -22,7 +23,7 @@ def source(stories):
 
 
 @pytest.mark.parametrize("engine", ["eager", "emulator", "executorch"])
-def test_the_golden_story(cli, stories, tmp_path, engine):
+def test_the_golden_story(cli, stories, tmp_path, request, engine):
     model = source(stories)
     if engine != "eager":
         backend = "coreml" if engine == "emulator" else "xnnpack"
@@ -31,6 +32,10 @@ def test_the_golden_story(cli, stories, tmp_path, engine):
     result = cli("run", *model, "--engine", engine, "--prompt", "", "--temperature", 0, "--n_steps", 200)
     assert result.out == (stories / "greedy_200.txt").read_text() + "\n"
     assert float(result.err.split(" per call")[0].split()[-1]) > 1.2  # speculation was at work
+    if engine == "executorch":
+        request.getfixturevalue("probe")
+        native = [BUILD / "ane-llama-run", *model, "--prompt", "", "--temperature", "0", "--n_steps", "200"]
+        assert subprocess.run(native, capture_output=True, text=True).stdout == result.out
 
 
 def test_the_two_commands_of_the_readme(stories, tmp_path):

@@ -111,6 +111,10 @@ def _summarize(method: str, index: int, piece: Piece, placed: dict[str, int] | N
 def _weight_format(op: Op) -> str:
     if "scale" in op.inputs and (data := op.inputs.get("data") or op.inputs.get("quantized_data")):
         if op.block_size:
-            return f"{data[0].dtype} in blocks of {op.block_size}"
-        return f"{data[0].dtype} per {'tensor' if op.inputs['scale'][0].size == 1 else 'channel'}"
-    return "lookup table" if "lut" in op.inputs else op.type.removeprefix("constexpr_")
+            spread = f"in blocks of {op.block_size}"
+        else:
+            spread = "per tensor" if op.inputs["scale"][0].size == 1 else "per channel"
+        return f"{data[0].dtype} {spread}{' with zero points' * ('offset' in op.inputs)}"
+    if "lut" in op.inputs:
+        return f"{op.inputs['indices'][0].dtype} lookup table"
+    return op.type.removeprefix("constexpr_")

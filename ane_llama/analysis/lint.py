@@ -169,6 +169,19 @@ def _blockwise_weights(piece: Piece) -> int:
 
 
 @_rule(
+    "scaled-table",
+    "error",
+    basis="reported by others on macOS 26",
+    message="Lookup tables joined to constant scales: the model fails to load on the Neural Engine.",
+    fix="Apply the scales to the linear's output, as `coreml_quantize=lut4` does.",
+)
+def _scaled_table(piece: Piece) -> int:
+    tables = {op.name for op in piece.ops if op.type == "constexpr_lut_to_dense"}
+    scaling = (op for op in piece.ops if op.type == "constexpr_blockwise_shift_scale")
+    return sum(op.inputs["data"][0].name in tables for op in scaling)
+
+
+@_rule(
     "fused-attention",
     "error",
     basis="reported by others on iOS 26; later systems are untested",
@@ -202,7 +215,7 @@ def _infinite_mask(piece: Piece) -> int:
     "warning",
     basis="follows from the range of fp16; whether it strikes depends on the model",
     message="Norms that square their input in fp16: a value of 256 or more overflows and spoils the output.",
-    fix="Divide each row by its largest magnitude before squaring. Lowering undoes an upcast in PyTorch.",
+    fix="Use LayerNorm on [x, -x], or divide each row by its peak first. Lowering undoes an upcast in PyTorch.",
 )
 def _unguarded_norm(piece: Piece) -> int:
     producers = {value.name: op for op in piece.ops for value in op.outputs}

@@ -23,7 +23,7 @@ COMMANDS = {
     "chat": "talk to an instruct model",
     "serve": "answer OpenAI's clients over HTTP",
     "verify": "find the stage at which an export loses its model",
-    "eval": "measure perplexity, KL and top-1 agreement on a text",
+    "eval": "measure perplexity, KL and top-1 agreement on a text, or task scores",
     "sweep": "compare cache sizes",
     "inspect": "check any Core ML .pte against the Neural Engine's rules",
 }

@@ -24,16 +24,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--coreml-quantize",
         choices=CHOICES["coreml_quantize"],
-        help="per channel 4-bit, blockwise 4-bit, per channel 8-bit",
+        help="per channel 4-bit, 4-bit lookup tables, blockwise 4-bit, per channel 8-bit",
     )
-    add("-E", "--embedding-quantize", metavar="BITS,GROUP", help="group 0 is per row (default: 8,0 when quantizing)")
+    add(
+        "-E",
+        "--embedding-quantize",
+        metavar="BITS,GROUP",
+        help="group 0 is per row (default: 8,0, or 4,0 where calibration finds a better use for the bytes)",
+    )
     add("--rounding", choices=CHOICES["rounding"], help="default: calibrated for 4 bits, nearest for 8")
     add("--calibration", metavar="FILE", help="calibrate on this text, not on the model's own samples")
     add(
         "--calibration_tokens", type=int, metavar="N", help=f"more is slower and better (default: {CALIBRATION_TOKENS})"
     )
-    add("--max_size", type=float, metavar="MB", help="spend up to this size on 8 bits for the most sensitive matrices")
+    add(
+        "--max_size",
+        type=float,
+        metavar="MB",
+        help="spend up to this size on more bits for the most sensitive matrices",
+    )
     add("--group_size", type=int, help="weights per scale, for b4w (default: 32) and for xnnpack")
+    add("--zero_points", action="store_true", help="asymmetric integer grids, for Core ML")
     add("--seed", type=int, help="for the samples and rotations (default: 0)")
     add("--weights_dir", metavar="DIR", help="keep the quantized weights here (default: in the cache folder)")
     add("--no_cache", action="store_true", help="reuse no stored weights, and keep none")

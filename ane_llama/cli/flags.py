@@ -49,6 +49,12 @@ def add_device(parser: argparse.ArgumentParser, work: str) -> None:
     )
 
 
+def add_chip(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--chip", metavar="NAME", help='estimate speed and memory on this chip, such as M4 or "A17 Pro"'
+    )
+
+
 def check_source(args: argparse.Namespace) -> None:
     if (args.model is None) == (args.checkpoint is None):
         raise AneLlamaError("give either -m with a .pte or -c with a checkpoint.")

@@ -3,15 +3,21 @@
 import argparse
 import dataclasses
 import json
+import logging
 import textwrap
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ane_llama.cli import flags, with_flags
 from ane_llama.cli.streams import show
+from ane_llama.errors import AneLlamaError
 
 if TYPE_CHECKING:
+    from ane_llama.analysis.device_cost import Estimate
     from ane_llama.analysis.inspection import Inspection
+    from ane_llama.pte.signature import Signature
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +25,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-m", "--model", type=flags.path, required=True, help="any Core ML .pte, or one of ours for XNNPACK"
     )
     parser.add_argument("--extract", type=flags.path, metavar="DIR", help="write the .mlpackages here, for Xcode")
+    flags.add_chip(parser)
+
+
+def _estimate(signature: "Signature | None", chip: str) -> "Estimate":
+    from ane_llama.analysis.device_cost import estimate, find_chip
+
+    if signature is None:
+        raise AneLlamaError(
+            "--chip needs the model's sizes, which another exporter's file does not give. Leave it out."
+        )
+    if (signature.backend, signature.dtype) != ("coreml", "fp16"):
+        raise AneLlamaError(
+            f"--chip estimates the Neural Engine, and a file for {signature.summary()['target']} does not run there. "
+            "Leave it out, or export for Core ML in fp16."
+        )
+    if signature.compute_units not in ("cpu_and_ne", "all"):
+        log.warning("the estimate is for the Neural Engine, which this file's %s leaves out.", signature.compute_units)
+    return estimate(signature, find_chip(chip))
 
 
 def main(args: argparse.Namespace) -> int:
@@ -26,14 +50,18 @@ def main(args: argparse.Namespace) -> int:
     from ane_llama.pte.container import find_contents
 
     signature = contents.signature if (contents := find_contents(args.model)) else None
+    estimated = None if args.chip is None else _estimate(signature, args.chip)
     report = inspect(args.model, signature)
     report.findings[:] = [dataclasses.replace(found, fix=with_flags(found.fix)) for found in report.findings]
     extracted = [str(path) for path in extract(args.model, args.extract)] if args.extract else []
     if args.json:
-        rest = {"signature": signature and dataclasses.asdict(signature), "extracted": extracted}
+        rest: dict[str, Any] = {"signature": signature and dataclasses.asdict(signature), "extracted": extracted}
+        rest |= {"estimate": dataclasses.asdict(estimated)} if estimated else {}
         show(json.dumps({"ok": report.ok} | dataclasses.asdict(report) | rest))
     else:
         _section(str(args.model), signature.summary() if signature else {"signature": "none (another exporter)"})
+        if estimated:
+            _section(f"Estimate for the {estimated.chip}, by a roofline; no device was measured", estimated.summary())
         _show(report)
         for path in extracted:
             show(f"Wrote {path}")

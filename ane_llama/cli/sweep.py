@@ -5,17 +5,18 @@ import csv
 import io
 import json
 import logging
+import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ane_llama.cli import flags
 from ane_llama.cli.streams import printable, show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import check_outputs, replacing
-from ane_llama.pte.limits import SEQ_LENGTH
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH
 
 if TYPE_CHECKING:
     from ane_llama.analysis.sweep import Case, Row
@@ -45,8 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=5,
         metavar="PERCENT",
-        help="name the smallest cache this close to the best (default: 5)",
+        help="recommend the cheapest row this close to the best (default: 5)",
     )
+    add("--recall", action="store_true", help="also plant facts through the text, and ask for them at its end")
+    flags.add_chip(parser)
     add(
         "--plot", type=flags.path, nargs="?", const=Path("sweep.png"), metavar="FILE", help="write a .png, .svg or .pdf"
     )
@@ -88,22 +91,70 @@ def _cases(args: argparse.Namespace, signature: "Signature") -> list["Case"]:
     return [*cases, Case(largest, default_sinks(largest), cases[0].seq_length)]
 
 
+def _exported(args: argparse.Namespace, signature: "Signature") -> "Signature":
+    """With the weights that the recommended export would have: a float checkpoint goes to c4w."""
+    from ane_llama.pte.signature import Quantization
+    from ane_llama.quantization.folder import is_weights_folder
+
+    if args.model or is_weights_folder(Path(args.checkpoint)):
+        return signature
+    return replace(signature, quantization=Quantization("c4w", embedding="8,0"))
+
+
+def _export_command(args: argparse.Namespace, signature: "Signature", row: "Row") -> str:
+    """A .pte does not say where its checkpoint is."""
+    made = signature.quantization
+    given = {name: getattr(args, name) for name in ("params", "tokenizer", "rope_scale_factor", "adapter")}
+    given |= {"coreml-quantize": made.linears, "seq_length": row.seq_length, "cache_size": row.cache_size}
+    if (made.group_size and made.linears == "c4w") or signature.backend == "xnnpack":
+        given |= {"backend": "xnnpack", "group_size": made.group_size}
+    if (length := row.cache_size + row.seq_length) > MAX_SEQ_LENGTH:
+        given["max_seq_length"] = min(length, signature.config.rope_limit or length)
+    words = [word for name, value in given.items() if value for word in (f"--{name}", str(value))]
+    return shlex.join(["ane-llama", "export", "-c", args.checkpoint or "CHECKPOINT", *words])
+
+
+def _cells(row: "Row", baseline: "Row") -> dict[str, str]:
+    cells = {name: str(getattr(row, name)) for name in ("cache_size", "n_sinks", "seq_length")}
+    cells |= {"perplexity": f"{row.perplexity:.2f}", "vs baseline": f"{row.perplexity / baseline.perplexity - 1:+.1%}"}
+    if row.recall is not None:
+        cells["recall"] = f"{row.recall:.2f}"
+    cells |= {"cache MB (fp16)": f"{row.cache_bytes / 1e6:.2f}", f"step ms ({row.engine})": f"{row.step_ms:.1f}"}
+    if row.estimated_tokens_per_s and row.estimated_memory_bytes:
+        cells["estimated tokens/s"] = "{:.0f} to {:.0f}".format(*row.estimated_tokens_per_s)
+        cells["estimated MB"] = "{:.0f} to {:.0f}".format(*(size / 1e6 for size in row.estimated_memory_bytes))
+    return cells
+
+
 def _print_table(rows: Sequence["Row"], baseline: "Row") -> None:
-    show(f"cache_size  n_sinks  seq_length  perplexity  vs baseline  cache MB (fp16)  step ms ({baseline.engine})")
+    show("  ".join(_cells(baseline, baseline)))
     for row in rows:
-        show(
-            f"{row.cache_size:>10}{row.n_sinks:>9}{row.seq_length:>12}{row.perplexity:>12.2f}"
-            f"{row.perplexity / baseline.perplexity - 1:>+13.1%}{row.cache_bytes / 1e6:>17.2f}{row.step_ms:>9.1f}"
-        )
+        show("  ".join(cell.rjust(len(title)) for title, cell in _cells(row, baseline).items()))
+
+
+def _record(row: "Row") -> dict[str, Any]:
+    return {key: value for key, value in asdict(row).items() if value is not None}
+
+
+def _flat(row: "Row") -> dict[str, Any]:
+    cells: dict[str, Any] = {}
+    for key, value in _record(row).items():
+        cells |= {f"{key}_low": value[0], f"{key}_high": value[1]} if isinstance(value, tuple) else {key: value}
+    return cells
 
 
 def main(args: argparse.Namespace) -> int:
     _check(args)
-    from ane_llama.analysis.sweep import smallest_within, sweep
+    from ane_llama.analysis.device_cost import estimate, find_chip
+    from ane_llama.analysis.sweep import recalls_at_all, recommend, sweep, with_estimate
 
-    model = flags.open_model(args, eager=not args.model)
+    chip, model = None if args.chip is None else find_chip(args.chip), flags.open_model(args, eager=not args.model)
     check_outputs([path for path in (args.csv, args.plot) if path and path not in _STDOUT], [args.text, *model.files])
-    *rows, baseline = sweep(model, _cases(args, model.signature), args.text, args.tokens)
+    exported = _exported(args, model.signature)
+    if chip:
+        estimate(exported, chip)  # any refusal comes before the wait
+    measured = sweep(model, _cases(args, model.signature), args.text, args.tokens, args.recall)
+    *rows, baseline = (with_estimate(row, exported, chip) if chip else row for row in measured)
     if args.model:
         log.info(
             "Smaller caches are masked down, so each step time is that of the exported size, %d.", baseline.cache_size
@@ -111,18 +162,37 @@ def main(args: argparse.Namespace) -> int:
     full = baseline.cache_size >= args.tokens - 2
     label = "full context" if full else f"the model's largest cache, {baseline.cache_size}"
     scored = f"tokens {args.tokens - args.tokens // 2} to {args.tokens - 1}"
-    pick = smallest_within(rows, args.tolerance / 100)
+    by_recall = args.recall and (recalls_at_all(measured) or not full)
+    if args.recall and not recalls_at_all(measured):
+        log.warning(
+            "the model recalls only %.0f%% of the facts even with %s, so recall says little about the cache. "
+            "Try fewer --tokens.",
+            100 * (baseline.recall or 0),
+            label,
+        )
+    pick = recommend(rows, args.tolerance / 100, by_recall)
+    command = _export_command(args, exported, pick)
     if args.json:
-        extras = {"baseline": asdict(baseline) | {"full_context": full}, "recommended": asdict(pick)}
-        show(json.dumps({"rows": [asdict(row) for row in rows], **extras}))
+        extras = {"baseline": _record(baseline) | {"full_context": full}, "recommended": _record(pick)}
+        named = {"chip": chip.name} if chip else {}
+        show(json.dumps({"rows": list(map(_record, rows)), **extras, "export_command": command, **named}))
     else:
         _print_table(rows, baseline)
-        show(f"Baseline on {scored}: perplexity {baseline.perplexity:.2f} with {label}.")
-        show(f"Smallest within {args.tolerance:g}% of the best: cache_size {pick.cache_size}, n_sinks {pick.n_sinks}.")
+        recalled = "" if baseline.recall is None else f" and recall {baseline.recall:.2f}"
+        show(f"Baseline on {scored}: perplexity {baseline.perplexity:.2f}{recalled} with {label}.")
+        if chip:
+            weights = exported.quantization.linears or "fp16"
+            show(f"Estimates are for {weights} on the {chip.name}'s Neural Engine. No device was measured.")
+        show(
+            f"Recommended: cache_size {pick.cache_size}, n_sinks {pick.n_sinks}, seq_length {pick.seq_length}, the "
+            f"{'quickest' if chip else 'smallest'} within {args.tolerance:g}% of the best "
+            f"{'recall and ' * by_recall}perplexity. --n_sinks is a flag of `run`. To export:"
+        )
+        show(command)
     if args.csv:
-        writer = csv.DictWriter(text := io.StringIO(), list(asdict(baseline)))
+        writer = csv.DictWriter(text := io.StringIO(), list(_flat(baseline)))
         writer.writeheader()
-        writer.writerows(map(asdict, rows))
+        writer.writerows(map(_flat, rows))
         if args.csv in _STDOUT:
             show(text.getvalue(), end="", verbatim=True)
         else:

@@ -15,7 +15,7 @@ from torch import Tensor
 # These parameters arrive as tensors, and all others as Python numbers, strings and lists.
 TENSOR_PARAMETERS = frozenset(
     {"x", "y", "a", "b", "cond", "values", "indices", "weight", "bias", "gamma", "beta"}
-    | {"data", "scale", "offset", "query", "key", "value", "attn_mask"}
+    | {"data", "scale", "offset", "lut", "query", "key", "value", "attn_mask"}
 )
 Ints = Sequence[int]
 
@@ -27,6 +27,16 @@ def _dequantize(data: Tensor, scale: Tensor, offset: Tensor | None = None) -> Te
     if offset is not None:
         weight -= offset.reshape(per_block)
     return weight.mul_(scale.reshape(per_block)).reshape(data.shape)
+
+
+def _look_up(indices: Tensor, lut: Tensor) -> Tensor:
+    """Each block of the indices has a table of its own."""
+    *counts, entries, vector = lut.shape
+    if vector != 1:
+        raise NotImplementedError("the emulator has no tables of vectors")
+    blocked = [n for size, count in zip(indices.shape, counts, strict=True) for n in (count, size // count)]
+    starts = torch.arange(0, lut.numel(), entries, dtype=torch.int32).view([n for count in counts for n in (count, 1)])
+    return lut.flatten().index_select(0, (indices.reshape(blocked) + starts).flatten()).view(indices.shape)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -106,11 +116,10 @@ def _expand_dims(x: Tensor, axes: Ints) -> Tensor:
 def _layer_norm(
     x: Tensor, axes: Ints, gamma: Tensor | None = None, beta: Tensor | None = None, epsilon: float = 1e-5
 ) -> Tensor:
-    variance, mean = torch.var_mean(x.float(), tuple(axes), correction=0, keepdim=True)
-    shape = [x.shape[axis] if axis in axes or axis - x.ndim in axes else 1 for axis in range(x.ndim)]
-    x = (x - mean) * (variance + epsilon).rsqrt()
-    x = x if gamma is None else x * gamma.reshape(shape)
-    return x if beta is None else x + beta.reshape(shape)
+    named = sorted(axis % x.ndim for axis in axes)
+    last, sizes = list(range(x.ndim - len(named), x.ndim)), [x.shape[axis] for axis in named]
+    gamma, beta = (None if t is None else t.float().reshape(sizes) for t in (gamma, beta))
+    return F.layer_norm(x.float().movedim(named, last), sizes, gamma, beta, epsilon).movedim(last, named)
 
 
 # Finite operands give these a finite result, so they need no overflow check.
@@ -149,6 +158,7 @@ OPS: dict[str, Callable[..., Any]] = BOUNDED | {
     "add": lambda x, y: x + y,
     "cast": lambda x, dtype: x,
     "constexpr_blockwise_shift_scale": _dequantize,
+    "constexpr_lut_to_dense": _look_up,
     "exp": lambda x: x.exp(),
     "layer_norm": _layer_norm,
     "linear": _linear,

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import coremltools as ct
 import torch
 import torchao.quantization.quant_primitives  # noqa: F401  (it defines the op that `Constant` uses)
 from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil import register_torch_op
-from coremltools.converters.mil.mil import types
+from coremltools.converters.mil.mil import Program, types
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
 from torch import Tensor, nn
 from torch._export.verifier import Verifier
@@ -67,9 +68,30 @@ def _scratch_folder(needed: int) -> Iterator[None]:
 @register_torch_op
 def ane_llama_integers(context: Any, node: Any) -> None:
     """ExecuTorch's translation of `dequantize_affine` gives the same op, but keeps a copy of every matrix."""
-    values, scales, bits = context[node.inputs[0]].val, context[node.inputs[1]].val, node.inputs[2]
-    data = values.view(types.nptype_from_builtin(types.int4)) if bits == 4 else values
-    context.add(mb.constexpr_blockwise_shift_scale(data=data, scale=scales, name=node.name))
+    bits, *names = node.inputs
+    values, scales, *zeros = (context[name].val for name in names)
+    data, offset = (
+        array.view(types.nptype_from_builtin(types.int4)) if bits == 4 and array is not None else array
+        for array in (values, next(iter(zeros), None))
+    )
+    context.add(mb.constexpr_blockwise_shift_scale(data=data, scale=scales, offset=offset, name=node.name))
+
+
+@register_torch_op
+def ane_llama_table(context: Any, node: Any) -> None:
+    codes, table = (context[name].val for name in node.inputs)
+    unsigned = types.nptype_from_builtin(types.string_to_builtin(f"uint{len(table).bit_length() - 1}"))
+    indices = (codes + len(table) // 2).view(unsigned)
+    context.add(mb.constexpr_lut_to_dense(indices=indices, lut=table.reshape(1, 1, -1, 1), name=node.name))
+
+
+@register_torch_op
+def ane_llama_layer_norm(context: Any, node: Any) -> None:
+    """coremltools' own translation gives an fp16 norm an fp32 epsilon, which the op refuses."""
+    x, gamma = (context[name] for name in node.inputs)
+    if x.dtype != gamma.dtype:  # coremltools widens inputs to fp32, and would then not emit `linear` after this
+        x = mb.cast(x=x, dtype="fp16")
+    context.add(mb.layer_norm(x=x, axes=[x.rank - 1], gamma=gamma, epsilon=gamma.val.dtype.type(0), name=node.name))
 
 
 def _prepare(program: torch.export.ExportedProgram) -> None:
@@ -78,8 +100,13 @@ def _prepare(program: torch.export.ExportedProgram) -> None:
         if node.target == torch.ops.aten._assert_tensor_metadata.default:
             program.graph.erase_node(node)
         elif node.target == torch.ops.torchao.dequantize_affine.default:
-            values, _, scales, *_, highest, _ = node.args
-            node.target, node.args = ane_llama_integers, (values, scales, highest.bit_length() + 1)
+            values, _, scales, zeros, *_, highest, _ = node.args
+            node.target = ane_llama_integers
+            node.args = (highest.bit_length() + 1, values, scales, *([zeros] if zeros else []))
+        elif node.target == torch.ops.ane_llama.look_up.default:
+            node.target = ane_llama_table
+        elif node.target == torch.ops.aten.layer_norm.default:
+            node.target, node.args = ane_llama_layer_norm, (node.args[0], node.args[2])
         elif node.target == torch.ops.aten.reshape.default:
             node.args = (node.args[0], list(node.meta["val"].shape))  # no -1 for the compiler to resolve
         elif node.target == torch.ops.aten.to.dtype:
@@ -106,7 +133,10 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature
     constants = [module for module in piece.modules() if isinstance(module, Constant)]
     # The converter makes two copies on disk.
     with _scratch_folder(2 * sum(constant.nbytes for constant in constants) + 10**6):
-        model, outputs = CoreMLBackend._convert_to_mlmodel(program, specs), output_shapes(program)
+        # It would check the whole program after each of its passes, and print it for a log that is off.
+        with patch.multiple(Program, validate=lambda *_, **__: None, __str__=lambda _: ""):
+            model, outputs = CoreMLBackend._convert_to_mlmodel(program, specs), output_shapes(program)
+        model._mil_program.validate()
         # The weights are on disk now, and packing the model reads them all in again.
         model._mil_program = None
         for constant in constants:

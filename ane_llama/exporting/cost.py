@@ -65,7 +65,7 @@ def quantizing_cost(plan: Plan, folder: Folder, device: torch.device) -> Cost:
     sampling = total + 4 * table + min(4 * cache_values(config, plan.sampled_tokens), CACHE_BYTES)
     calibrating = 8 * layer + 12 * hidden**2 + 4 * tokens * (2 * dim + hidden) if tokens else 0
     weighing = 4 * (tokens // 7) * dim * layers + 2 * table + 8 * layer + 16 * 512 * config.vocab_size if tokens else 0
-    weights = (plan.recipe.max_size or 0) * 1e6 or plan.smallest_bytes
+    weights = (plan.recipe.max_size or 0) * 1e6 or plan.file_bytes()
     work_files = 16 * tokens * dim + (12 * layers * dim**2 if tokens >= 14 * dim else 0)
     disk = max(1.02 * weights + 110 * plan.sampled_tokens + work_files - folder_bytes(folder.path), 0)
     return Cost(seconds, _PROCESS_BYTES + max(sampling, calibrating, weighing), disk)
@@ -74,7 +74,7 @@ def quantizing_cost(plan: Plan, folder: Folder, device: torch.device) -> Cost:
 def lowering_cost(config: ModelConfig, recipe: Recipe, file_bytes: float, backend: str) -> Cost:
     """Its disk is in the temporary folder, where the converter makes two copies of a piece."""
     piece = min(file_bytes, PIECE_BYTES)
-    unpacked = piece * (2 if recipe.linears in ("c4w", "b4w") else 1)
+    unpacked = piece * (2 if recipe.is_four_bit else 1)
     return Cost(
         15 + (0.7 if backend == "coreml" else 7) * config.n_layers + file_bytes * 4e-8,
         _PROCESS_BYTES + file_bytes + unpacked,

@@ -1,6 +1,8 @@
 """Divide the network into pieces, lower each, and write the program that chains them."""
 
 import gc
+import json
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import partial
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from ane_llama.checkpoints import LINEARS
 from ane_llama.config import ModelConfig
-from ane_llama.exporting.memory import release_memory, without_bookkeeping
+from ane_llama.exporting.memory import as_if_missing, release_memory, without_bookkeeping
 from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
 from ane_llama.model.static import Block, Embedding, Layers, LayersWithoutRope, Logits, Run, StaticNetwork, key_offsets
@@ -22,6 +24,9 @@ from ane_llama.pte.container import Contents, write_checksums
 from ane_llama.pte.signature import Signature
 from ane_llama.quantization.budget import LINEAR_BYTES, matrix_shapes
 from ane_llama.quantization.quantize import Quantized
+from ane_llama.tokenizers.turn_format import turn_format
+
+log = logging.getLogger(__name__)
 
 # Above 1 GB, Core ML runs a model on the CPU without a word.
 PIECE_BYTES = 950 * 10**6
@@ -54,11 +59,22 @@ def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
     return Signature(**{field.name: known[field.name] for field in fields(Signature) if field.name in known})
 
 
+def _chat_format(quantized: Quantized) -> bytes | None:
+    if not (template := quantized.tokenizer and quantized.tokenizer.chat_template):
+        return None
+    found = turn_format(template)
+    if "problem" in found:
+        log.info("The C++ runner will take only plain prompts: %s", found["problem"])
+    elif lacking := [role for role in ("system", "assistant") if role not in found["roles"]]:
+        log.info("With this chat template, the C++ runner will take no %s messages.", " or ".join(lacking))
+    return json.dumps(found).encode()
+
+
 @without_bookkeeping()
 def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
     weights, config, signature = quantized.weights, quantized.weights.config, _signature(quantized, shapes)
-    dtype = DTYPES[signature.dtype]
+    dtype, chat = DTYPES[signature.dtype], _chat_format(quantized)
     build = (weights, signature.seq_length, shapes.splitting, dtype)
     tokens, cos, sin, mask, *caches = inputs = [
         torch.zeros(shape, dtype=torch.int32 if name == "tokens" else dtype)
@@ -72,7 +88,8 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
         from executorch.exir.passes import MemoryPlanningPass
 
         if signature.backend == "coreml":
-            from ane_llama.exporting import coreml
+            with as_if_missing("sklearn", "tensorflow", "transformers", "xgboost"):
+                from ane_llama.exporting import coreml
 
             gc.freeze()  # the modules just imported need no scanning
             delegated = partial(coreml.lower_piece, signature=signature)
@@ -100,7 +117,7 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     for _ in track([path], "Writing", 1):
         head = Logits(weights.head, *build)
         tokenizer = quantized.tokenizer.pack() if quantized.tokenizer else None
-        contents = Contents(replace(signature, logit_parts=head.widths), tokenizer, quantized.ngram_table)
+        contents = Contents(replace(signature, logit_parts=head.widths), tokenizer, quantized.ngram_table, chat)
         with quiet_libraries():
             program = torch.export.export(StaticNetwork(embedding, lowered, delegated(head, [x])), tuple(inputs))
             edge = to_edge(program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False))

@@ -1,7 +1,8 @@
-"""Keeping the garbage collector and the allocator from slowing or swelling a lowering."""
+"""Keeping the garbage collector, the allocator and needless imports from slowing or swelling a lowering."""
 
 import ctypes
 import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -28,3 +29,15 @@ def release_memory() -> None:
     gc.collect()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextmanager
+def as_if_missing(*packages: str) -> Iterator[None]:
+    """coremltools imports every framework that it could convert from, which takes seconds."""
+    hidden = [name for name in packages if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        for name in hidden:
+            del sys.modules[name]

@@ -46,6 +46,7 @@ class ExportOptions:
     compute_units: str | None = None
     coreml_quantize: str | None = None
     group_size: int | None = None
+    zero_points: bool = False
     embedding_quantize: str | None = None
     rounding: str | None = None
     calibration: str | Path | None = None
@@ -69,10 +70,8 @@ class ExportOptions:
                 raise AneLlamaError(f"`{name}` has no effect on a weights folder, which is already made. {again}")
         for key, made in vars(recipe).items():
             name = OPTION_NAMES.get(key, key)
-            if name != "dtype" and getattr(self, name, None) not in (None, made):
-                raise AneLlamaError(
-                    f"the weights were made with {difference(name, made, getattr(self, name))}. {again}"
-                )
+            if name != "dtype" and (given := getattr(self, name, None)) is not False and given not in (None, made):
+                raise AneLlamaError(f"the weights were made with {difference(name, made, given)}. {again}")
         if recipe.dtype == "fp32" and self.dtype == "fp16":
             raise AneLlamaError(f"`dtype=fp16` needs headroom, which these fp32 weights were not given. {again}")
         if recipe.group_size and recipe.linears == "c4w" and self.backend != "xnnpack":
@@ -81,13 +80,31 @@ class ExportOptions:
         if recipe.dtype == "fp16" and dtype != "fp16" and not recipe.linears:
             log.info("The folder holds its weights in fp16, so only the arithmetic will be in fp32.")
         formats: dict[str, Any] = {
-            OPTION_NAMES.get(key, key): getattr(recipe, key) for key in (*OPTION_NAMES, "group_size", "rounding")
+            OPTION_NAMES.get(key, key): getattr(recipe, key)
+            for key in (*OPTION_NAMES, "group_size", "rounding", "zero_points")
         }
         return recipe, replace(self, dtype=dtype, **formats).settled()[1]
 
+    def _check_grid(self) -> None:
+        if self.backend == "xnnpack" and self.coreml_quantize == "lut4":
+            raise AneLlamaError("XNNPACK has no lookup tables, so lut4 needs `backend=coreml`. For the CPU, use c4w.")
+        if not self.zero_points:
+            return
+        if self.backend == "xnnpack":
+            raise AneLlamaError(
+                "XNNPACK's integer kernels take only symmetric weights, so `zero_points` needs `backend=coreml`. "
+                "For the CPU, export the float checkpoint without it."
+            )
+        if self.coreml_quantize == "lut4":
+            raise AneLlamaError("a lookup table has no zero point. Leave out `zero_points`, or use c4w.")
+        if not (self.coreml_quantize or self.embedding_quantize):
+            raise AneLlamaError(
+                "`zero_points` has no effect here: it needs `coreml_quantize`. Add that, or leave it out."
+            )
+
     def settled(self) -> tuple[Recipe, Shapes]:
         linears, on_cpu = self.coreml_quantize, self.backend == "xnnpack"
-        four_bit = linears in ("c4w", "b4w")
+        four_bit = linears not in (None, "c8w")
         rounding = self.rounding or (linears and ("calibrated" if four_bit else "nearest"))
         calibrated = bool(linears) and rounding == "calibrated"
 
@@ -96,11 +113,12 @@ class ExportOptions:
             ("rounding", bool(linears), "`coreml_quantize`"),
             ("calibration", calibrated, "`coreml_quantize` with calibrated rounding"),
             ("calibration_tokens", calibrated, "`coreml_quantize` with calibrated rounding"),
-            ("max_size", four_bit and calibrated, "c4w or b4w, with calibrated rounding"),
+            ("max_size", four_bit and calibrated, "c4w, lut4 or b4w, with calibrated rounding"),
             ("group_size", linears == "b4w" or (on_cpu and four_bit), "`coreml_quantize=b4w`, or c4w on xnnpack"),
         ):
             if getattr(self, name) is not None and not applies:
                 raise AneLlamaError(f"`{name}` has no effect here: it needs {need}. Add that, or leave it out.")
+        self._check_grid()
         if on_cpu and self.dtype == "fp16":
             raise AneLlamaError("`backend=xnnpack` computes in fp32. Leave out `dtype=fp16`.")
         if on_cpu and self.group_size and self.group_size % 32:
@@ -119,9 +137,11 @@ class ExportOptions:
             calibration_tokens=(self.calibration_tokens or CALIBRATION_TOKENS) if calibrated else 0,
             max_size=self.max_size,
             seed=self.seed or 0,
+            zero_points=self.zero_points,
+            trades_embedding=four_bit and calibrated and not self.embedding_quantize,
         )
-        if recipe.embedding and recipe.embedding_format[0] == 4 and on_cpu:
-            raise AneLlamaError("`backend=xnnpack` has no 4-bit embedding. Use `embedding_quantize=8,0`.")
+        if recipe.embedding:
+            _ = recipe.embedding_format  # which checks it
         splitting = Splitting(self.target_split_size, self.max_splits)
         units = self.compute_units or (None if on_cpu else "cpu_and_ne")
         return recipe, Shapes(

@@ -22,6 +22,7 @@ from ane_llama.files import check_outputs
 from ane_llama.model.devices import choose_device
 from ane_llama.pte.limits import check_axes, check_window, checked
 from ane_llama.pte.signature import Signature
+from ane_llama.quantization.budget import listed
 from ane_llama.quantization.cache import make_room, open_folder
 from ane_llama.quantization.folder import Folder, folder_bytes, is_weights_folder
 from ane_llama.quantization.plan import Plan
@@ -59,7 +60,10 @@ def export(checkpoint: str | Path, output_name: str | Path = "model.pte", **opti
         rope_scale_factor=given.rope_scale_factor,
         adapter=given.adapter,
     )
-    recipe, shapes = given.settled_for(source.recipe) if isinstance(source, Quantized) else given.settled()
+    if isinstance(source, Quantized):
+        recipe, shapes = given.settled_for(replace(source.recipe, embedding=source.quantization.embedding))
+    else:
+        recipe, shapes = given.settled()
     inputs = (*source.files, *(source.tokenizer.files if source.tokenizer else ()), recipe.calibration)
     check_outputs([path], filter(None, inputs))
     _check_shapes(source.config, shapes)
@@ -84,6 +88,10 @@ def export(checkpoint: str | Path, output_name: str | Path = "model.pte", **opti
         log.warning("the file is over the `max_size` of %g MB, because its weights were already fixed.", limit)
     if signature.quantization.rounding == "kept":
         _report_kept(signature.quantization.eight_bit)
+    else:
+        for bits, names in ((8, signature.quantization.eight_bit), (6, signature.quantization.six_bit)):
+            if names:
+                log.info("Raised to %d bits, because 4 would lose most there: %s.", bits, listed(names))
     if signature.quality and signature.quality.kl > POOR_KL:
         log.warning("this export is far from the float model. %s", advice(signature.quantization))
     if signature.fp16_loss:
@@ -97,9 +105,7 @@ def _report_kept(others: Sequence[str]) -> None:
         "or calibration, and `rounding`, `calibration`, `calibration_tokens` and `max_size` do not apply."
     )
     if others:
-        names = list(dict.fromkeys("the head" if name.startswith("head.") else name for name in others))
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        log.info("Not on that grid, and so in 8 bits: %s%s.", ", ".join(names[:5]), more)
+        log.info("Not on that grid, and so in 8 bits: %s.", listed(others))
 
 
 def _check_shapes(config: ModelConfig, shapes: Shapes) -> None:
@@ -121,7 +127,7 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe, shapes: Shapes) -> Plan:
         return plan
     graph_for = partial(graph_bytes, checkpoint.config, qk_norm=checkpoint.has("layers.0.q_norm"))
     graph = graph_for(shapes)
-    if (smallest := plan.smallest_bytes + graph) > recipe.max_size * 1e6:
+    if (smallest := plan.file_bytes(recipe.trades_embedding) + graph) > recipe.max_size * 1e6:
         raise AneLlamaError(
             f"`max_size` {recipe.max_size:g} is too small: with every linear in 4 bits, the smallest possible "
             f"is {math.ceil(smallest / 1e4) / 100:g} MB."
@@ -146,7 +152,7 @@ def _made(plan: Plan, folder: Folder, device: torch.device, shapes: Shapes, path
     if folder.checksums:
         done = sum(folder.has(layer_file(index)) for index in range(config.n_layers))
         log.info("Resuming: %s holds %d of the %d layers.", folder.path, done, config.n_layers)
-    size = min((recipe.max_size or 0) * 1e6, 2 * plan.smallest_bytes) or plan.smallest_bytes
+    size = min((recipe.max_size or 0) * 1e6, 2 * plan.file_bytes()) or plan.file_bytes()
     first, second = quantizing_cost(plan, folder, device), lowering_cost(config, recipe, size, shapes.backend)
     if in_cache:
         make_room(first.disk)

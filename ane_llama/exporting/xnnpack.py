@@ -42,12 +42,19 @@ class Lookup(nn.Module):
 
     def __init__(self, table: Matrix):
         super().__init__()
-        self.register_buffer("values", table.values)
+        values, self.packed = table.values, table.bits == 4 and table.values.shape[1] % 2 == 0
+        if self.packed:  # a row's first half in the high bits, and its second in the low
+            first, second = values.chunk(2, 1)
+            values = first * 16 + (second + 8)
+        self.register_buffer("values", values)
         self.register_buffer("scales", table.scales)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor]:
         ids = tokens[0].long()
         rows = self.values.index_select(0, ids).float()
+        if self.packed:
+            first = (rows / 16).floor()
+            rows = torch.cat([first, rows - first * 16 - 8], 1)
         if self.scales is not None:
             rows = rows.view(len(ids), self.scales.shape[1], -1) * self.scales.index_select(0, ids)[..., None]
         return (rows.view(1, len(ids), -1),)
@@ -90,7 +97,7 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor]) -> nn.Module:
             piece.set_submodule(name, _PlainNorm(module))
         if isinstance(module, Linear) and module.weight.scales is not None:
             module.register_forward_pre_hook(_quantize_rows)
-            module.weight.zero_points = torch.zeros_like(module.weight.scales, dtype=torch.int8)
+            module.weight.zero_points = torch.zeros_like(module.weight.scales, dtype=torch.int8)  # it insists
     for module in piece.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.clone())  # of a slice, the backend would write the whole storage

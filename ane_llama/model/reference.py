@@ -90,6 +90,7 @@ class Reference:
 
     def logits(self, head: Head, x: Tensor) -> Tensor:
         h = self.norm(x, head.gain)
+        h = head.whitening(h) if head.whitening else h
         return torch.cat([block(h) for block in head.blocks], -1)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,26 +10,46 @@ from torch import Tensor, nn
 
 from ane_llama.config import MAX_AXIS, ModelConfig, Splitting
 from ane_llama.model.rope import apply_rope
-from ane_llama.model.weights import Head, Layer, Matrix, Weights, stack
+from ane_llama.model.weights import Head, Layer, Matrix, Weights, stacked_runs
+
+
+@torch.library.custom_op("ane_llama::look_up", mutates_args=())
+def look_up(codes: Tensor, table: Tensor) -> Tensor:
+    return table[codes.long() + len(table) // 2]
+
+
+look_up.register_fake(lambda codes, table: table.new_empty(codes.shape))
 
 
 class Constant(nn.Module):
-    """A matrix as the graph stores it: floats, or integers and scales in the form that the backends recognise."""
+    """A matrix as the graph stores it: floats, or codes in a form that the backends recognise.
+
+    With a table it is the matrix without its scales, which the caller applies to the product.
+    """
 
     values: Tensor
     scales: Tensor | None
     zero_points: Tensor | None
+    table: Tensor | None
 
     def __init__(self, matrix: Matrix, dtype: torch.dtype):
         super().__init__()
         self.bits, self.nbytes = matrix.bits, matrix.stored_bytes(8 * dtype.itemsize)
+        scales, table = matrix.scales, matrix.table
+        if table is not None and scales is not None:
+            # So that the product is about as large before the scales as after, and has the same headroom.
+            size = scales.median().log2().round().exp2().clamp(min=2.0**-10)
+            scales, table = scales.flatten() / size, table * size
         self.register_buffer("values", matrix.values if matrix.bits else matrix.values.to(dtype))
-        self.register_buffer("scales", None if matrix.scales is None else matrix.scales.to(dtype))
-        self.register_buffer("zero_points", None)  # XNNPACK wants them spelled out, as zeros
+        self.register_buffer("zero_points", matrix.zeros)
+        for name, tensor in (("scales", scales), ("table", table)):
+            self.register_buffer(name, None if tensor is None else tensor.to(dtype))
 
     def forward(self) -> Tensor:
         if self.scales is None or self.bits is None:
             return self.values
+        if self.table is not None:
+            return look_up(self.values, self.table)
         block, top = [1, self.values.shape[1] // self.scales.shape[1]], 2 ** (self.bits - 1)
         return torch.ops.torchao.dequantize_affine(
             self.values, block, self.scales, self.zero_points, torch.int8, -top, top - 1, self.scales.dtype
@@ -45,19 +65,24 @@ class Linear(nn.Module):
         self.register_buffer("bias", None if matrix.bias is None else matrix.bias.to(dtype))
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight(), self.bias)
+        if self.weight.table is None or self.weight.scales is None:
+            return nn.functional.linear(x, self.weight(), self.bias)
+        # A table joined to scales in one constant is reported not to load on macOS 26.
+        y = nn.functional.linear(x, self.weight()) * self.weight.scales
+        return y if self.bias is None else y + self.bias
+
+
+def _parts(matrices: Sequence[Matrix], splitting: Splitting) -> list[Matrix]:
+    """Neighbours of one format are fused, then split."""
+    return [run[start:end] for run in stacked_runs(matrices) for start, end in pairwise(splitting.edges(len(run)))]
 
 
 class SplitLinear(nn.Module):
-    """The outputs of several matrices side by side. Neighbours of one format are fused, then split."""
+    """The outputs of several matrices side by side."""
 
     def __init__(self, matrices: Sequence[Matrix], splitting: Splitting, dtype: torch.dtype):
         super().__init__()
-        self.parts = nn.ModuleList()
-        for _, run in groupby(matrices, lambda matrix: matrix.bits):
-            fused = stack(list(run))
-            for start, end in pairwise(splitting.edges(len(fused))):
-                self.parts.append(Linear(fused[start:end], dtype))
+        self.parts = nn.ModuleList(Linear(part, dtype) for part in _parts(matrices, splitting))
 
     def forward(self, x: Tensor) -> Tensor:
         outputs = [part(x) for part in self.parts]
@@ -65,29 +90,33 @@ class SplitLinear(nn.Module):
 
 
 class Norm(nn.Module):
-    """RMSNorm up to a factor sqrt(dim), which the weights carry: x / sqrt(sum(x²) + dim * eps)."""
+    """RMSNorm up to a factor sqrt(dim), which the weights carry: x / sqrt(sum(x²) + dim * eps).
+
+    An fp16 square overflows from 256 up. The Neural Engine's LayerNorm is reported not to, and on a row joined to its
+    own negative, whose mean is 0, that is RMSNorm.
+    """
 
     floor: Tensor
-    gain: Tensor | None
+    gamma: Tensor
+    head_gain: Tensor | None
 
     def __init__(self, shape: Sequence[int], eps: float, gain: Tensor | None, dtype: torch.dtype):
         super().__init__()
-        self.dim, self.eps = shape[-1], eps
-        # 32 more columns, one line of the Neural Engine's memory, whose squares add up to dim * eps.
-        self.register_buffer(
-            "floor", torch.full((*shape[:-1], 32), max(self.dim * eps / 32, 2.0**-48) ** 0.5, dtype=dtype)
-        )
-        self.register_buffer("gain", None if gain is None else gain.to(dtype))
+        self.dim, self.eps, self.gain = shape[-1], eps, gain
+        # fp16 cannot hold eps, but its root: 32 more columns, one line of the Neural Engine's memory, stand for it.
+        root = max(self.dim * eps / 16, 2.0**-48) ** 0.5
+        self.register_buffer("floor", torch.tensor([root, -root], dtype=dtype).repeat(*shape[:-1], 16))
+        gamma = torch.full([2 * self.dim + 32], (self.dim + 16) ** -0.5)
+        by_head = gain is not None and gain.dim() > 1
+        if gain is not None and not by_head:
+            gamma[: self.dim] *= gain
+        self.register_buffer("gamma", gamma.to(dtype))
+        self.register_buffer("head_gain", gain.to(dtype) if gain is not None and by_head else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        # An fp16 square overflows from 256 up, so divide by the row's peak first. With eps joined to the
-        # row it is scaled along, and the peak of an all-zero row is not zero.
-        y = torch.cat([x, self.floor], -1)
-        y = y / y.abs().amax(-1, keepdim=True)
-        y = (y / torch.linalg.vector_norm(y, dim=-1, keepdim=True))[..., : self.dim]
-        # coremltools widens a division to fp32, and with an fp32 input would not emit `linear` after it.
-        y = y.to(x.dtype, copy=True)
-        return y if self.gain is None else y * self.gain
+        joined = torch.cat([x, x * -1.0, self.floor], -1)
+        y = nn.functional.layer_norm(joined, self.gamma.shape, self.gamma, eps=0.0)[..., : self.dim]
+        return y if self.head_gain is None else y * self.head_gain
 
 
 def _key_offset(layer: Layer, config: ModelConfig, dtype: torch.dtype) -> Tensor | None:
@@ -231,13 +260,13 @@ class Logits(nn.Module):
         super().__init__()
         config = weights.config
         self.norm = Norm((1, rows, config.dim), config.norm_eps * weights.residual_scale**2, head.gain, dtype)
-        runs = [stack(list(run)) for _, run in groupby(head.blocks, lambda block: block.bits)]
-        parts = [run[start:end] for run in runs for start, end in pairwise(splitting.edges(len(run)))]
+        self.whitening = SplitLinear([head.whitening], splitting, dtype) if head.whitening else nn.Identity()
+        parts = _parts(head.blocks, splitting)
         self.parts = nn.ModuleList(Linear(part, dtype) for part in parts)
         self.widths = tuple(len(part) for part in parts)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        h = self.norm(x)
+        h = self.whitening(self.norm(x))
         return tuple(part(h) for part in self.parts)
 
 

@@ -7,6 +7,7 @@ to unit length and their gains carry sqrt(dim), and Q carries attention's 1 / sq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -26,24 +27,33 @@ class Matrix:
     bias: Tensor | None = None
     scales: Tensor | None = None  # [out, groups]; one group is per channel
     bits: int | None = None
+    zeros: Tensor | None = None  # like the scales: the code that stands for 0, where that is not 0
+    table: Tensor | None = None  # what each code stands for, lowest first, where that is not the code itself
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, rows: slice | Tensor) -> "Matrix":
-        bias, scales = (None if t is None else t[rows] for t in (self.bias, self.scales))
-        return Matrix(self.values[rows], bias, scales, self.bits)
+        bias, scales, zeros = (None if t is None else t[rows] for t in (self.bias, self.scales, self.zeros))
+        return Matrix(self.values[rows], bias, scales, self.bits, zeros, self.table)
+
+    @property
+    def format(self) -> tuple[object, ...]:
+        """Matrices can be stacked when theirs are equal."""
+        return self.bits, self.zeros is None, None if self.table is None else self.table.tolist()
 
     def columns(self, columns: slice) -> "Matrix":
         """The matrix for a run of the inputs. The run that starts at 0 keeps the bias."""
-        scales = self.scales
-        if scales is not None and scales.shape[1] > 1:
-            group = self.values.shape[1] // scales.shape[1]
-            scales = scales[:, columns.start // group : columns.stop // group].contiguous()
-        return Matrix(self.values[:, columns].contiguous(), None if columns.start else self.bias, scales, self.bits)
+        part = replace(self, values=self.values[:, columns].contiguous(), bias=None if columns.start else self.bias)
+        if self.scales is None or self.scales.shape[1] == 1:
+            return part
+        size = self.values.shape[1] // self.scales.shape[1]
+        groups = slice(columns.start // size, columns.stop // size)
+        scales, zeros = (None if t is None else t[:, groups].contiguous() for t in (self.scales, self.zeros))
+        return replace(part, scales=scales, zeros=zeros)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.scales is None or self.scales.shape[1] > 1:
+        if self.scales is None or self.scales.shape[1] > 1 or self.zeros is not None or self.table is not None:
             return linear(x, self.dense(), self.bias)
         # When sampling, widening is much of the work: do it in blocks that stay in the CPU's cache.
         blocks = self.values.split(max(2**20 // self.values.shape[1], 1) if x.is_cpu else len(self))
@@ -53,7 +63,10 @@ class Matrix:
     def dense(self) -> Tensor:
         if self.scales is None:
             return self.values.float()
-        groups = self.values.float().unflatten(1, (self.scales.shape[1], -1))
+        levels = self.values.float() if self.table is None else self.table[self.values.int() + len(self.table) // 2]
+        groups = levels.unflatten(1, (self.scales.shape[1], -1))
+        if self.zeros is not None:
+            groups -= self.zeros[..., None]
         return groups.mul_(self.scales[..., None]).flatten(1)
 
     def widened(self) -> "Matrix":
@@ -61,7 +74,8 @@ class Matrix:
 
     def stored_bytes(self, float_bits: int) -> int:
         scales = 0 if self.scales is None else self.scales.numel()
-        return (self.values.numel() * (self.bits or float_bits) + scales * float_bits) // 8
+        codes = self.values.numel() + (0 if self.zeros is None else scales)
+        return (codes * (self.bits or float_bits) + scales * float_bits) // 8
 
     def map_outputs(self, f: Callable[[Tensor], Tensor]) -> "Matrix":
         """The matrix that gives f(self(x)), for a linear f along the last axis."""
@@ -82,9 +96,14 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     bias = None
     if any(m.bias is not None for m in matrices):
         bias = torch.cat([torch.zeros(len(m)) if m.bias is None else m.bias for m in matrices])
-    scales = [m.scales for m in matrices if m.scales is not None]
-    values = torch.cat([m.values for m in matrices])
-    return Matrix(values, bias, torch.cat(scales) if scales else None, first.bits)
+    stacked = (name for name in ("values", "scales", "zeros") if getattr(first, name) is not None)
+    joined: dict[str, Any] = {name: torch.cat([getattr(m, name) for m in matrices]) for name in stacked}
+    return replace(first, bias=bias, **joined)
+
+
+def stacked_runs(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """Neighbours of one format, joined."""
+    return [stack(list(run)) for _, run in groupby(matrices, lambda matrix: matrix.format)]
 
 
 @dataclass(frozen=True)
@@ -116,6 +135,7 @@ class Layer:
 class Head:
     blocks: tuple[Matrix, ...]  # runs of vocabulary rows, which may differ in bits
     gain: Tensor | None
+    whitening: Matrix | None = None  # square, between the norm and the blocks
 
     def folded(self) -> "Head":
         return Head(tuple(_fold(block, self.gain) for block in self.blocks), None)
@@ -136,7 +156,8 @@ class Weights:
             return matrix.widened() if matrix.bits else matrix
 
         layers = tuple(layer.map(lambda _, matrix: floats(matrix)) for layer in self.layers)
-        head = Head(tuple(map(floats, self.head.blocks)), self.head.gain)
+        whitening = self.head.whitening and floats(self.head.whitening)
+        head = Head(tuple(map(floats, self.head.blocks)), self.head.gain, whitening)
         return replace(self, embedding=floats(self.embedding), layers=layers, head=head)
 
 

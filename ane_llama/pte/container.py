@@ -1,4 +1,4 @@
-"""What a .pte carries besides its network: signature, tokenizer, the drafter's n-gram table and checksums.
+"""What a .pte carries besides its network: signature, tokenizer, chat format, the drafter's table and checksums.
 
 Each is a constant method. We read them ourselves, so that ExecuTorch, which trusts its input, sees only a checked file.
 """
@@ -32,10 +32,15 @@ class Contents:
     signature: Signature
     tokenizer: bytes | None
     ngram_table: bytes | None
+    chat: bytes | None = None
 
     def constant_methods(self) -> dict[str, Any]:
         texts = {"ane_llama_signature": self.signature.to_json(), "ane_llama_checksum": _SEGMENTS_CRC + _BLANK}
-        blobs = {"ane_llama_tokenizer": self.tokenizer, "ane_llama_drafter": self.ngram_table}
+        blobs = {
+            "ane_llama_tokenizer": self.tokenizer,
+            "ane_llama_drafter": self.ngram_table,
+            "ane_llama_chat": self.chat,
+        }
         tensors = {name: torch.frombuffer(bytearray(blob), dtype=torch.uint8) for name, blob in blobs.items() if blob}
         return {**texts, _FILE_CHECKSUM: _FILE_CRC + _BLANK, **tensors}
 
@@ -125,7 +130,7 @@ def find_contents(path: Path) -> Contents | None:
         raise _damaged(
             path, "it does not match its checksum" + ("" if signature else ", and has no ane-llama signature")
         )
-    blobs = map(constants.get, ("ane_llama_tokenizer", "ane_llama_drafter"))
+    blobs = map(constants.get, ("ane_llama_tokenizer", "ane_llama_drafter", "ane_llama_chat"))
     return Contents(signature, *blobs) if signature else None
 
 

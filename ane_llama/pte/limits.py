@@ -16,7 +16,7 @@ MAX_SEQ_LENGTH = 1024
 
 
 CHOICES = {
-    "coreml_quantize": ("c4w", "b4w", "c8w"),
+    "coreml_quantize": ("c4w", "lut4", "b4w", "c8w"),
     "dtype": ("fp16", "fp32"),
     "backend": ("coreml", "xnnpack"),
     "compute_units": ("cpu_and_ne", "cpu_only", "cpu_and_gpu", "all"),
@@ -25,7 +25,7 @@ CHOICES = {
     "engine": ("executorch", "emulator"),
 }
 # The least and the most.
-_COUNTS = ("n_steps", "max_seq_length", "target_split_size", "max_splits", "group_size", "windows")
+_COUNTS = ("n_steps", "max_seq_length", "target_split_size", "max_splits", "group_size", "windows", "limit")
 _WHOLE = dict.fromkeys(_COUNTS, (1, math.inf)) | {
     "seq_length": (1, 2**24),
     "cache_size": (1, 2**24),
@@ -57,8 +57,9 @@ _PATHS = (
     "reference",
     "weights_dir",
     "adapter",
+    "include_path",
 )
-_SWITCHES = ("speculation", "no_cache")
+_SWITCHES = ("speculation", "no_cache", "zero_points")
 _TEXTS = ("prompt", "embedding_quantize")
 OPTIONS = {*CHOICES, *_WHOLE, *_REAL, *_PATHS, *_SWITCHES, *_TEXTS, "stop"}
 
@@ -131,7 +132,7 @@ def check_axes(config: ModelConfig, seq_length: int, cache_size: int) -> None:
             f"`seq_length` {seq_length} with {group} query heads per KV head makes an axis over {MAX_AXIS}. "
             f"Use {MAX_AXIS // group} or less."
         )
-    width = max(config.dim + 32, (config.n_heads + 2 * config.n_kv_heads) * config.head_dim)
+    width = max(2 * config.dim + 32, (config.n_heads + 2 * config.n_kv_heads) * config.head_dim)
     if width > MAX_AXIS:
         raise AneLlamaError(
             f"the model's layers are {width} wide, and the Neural Engine's limit is {MAX_AXIS}. Use a smaller model."

@@ -17,7 +17,7 @@ MASKED = -30000.0
 
 @dataclass(frozen=True)
 class Quality:
-    """The exported weights against the float model, on samples kept out of calibration."""
+    """The exported weights against the float model, on text that calibration did not see."""
 
     kl: float
     top1: float
@@ -29,12 +29,14 @@ class Quality:
 
 @dataclass(frozen=True)
 class Quantization:
-    linears: str | None = None  # c4w, b4w or c8w
+    linears: str | None = None  # c4w, lut4, b4w or c8w
     group_size: int | None = None
     embedding: str | None = None  # BITS,GROUP
     rounding: str | None = None
     calibration_tokens: int = 0
     eight_bit: tuple[str, ...] = ()  # matrices that have 8 bits in place of 4
+    six_bit: tuple[str, ...] = ()
+    zero_points: bool = False
 
 
 @dataclass(frozen=True)
@@ -95,8 +97,9 @@ class Signature:
     def summary(self) -> dict[str, str]:
         c, q = self.config, self.quantization
         weights = f"{q.linears}, {q.rounding}" if q.linears else self.dtype
-        if q.eight_bit:
-            weights += f", {len(q.eight_bit)} matrices in 8 bits"
+        weights += ", zero points" * q.zero_points
+        for bits, names in ((8, q.eight_bit), (6, q.six_bit)):
+            weights += f", {len(names)} matrices in {bits} bits" * bool(names)
         return {
             "model": f"{c.n_layers} layers, dim {c.dim}, {c.n_heads} heads over {c.n_kv_heads} KV heads, "
             f"vocabulary {c.vocab_size}",

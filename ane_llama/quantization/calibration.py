@@ -15,11 +15,17 @@ from torch import Tensor
 from ane_llama.checkpoints import LINEARS
 from ane_llama.model.devices import linear_algebra, moved
 from ane_llama.model.reference import Sublayer
-from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Matrix
-from ane_llama.quantization.gptq import HessianFactor, cholesky_, round_matrix
+from ane_llama.model.weights import Head, Layer, Matrix
+from ane_llama.quantization.gptq import HessianFactor, cholesky_, padding, round_matrix
 from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.sensitivity import Sensitivity
-from ane_llama.quantization.transforms import FloatWeights
+from ane_llama.quantization.sensitivity import (
+    FIRST_TOKEN_FLOOR,
+    OUTPUT_DAMPING,
+    Sensitivity,
+    head_centre,
+    token_weights,
+)
+from ane_llama.quantization.transforms import FloatWeights, is_whitened
 
 _CHUNK_TOKENS = 1024
 _STRIP = 256
@@ -28,14 +34,14 @@ _DAMPING = 0.25
 _RIDGE = 1.5
 
 
-def _padding(moment: Tensor, amount: Tensor) -> Tensor:
-    # The relative part keeps a factorization stable beside the sink token's huge activations.
-    return 1e-4 * moment.diagonal() + amount.clamp(min=1e-20)
-
-
 def _solve(lower: Tensor, rows: Tensor) -> Tensor:
     half = torch.linalg.solve_triangular(lower, rows.T, upper=False)
     return torch.linalg.solve_triangular(lower.T, half, upper=True).T
+
+
+def _root(moment: Tensor) -> Tensor:
+    values, vectors = torch.linalg.eigh(moment)
+    return vectors * ((values / values.mean().clamp(min=1e-30)).clamp(min=0) + 0.02).sqrt() @ vectors.T
 
 
 @dataclass
@@ -76,12 +82,12 @@ class _Moments:
 
     def regress(self, prior: Tensor | None = None) -> Tensor:
         """The matrix that best gives Y from X, drawn towards `prior`, or else towards zero."""
-        ridge, padded = _padding(self.inputs, _RIDGE * self.unit), self.inputs.clone()
+        ridge, padded = padding(self.inputs, _RIDGE * self.unit), self.inputs.clone()
         padded.diagonal().add_(ridge)
         return linear_algebra(_solve, cholesky_(padded), self.cross if prior is None else self.cross + prior * ridge)
 
     def hessian(self) -> HessianFactor:
-        return HessianFactor.of(self.inputs, _padding(self.inputs, _DAMPING * self.unit))
+        return HessianFactor.of(self.inputs, padding(self.inputs, _DAMPING * self.unit))
 
 
 class Calibration:
@@ -96,16 +102,15 @@ class Calibration:
         self._ours, self._exact = self.ours.split(per_chunk), self.exact.split(per_chunk)
 
     def _round(self, name: str, matrix: Matrix, hessian: HessianFactor, outputs: Tensor | None = None) -> Matrix:
+        if (grid := self._grids[name]).bits > 4:  # little is left to gain
+            return round_matrix(matrix, hessian, grid, 1)
         # Trying more scales is kept to a small share of the time that the samples take.
-        tries = min(max(self.ours.shape[:2].numel() // (4 * matrix.values.shape[1]), 1), 6)
-        between = None
-        if outputs is not None:
-            outputs = outputs.to(self._floats.device)
-            between = HessianFactor.of(outputs, _padding(outputs, 0.3 * outputs.diagonal().median()))
-        return round_matrix(matrix, hessian, self._grids[name], tries, between)
+        tries = min(max(self.ours.shape[:2].numel() // (4 * matrix.values.shape[1]), 1), 1 if "head" in name else 4)
+        between = None if outputs is None else HessianFactor.damped(outputs.to(self._floats.device), OUTPUT_DAMPING)
+        return round_matrix(matrix, hessian, grid, tries, between)
 
     def _first_token(self, names: Iterable[str]) -> float:
-        return max(0.05, *(self._sensitivity.first_token[name] for name in names))
+        return max(FIRST_TOKEN_FLOOR, *(self._sensitivity.first_token[name] for name in names))
 
     def _normed(self, stream: Iterable[Tensor]) -> Iterator[Tensor]:
         return (self._reference.norm(x, None) for x in stream)
@@ -131,14 +136,14 @@ class Calibration:
     def _mixed(self, sublayer: Sublayer, readers: list[Matrix], stream: Iterable[Tensor]) -> Iterator[Tensor]:
         return (sublayer.mix(*(matrix(x) for matrix in readers)) for x in self._normed(stream))
 
-    def _advance_exact(self, layer: Layer, sublayer: Sublayer) -> Iterator[Tensor]:
-        """Yields what the float writer adds to each chunk, less its bias."""
+    def _advance_exact(self, layer: Layer, sublayer: Sublayer) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields what the float writer adds to each chunk, less its bias, and what each token counts for."""
         readers, writer = [getattr(layer, name) for name in sublayer.readers], getattr(layer, sublayer.writer)
         for exact, mixed in zip(self._exact, self._mixed(sublayer, readers, self._exact), strict=True):
             exact += (added := mixed @ writer.values.T)
             if writer.bias is not None:
                 exact += writer.bias
-            yield added
+            yield added, token_weights(exact)
 
     def _writer(self, name: str, matrix: Matrix, moments: _Moments, outputs: Tensor | None) -> Matrix:
         moments.count_first(self._first_token([name]))
@@ -155,7 +160,8 @@ class Calibration:
             if not known:
                 done |= self._readers(prefix, layer, sublayer.readers, outputs)
             inputs = list(self._mixed(sublayer, [done[name].widened() for name in sublayer.readers], self._ours))
-            pairs, name = zip(inputs, self._advance_exact(layer, sublayer), strict=True), sublayer.writer
+            advanced, name = zip(inputs, self._advance_exact(layer, sublayer), strict=True), sublayer.writer
+            pairs = ((x * weights, y * weights) for x, (y, weights) in advanced)
             if known:
                 deque(pairs, maxlen=0)
             else:
@@ -171,10 +177,17 @@ class Calibration:
         floats, shares = self._floats, self._sensitivity.token_shares.to(self._floats.device)
         assert floats.rotation
         moments, plain = self._reader_moments(), replace(floats, rotation=None).head_blocks
-        moments.count_first(0.05)
-        turn, hessian = floats.rotation.residual, moments.hessian()
-        repair = turn + turn @ moments.regress()  # one product then rotates and repairs
-        # Softmax ignores what all rows share, so take out what the likely rows have in common.
-        centre = sum(s @ block.values for s, block in zip(shares.split(BLOCK_ROWS), plain(), strict=True))
+        moments.count_first(FIRST_TOKEN_FLOOR)
+        turn, whitening = floats.rotation.residual, None
+        repair = turn + turn @ moments.regress()  # one product then rotates, repairs and whitens
+        if is_whitened(floats.checkpoint.config):
+            spread = repair.T @ self._sensitivity.head_spread.to(floats.device) @ repair
+            whitening = Grid(8).nearest(Matrix(linear_algebra(_root, spread)))
+            exact = whitening.dense()
+            repair = repair @ linear_algebra(torch.linalg.inv, exact)
+            inputs = exact @ moments.inputs @ exact.T
+            unit = moments.unit * inputs.diagonal().median() / moments.inputs.diagonal().median().clamp(min=1e-30)
+            moments = replace(moments, inputs=inputs, unit=unit)
+        centre, hessian = head_centre(plain(), shares), moments.hessian()
         blocks = (Matrix((block.values - centre) @ repair) for block in plain())
-        return Head(tuple(self._round(f"head.{i}", block, hessian) for i, block in enumerate(blocks)), None)
+        return Head(tuple(self._round(f"head.{i}", b, hessian) for i, b in enumerate(blocks)), None, whitening)

@@ -18,7 +18,7 @@ from ane_llama.files import read_bytes, reading, replacing
 
 log = logging.getLogger(__name__)
 
-FORMAT, FORMAT_VERSION = "ane-llama weights", 1
+FORMAT, FORMAT_VERSION = "ane-llama weights", 2
 MANIFEST, LOCK = "manifest.json", "lock"
 WORK = "work-"  # begins the names of files that only an unfinished folder needs
 

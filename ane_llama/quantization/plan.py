@@ -10,7 +10,7 @@ from typing import Any
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.errors import AneLlamaError
-from ane_llama.pte.ngram_table import most_bytes
+from ane_llama.pte.ngram_table import most_bytes, most_rows
 from ane_llama.quantization.budget import weight_bytes
 from ane_llama.quantization.folder import digest, file_digest
 from ane_llama.quantization.recipe import Recipe
@@ -20,7 +20,7 @@ from ane_llama.tokenizers.text import file_ids
 log = logging.getLogger(__name__)
 
 # Raise it when the same inputs would give other weights, so that no stored ones are reused.
-METHOD_VERSION = 1
+METHOD_VERSION = 2
 _HELD_OUT_TOKENS = 1024
 
 
@@ -57,16 +57,19 @@ class Plan:
     def calibrated_tokens(self) -> int:
         return 0 if self.keeps_integers else self.count * self.length
 
+    @property
+    def table_rows(self) -> int:
+        return most_rows(weight_bytes(self.checkpoint.config, self.recipe, traded=self.recipe.trades_embedding))
+
     def keeping_integers(self) -> "Plan":
         """Only a head that is not on the grid then needs samples, and few."""
         return replace(self, keeps_integers=True, count=self.held_out, text=self.text[: self.held_out])
 
-    @property
-    def smallest_bytes(self) -> int:
-        """Of a .pte without its graph, and with no matrix raised to 8 bits."""
+    def file_bytes(self, traded: bool = False) -> int:
+        """Of a .pte without its graph, and with no matrix raised."""
         config = self.checkpoint.config
-        carried = most_bytes(self.sampled_tokens, config.vocab_size) + len(self.tokenizer or b"")
-        return carried + weight_bytes(config, self.recipe)
+        carried = most_bytes(self.sampled_tokens, config.vocab_size, self.table_rows) + len(self.tokenizer or b"")
+        return carried + weight_bytes(config, self.recipe, traded)
 
     def made_from(self, hashed: bool = True) -> dict[str, Any]:
         """All that decides the weights. A folder is reused only when this is equal."""

@@ -3,30 +3,49 @@
 import torch
 from torch import Tensor
 
-from ane_llama.config import Splitting
-from ane_llama.model.reference import Reference, embed, final_states
+from ane_llama.config import ModelConfig, Splitting
+from ane_llama.model.reference import Reference, embed
 from ane_llama.model.rope import rope_tables
 from ane_llama.model.scoring import Score
 from ane_llama.model.static import Block, Layers, WideProducts
 from ane_llama.model.weights import Weights
 from ane_llama.progress import track
 from ane_llama.pte.signature import MASKED, Quality, Quantization
+from ane_llama.quantization.prose import PROSE
+from ane_llama.tokenizers import Tokenizer
 
 # Between llama.cpp's Q4_0 on a small model (0.2), which people accept, and rounding it to nearest (1).
 POOR_KL = 0.35
 # Many times what fp16 costs a healthy model. KL alone would pass a model whose predictions are flat.
 FP16_KL, FP16_UPSETS = 0.005, 0.02
+_PROSE_TOKENS, _SKIPPED = 200, 8
 FP16_ADVICE = (
     "fp16 loses this model, most likely to large attention scores. Export with `dtype=fp32`, which runs on the CPU or "
     "GPU and not on the Neural Engine."
 )
 
 
+def _scored_texts(config: ModelConfig, samples: Tensor, tokenizer: Tokenizer | None) -> list[Tensor]:
+    """Batches of sequences: three parts prose to one of the model's own samples, or samples alone."""
+    if tokenizer is None:
+        return [samples]
+    texts = [tokenizer.with_bos(tokenizer.encode(passage)) for passage in PROSE]
+    length = min(_PROSE_TOKENS, config.trained_length or _PROSE_TOKENS, *map(len, texts))
+    length = min(length, config.sliding_window or length)
+    return [torch.tensor([text[:length] for text in texts]), samples[: -(-len(samples) // 4)]]
+
+
 @torch.no_grad()
-def measure_quality(floats: Weights, weights: Weights, tokens: Tensor) -> Quality:
+def measure_quality(floats: Weights, weights: Weights, samples: Tensor, tokenizer: Tokenizer | None) -> Quality:
     """Always on the CPU, so that it also shows a GPU that computed wrongly."""
     score, reference = Score(), Reference(weights.config, weights.residual_scale)
-    states = [final_states(w, tokens).flatten(0, 1).split(256) for w in track((weights, floats), "Measuring", 2)]
+    texts, states = _scored_texts(weights.config, samples, tokenizer), []
+    for model in track((weights, floats), "Measuring", 2):
+        batches = [embed(model.embedding, text) for text in texts]
+        for layer in model.layers:
+            batches = [Reference(model.config, model.residual_scale).layer(layer, x) for x in batches]
+        # As in `eval`, tokens with next to no context are left out.
+        states.append(torch.cat([x[:, min(x.shape[1] // 2, _SKIPPED) :].flatten(0, 1) for x in batches]).split(256))
     for ours, exact in zip(*states, strict=True):
         score.add(reference.logits(weights.head, ours), reference=Reference(floats.config).logits(floats.head, exact))
     return _quality(score)
@@ -61,4 +80,4 @@ def advice(quantization: Quantization) -> str:
         return "Export with `embedding_quantize=8,0`, or with no quantization."
     if quantization.rounding == "nearest":
         return "Export with `rounding=calibrated`, or with `coreml_quantize=c8w`."
-    return "Export with more `calibration_tokens`, a `max_size` that allows some 8-bit matrices, or c8w."
+    return "Export with more `calibration_tokens`, a `max_size` that raises more matrices, or c8w."

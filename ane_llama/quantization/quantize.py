@@ -17,13 +17,14 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU, moved
 from ane_llama.model.reference import embed
 from ane_llama.model.scoring import wrong_qk_order
-from ane_llama.model.weights import DTYPES, Head, Layer, Matrix, read_head, read_weights, stack
+from ane_llama.model.weights import DTYPES, Head, Layer, Matrix, Weights, read_head, read_weights, stack
 from ane_llama.progress import track
 from ane_llama.pte.ngram_table import pack_ngram_table
 from ane_llama.pte.signature import Quantization
-from ane_llama.quantization.budget import LINEAR_BYTES, Budget, matrix_shapes
+from ane_llama.quantization.budget import allot, matrix_shapes
 from ane_llama.quantization.calibration import Calibration
 from ane_llama.quantization.folder import WORK, Folder
+from ane_llama.quantization.gptq import HessianFactor, round_matrix
 from ane_llama.quantization.grid import Grid
 from ane_llama.quantization.plan import Plan
 from ane_llama.quantization.quality import measure_fp16_loss, measure_quality
@@ -76,22 +77,30 @@ def uncalibrated_layer(floats: FloatWeights, recipe: Recipe, index: int) -> Laye
     if recipe.linears is None:
         return floats.layer(index).folded().map(lambda name, m: _narrow(f"a layer's {name}", recipe.dtype, m))
     # The norms' gains stay ops of their own: folded in, they would crowd out the small weights.
-    return floats.layer(index).map(lambda _, matrix: Grid(*recipe.linear_format).nearest(matrix))
+    return floats.layer(index).map(lambda _, matrix: Grid.of_linears(recipe).nearest(matrix))
 
 
 def uncalibrated_head(floats: FloatWeights, recipe: Recipe) -> Head:
     if recipe.linears is None:
         return Head(tuple(_narrow("the head", recipe.dtype, block) for block in floats.head_blocks()), None)
     head = read_head(floats.checkpoint)
-    return Head(tuple(map(Grid(*recipe.linear_format).nearest, head.blocks)), head.gain)
+    return Head(tuple(map(Grid.of_linears(recipe).nearest, head.blocks)), head.gain)
 
 
 def embedding_table(floats: FloatWeights, recipe: Recipe, keep: bool = False) -> Matrix:
-    table = (
-        Grid(*recipe.embedding_format).nearest if recipe.embedding else partial(_narrow, "the embedding", recipe.dtype)
-    )
-    own = partial(on_grid, grid=Grid(*recipe.embedding_format)) if keep else lambda _: None
-    return stack([moved(own(block) or table(block), CPU) for block in floats.embedding_blocks()])
+    grid = Grid.of_embedding(recipe) if recipe.embedding else None
+    blocks = floats.embedding_blocks()
+    if grid is None:
+        return stack([_narrow("the embedding", recipe.dtype, block) for block in blocks])
+    grid = replace(grid, zero_points=False) if keep else grid
+    return stack([(on_grid(block, grid) if keep else None) or grid.nearest(block) for block in blocks])
+
+
+def _calibrated_embedding(floats: FloatWeights, grid: Grid, sensitivity: Sensitivity) -> Matrix:
+    """Each row's error is steered to the directions that the model minds least."""
+    hessian = HessianFactor.damped(sensitivity.embedding_gradient.to(floats.device), 0)
+    rounded = grid.nearest if grid.bits == 8 else partial(round_matrix, inputs=hessian, grid=grid, tries=1)
+    return stack([moved(rounded(block), CPU) for block in floats.embedding_blocks()])
 
 
 def _streams_file(index: int) -> str:
@@ -125,27 +134,23 @@ class _Quantizer:
         self._make(SAMPLES, self._sample)
         samples = Samples(**self.folder.read(SAMPLES))
         guesses = (samples.tokens, samples.top_ids, samples.top_logits)
-        self._make(NGRAM_TABLE, lambda: pack_ngram_table(*guesses, checkpoint.read("embedding")))
+        self._make(NGRAM_TABLE, lambda: pack_ngram_table(*guesses, checkpoint.read("embedding"), plan.table_rows))
 
         headroom = Headroom(samples.named_peaks()) if recipe.dtype == "fp16" else None
         floats = FloatWeights(checkpoint, headroom)
         if plan.calibrated_tokens:
             rotation = moved(Rotation.random(self.config, recipe.seed), self.device)
             floats = replace(floats, rotation=rotation, device=self.device)
-        self._make(EMBEDDING, lambda: pack({"table": embedding_table(floats, recipe, plan.keeps_integers)}))
-        if plan.keeps_integers:
-            raised = self._keep(floats, samples.tokens[: plan.count])
+            self._calibrate(floats, samples.tokens[: plan.count])
         else:
-            raised = self._calibrate(floats, samples.tokens[: plan.count]) if plan.count else self._round(floats)
+            self._round(floats, samples.tokens[: plan.count])
 
         weights = stored_weights(self.folder, self.config, floats.reference.residual_scale)
         held_out, quantized = samples.tokens[plan.count :], recipe.linears or recipe.embedding
-        quality = measure_quality(read_weights(checkpoint), weights, held_out) if quantized else None
+        quality = measure_quality(read_weights(checkpoint), weights, held_out, tokenizer) if quantized else None
         fp16_loss = measure_fp16_loss(weights, held_out.reshape(1, -1)[:, :256]) if headroom else None
-        rounding = "kept" if plan.keeps_integers else recipe.rounding
-        how = (recipe.linears, recipe.group_size, recipe.embedding, rounding, plan.calibrated_tokens, raised)
         result = {
-            "quantization": asdict(Quantization(*how)),
+            "quantization": asdict(self._describe(weights)),
             "residual_scale": weights.residual_scale,
             "quality": quality and asdict(quality),
             "fp16_loss": fp16_loss and asdict(fp16_loss),
@@ -162,25 +167,39 @@ class _Quantizer:
             sample(read_weights(self.checkpoint), [*map(fixed, plan.text), *free], plan.length, seed, self.device)
         )
 
-    def _round(self, floats: FloatWeights) -> tuple[str, ...]:
-        count = self.config.n_layers
-        for index in track(range(count), "Rounding" if self.recipe.linears else "Preparing", count):
-            if not self.folder.has(layer_file(index)):
-                self._write(layer_file(index), pack_layer(uncalibrated_layer(floats, self.recipe, index)))
-        self._make(HEAD, lambda: pack_head(uncalibrated_head(floats, self.recipe)))
-        return ()
+    def _describe(self, weights: Weights) -> Quantization:
+        recipe, embedding = self.recipe, self.recipe.embedding
+        bits = [getattr(layer, name).bits for layer in weights.layers for name in LINEARS] if recipe.is_four_bit else []
+        used = list(zip(matrix_shapes(self.config), bits + [block.bits for block in weights.head.blocks], strict=False))
+        eight_bit, six_bit = (tuple(name for name, has in used if bits and has == count) for count in (8, 6))
+        return Quantization(
+            recipe.linears,
+            recipe.group_size,
+            f"{weights.embedding.bits},0" if recipe.trades_embedding else embedding,
+            "kept" if self.plan.keeps_integers else recipe.rounding,
+            self.plan.calibrated_tokens,
+            eight_bit,
+            six_bit,
+            recipe.zero_points and not self.plan.keeps_integers,
+        )
 
-    def _keep(self, floats: FloatWeights, tokens: Tensor) -> tuple[str, ...]:
-        """Returns the matrices that were not on the grid."""
-        grid, count = Grid(*self.recipe.linear_format), self.config.n_layers
-        for index in track(range(count), "Copying", count):
-            if not self.folder.has(layer_file(index)):
-                self._write(layer_file(index), pack_layer(floats.layer(index).map(lambda _, m: kept(m, grid))))
-        self._make(HEAD, lambda: pack_head(kept_head(read_weights(self.checkpoint), grid, tokens)))
-        weights = stored_weights(self.folder, self.config, 1)
-        bits = [getattr(layer, name).bits for layer in weights.layers for name in LINEARS]
-        bits += [block.bits for block in weights.head.blocks]
-        return tuple(name for name, used in zip(matrix_shapes(self.config), bits, strict=True) if used != grid.bits)
+    def _round(self, floats: FloatWeights, tokens: Tensor) -> None:
+        """With no calibration: to nearest, or to the integers that the weights were trained for."""
+        recipe, count, keep = self.recipe, self.config.n_layers, self.plan.keeps_integers
+        grid = Grid.of_linears(recipe)
+
+        def layer(index: int) -> dict[str, Tensor]:
+            if keep:
+                return pack_layer(floats.layer(index).map(lambda _, matrix: kept(matrix, grid)))
+            return pack_layer(uncalibrated_layer(floats, recipe, index))
+
+        self._make(EMBEDDING, lambda: pack({"table": embedding_table(floats, recipe, keep)}))
+        for index in track(range(count), "Copying" if keep else "Rounding" if recipe.linears else "Preparing", count):
+            self._make(layer_file(index), partial(layer, index))
+        if keep:
+            self._make(HEAD, lambda: pack_head(kept_head(read_weights(self.checkpoint), grid, tokens)))
+        else:
+            self._make(HEAD, lambda: pack_head(uncalibrated_head(floats, recipe)))
 
     def _weigh(self, floats: FloatWeights, tokens: Tensor) -> None:
         def keep(index: int, moments: dict[str, Tensor]) -> None:
@@ -190,20 +209,20 @@ class _Quantizer:
         found = measure_sensitivity(floats, tokens[:: 7 if len(tokens) > 14 else 1], self.recipe.seed, keep)
         self._make(_SENSITIVITY, found.to_tensors)
 
-    def _calibrate(self, floats: FloatWeights, tokens: Tensor) -> tuple[str, ...]:
-        """Returns the matrices that `max_size` raised to 8 bits."""
-        folder, recipe, shapes = self.folder, self.recipe, matrix_shapes(self.config)
+    def _calibrate(self, floats: FloatWeights, tokens: Tensor) -> None:
+        folder, recipe = self.folder, self.recipe
         if not folder.has(_SENSITIVITY):
             self._weigh(floats, tokens)
         sensitivity = Sensitivity.from_tensors(folder.read(_SENSITIVITY))
-        spare = int(recipe.max_size * 1e6) - self.plan.smallest_bytes - recipe.graph_bytes if recipe.max_size else 0
-        raised = tuple(Budget(spare, LINEAR_BYTES).choose(shapes, sensitivity.costs))
-        grids = dict.fromkeys(shapes, Grid(*recipe.linear_format)) | dict.fromkeys(raised, Grid(8))
+        carried = recipe.graph_bytes + len(self.plan.tokenizer or b"") + (folder.path / NGRAM_TABLE).stat().st_size
+        room = int(recipe.max_size * 1e6) - carried if recipe.max_size else None
+        grids = allot(self.config, recipe, sensitivity.costs, room)
+        self._make(EMBEDDING, lambda: pack({"table": _calibrated_embedding(floats, grids["embedding"], sensitivity)}))
 
         names = [*map(layer_file, range(self.config.n_layers)), HEAD]
         first = next((index for index, name in enumerate(names) if not folder.has(name)), None)
         if first is None:
-            return raised
+            return
         start = next((index for index in range(first, 0, -1) if folder.has(_streams_file(index))), 0)
         streams = folder.read(_streams_file(start)) if start else None
         streams = streams or {"ours": embed(stored_embedding(folder), tokens), "exact": floats.embed(tokens)}
@@ -220,4 +239,3 @@ class _Quantizer:
                 folder.remove(_moments_file(index), _streams_file(index))
             elif not all(map(folder.has, names[index:])):
                 calibration.layer(index, {}, stored_layer(folder, index))
-        return raised

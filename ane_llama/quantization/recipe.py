@@ -9,12 +9,16 @@ from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 
 OPTION_NAMES = {"linears": "coreml_quantize", "embedding": "embedding_quantize"}  # the other fields have theirs
+_NO_OPTION = {
+    "graph_bytes": "shapes that leave another share of `max_size` to the weights",
+    "trades_embedding": "another way of choosing `embedding_quantize`",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     dtype: str = "fp16"
-    linears: str | None = None  # c4w, b4w or c8w
+    linears: str | None = None  # c4w, lut4, b4w or c8w
     group_size: int | None = None
     embedding: str | None = None  # BITS,GROUP
     rounding: str | None = None
@@ -23,10 +27,12 @@ class Recipe:
     max_size: float | None = None  # MB
     graph_bytes: int = 0  # the share of `max_size` that is not for weights
     seed: int = 0
+    zero_points: bool = False
+    trades_embedding: bool = False  # it may have 4 bits in place of 8, and leave those bytes to the linears
 
     @property
-    def linear_format(self) -> tuple[int, int | None]:
-        return 8 if self.linears == "c8w" else 4, self.group_size
+    def is_four_bit(self) -> bool:
+        return self.linears not in (None, "c8w")
 
     @property
     def embedding_format(self) -> tuple[int, int | None]:
@@ -58,9 +64,7 @@ def difference(option: str, made: object, wanted: object) -> str:
 
 def recipe_differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
     return [
-        "shapes that leave another share of `max_size` to the weights"
-        if key == "graph_bytes"
-        else difference(OPTION_NAMES.get(key, key), theirs.get(key), value)
+        _NO_OPTION.get(key) or difference(OPTION_NAMES.get(key, key), theirs.get(key), value)
         for key, value in ours.items()
-        if theirs.get(key) != value
+        if theirs.get(key, getattr(Recipe, key, None)) != value
     ]

@@ -17,7 +17,7 @@ from ane_llama.checkpoints import LINEARS, Checkpoint, check_params, open_checkp
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_bytes
-from ane_llama.model.weights import Head, Layer, LayersOnDisk, Matrix, Weights, read_weights
+from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, LayersOnDisk, Matrix, Weights, read_weights
 from ane_llama.pte.signature import Quality, Quantization, tuples
 from ane_llama.quantization.folder import LOCK, MANIFEST, Folder, is_weights_folder
 from ane_llama.quantization.recipe import Recipe
@@ -71,7 +71,9 @@ def pack(matrices: Mapping[str, Matrix], **others: Tensor | None) -> dict[str, T
         if matrix.bits == 4:  # two to a byte, in one run, since a row may have an odd length
             codes = torch.nn.functional.pad(values.cpu().flatten() + 8, (0, values.numel() % 2)).to(torch.uint8)
             tensors[f"{name}.shape"], values = torch.tensor(values.shape), codes[::2] + codes[1::2] * 16
-        tensors |= {f"{name}.values": values, f"{name}.scales": matrix.scales, f"{name}.bias": matrix.bias}
+        table = None if matrix.table is None else matrix.table.clone()  # safetensors refuses shared memory
+        parts = {"values": values, "scales": matrix.scales, "bias": matrix.bias, "zeros": matrix.zeros, "table": table}
+        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
@@ -80,16 +82,17 @@ def pack_layer(layer: Layer) -> dict[str, Tensor]:
 
 
 def pack_head(head: Head) -> dict[str, Tensor]:
-    return pack({str(i): block for i, block in enumerate(head.blocks)}, gain=head.gain)
+    whitening = {"whitening": head.whitening} if head.whitening else {}
+    return pack({str(i): block for i, block in enumerate(head.blocks)} | whitening, gain=head.gain)
 
 
 def _matrix(tensors: Mapping[str, Tensor], name: str) -> Matrix:
-    values, scales, bias, shape = (tensors.get(f"{name}.{part}") for part in ("values", "scales", "bias", "shape"))
-    assert values is not None
-    if shape is None:
-        return Matrix(values, bias, scales, None if scales is None else 8)
-    codes = torch.stack([values & 15, values >> 4], 1).view(torch.int8).sub_(8)
-    return Matrix(codes.flatten()[: int(shape.prod())].view(shape.tolist()), bias, scales, 4)
+    scales, bias, zeros, table = (tensors.get(f"{name}.{part}") for part in ("scales", "bias", "zeros", "table"))
+    values, bits = tensors[f"{name}.values"], 8 if table is None else len(table).bit_length() - 1
+    if (shape := tensors.get(f"{name}.shape")) is not None:
+        codes = torch.stack([values & 15, values >> 4], 1).view(torch.int8).sub_(8)
+        values, bits = codes.flatten()[: int(shape.prod())].view(shape.tolist()), 4
+    return Matrix(values, bias, scales, None if scales is None else bits, zeros, table)
 
 
 def stored_embedding(folder: Folder) -> Matrix:
@@ -105,8 +108,9 @@ def stored_layer(folder: Folder, index: int) -> Layer:
 
 def stored_weights(folder: Folder, config: ModelConfig, residual_scale: float) -> Weights:
     tensors, layers = folder.read(HEAD), LayersOnDisk(config.n_layers, partial(stored_layer, folder))
-    blocks = tuple(_matrix(tensors, str(i)) for i in range(sum(name.endswith(".values") for name in tensors)))
-    return Weights(config, stored_embedding(folder), layers, Head(blocks, tensors.get("gain")), residual_scale)
+    blocks = tuple(_matrix(tensors, str(i)) for i in range(-(-config.vocab_size // BLOCK_ROWS)))
+    head = Head(blocks, tensors.get("gain"), _matrix(tensors, "whitening") if "whitening.values" in tensors else None)
+    return Weights(config, stored_embedding(folder), layers, head, residual_scale)
 
 
 def missing_files(folder: Folder) -> list[str]:

@@ -33,7 +33,8 @@ def on_grid(matrix: Matrix, grid: Grid) -> Matrix | None:
         return None
     codes, scales = found
     scales = grid.storable(scales).expand(grid.groups(codes).shape[:2]).contiguous()
-    return Matrix(codes.to(torch.int8), matrix.bias, scales, grid.bits)
+    table = torch.arange(-8.0, 8) if grid.tabled else None
+    return Matrix(codes.to(torch.int8), matrix.bias, scales, grid.bits, table=table)
 
 
 def trained_for_4_bits(checkpoint: Checkpoint) -> bool:
@@ -63,6 +64,6 @@ def kept_head(weights: Weights, grid: Grid, tokens: Tensor) -> Head:
     shift = (shift / shift.median().clamp(min=1e-30)).clamp(1 / 16, 16)
     inputs = Reference(weights.config).norm(final_states(weights, tokens), head.gain / shift)[:, 1:].flatten(0, 1)
     moment = inputs.T @ inputs
-    hessian = HessianFactor.of(moment, 1e-4 * moment.diagonal() + moment.diagonal().median().clamp(min=1e-20))
+    hessian = HessianFactor.damped(moment, 1)
     shifted = (Matrix((block.dense() - centre) * shift) for block in head.blocks)
     return Head(tuple(round_matrix(block, hessian, Grid(8), 1) for block in shifted), head.gain / shift)

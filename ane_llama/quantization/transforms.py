@@ -24,6 +24,11 @@ def _shrink(peak: float) -> float:
     return 2.0 ** -math.ceil(math.log2(max(peak / _LIMIT, 1)))
 
 
+def is_whitened(config: ModelConfig) -> bool:
+    """Whether calibration puts a square matrix before the head, which costs little only beside a tall one."""
+    return config.vocab_size >= 4 * config.dim
+
+
 @dataclass(frozen=True)
 class Headroom:
     """Powers of two that keep activations inside fp16."""
@@ -72,11 +77,14 @@ class Rotation:
         """A linear's outputs, or their gradient, in the new basis."""
         return self.rotate(rows) if name in ("o", "down") else self._rotate_heads(rows) if name == "v" else rows
 
+    def inputs(self, name: str, rows: Tensor) -> Tensor:
+        return rows if name == "down" else self._rotate_heads(rows) if name == "o" else self.rotate(rows)
+
     def layer(self, layer: Layer) -> Layer:
         def rotated(name: str, matrix: Matrix) -> Matrix:
             if name in TURNED_OUTPUTS:
                 matrix = matrix.map_outputs(partial(self.outputs, name))
-            return matrix if name == "down" else matrix.map_inputs(self._rotate_heads if name == "o" else self.rotate)
+            return matrix.map_inputs(partial(self.inputs, name))
 
         # A norm commutes with a rotation only once its gain is gone.
         return layer.folded().map(rotated)

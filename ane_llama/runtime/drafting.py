@@ -1,167 +1,114 @@
 """Guessing a tree of continuations for the rows that a decode step would leave idle. No draft model.
 
-Three sources vote on what follows a context: the text so far, the model's recent predictions on any
-row (rejected guesses too), and the table in the .pte. A wrong guess costs nothing but its row.
+The sources in `guesses.py` vote on what follows each node, and the tree holds the nodes that are likeliest to be
+reached. A wrong guess costs nothing but its row.
 """
 
-import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from ane_llama.pte.ngram_table import MASKS, ORDERS, WIDTH, Guesses, NgramTable, draft_probs, follow
+from ane_llama.pte.ngram_table import WIDTH, NgramTable, draft_probs, packed
 from ane_llama.runtime.grammar import Grammar
+from ane_llama.runtime.guesses import LONGEST, Guesses
+from ane_llama.runtime.top_logits import top_logits
 
-# Votes by the length of the matching context.
-_TEXT = {8: 8.0, 5: 4.0, 3: 2.0, 2: 1.0, 1: 0.3}
-_RECENT = {3: 6.0, 2: 2.0, 1: 0.6}
-_SHIPPED = {3: 2.0, 2: 1.0, 1: 0.4}
-_STAND_IN, _COMMON, _UNKNOWN = 0.15, 0.15, 0.3
+# For each source, in the order of `Guesses`: the text, recent predictions, the file's table. They are fitted by
+# benchmarks/fit_drafter.py, and the C++ runner has a copy.
+VOTES = np.array(
+    [120, 132, 50, 19, 84, 94, 100, 50, 81, 42, 43, 4, 34, 32, 20, 28, 78, 60, 44, 36, 23, 39][:4]
+    + [84, 94, 100, 50, 81, 42, 43, 4, 34, 32, 20, 28][:12]
+    + [78, 60, 44, 36, 39]
+)
+UNKNOWN = 25500.0**2  # what a token that no source names counts for
 _FEW, _CHOICE = 64, 0.05
-_CAPACITY = 100_000  # contexts; bounds the memory of an endless generation
+
+
+def _after(contexts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    return np.concatenate([tokens[:, None] + 1, contexts[:, :-1]], 1)
 
 
 class Drafter:
     def __init__(self, shipped: NgramTable | None = None):
-        self._shipped = shipped
-        self._context = 0
-        self._text: dict[int, tuple[int, ...]] = {}
-        self._recent: dict[int, tuple[Guesses, ...]] = {}
+        self._guesses = Guesses(shipped)
+        self._context = np.zeros((1, LONGEST), np.int64)
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Add tokens to the text."""
-        if len(self._text) > _CAPACITY:
-            self._text.clear()
         for token in tokens:
-            for key in {self._context & MASKS[n] for n in _TEXT}:
-                self._text[key] = (token, *self._text.get(key, ())[:2])
-            self._context = follow(self._context, token)
+            self._guesses.add_text(self._context[0], token)
+            self._context = _after(self._context, np.array([token]))
 
     def learn(self, tokens: Sequence[int], parents: Sequence[int], parts: Sequence[Tensor]) -> None:
         """Remember the predictions of a step whose root follows the text."""
-        if len(self._recent) > _CAPACITY:
-            self._recent.clear()
         values, ids = top_logits(parts, WIDTH)
-        contexts: list[int] = []
-        for token, parent in zip(tokens, parents, strict=True):
-            contexts.append(follow(contexts[parent] if parent >= 0 else self._context, token))
-        rows = list(zip(contexts, ids.tolist(), draft_probs(values).tolist(), strict=True))
-        for context, ids_of_row, probs in reversed(rows):  # the likeliest rows last, so that they stay
-            guesses = {token: prob for token, prob in zip(ids_of_row, probs, strict=True) if prob > 0.005}
-            for n in ORDERS:
-                key = context & MASKS[n]
-                self._recent[key] = (guesses, *self._recent.get(key, ())[: len(ORDERS) - n])
+        self.remember(tokens, parents, packed(ids.numpy(), draft_probs(values).nan_to_num(0).numpy()))
 
-    def _votes(self, context: int) -> Iterator[tuple[float, Guesses]]:
-        for n, weight in _TEXT.items():
-            if tokens := self._text.get(context & MASKS[n]):
-                yield weight, {token: tokens.count(token) / len(tokens) for token in tokens}
-                break
-        for n, weight in _RECENT.items():
-            for age, guesses in enumerate(self._recent.get(context & MASKS[n], ())):
-                yield weight / (1 + age), guesses
-        if shipped := self._shipped:
-            for n, weight in _SHIPPED.items():
-                if found := shipped.lookup(context & MASKS[n]):
-                    yield weight * found[1], found[0]
-            if not found:
-                if found := shipped.lookup(follow(0, int(shipped.stand_ins[(context & MASKS[1]) - 1]))):
-                    yield _STAND_IN * found[1], found[0]
-                yield _COMMON, shipped.common
+    def remember(self, tokens: Sequence[int], parents: Sequence[int], guesses: np.ndarray) -> None:
+        # The text's last tokens go before the rows, as the root's ancestors.
+        nodes = np.concatenate([self._context[0, ::-1], np.add(tokens, 1)])
+        above = np.concatenate([np.arange(-1, LONGEST - 1), np.add(parents, LONGEST)])
+        lineage = [np.arange(LONGEST, len(nodes))]
+        while len(lineage) < LONGEST:
+            lineage.append(above[lineage[-1]])
+        self._guesses.add_predictions(nodes[np.stack(lineage, 1)], guesses)
 
-    def _guess(self, context: int) -> tuple[Guesses, float]:
-        """Tokens with their votes, and the votes that make a certainty."""
-        scores: Guesses = {}
-        total = _UNKNOWN
-        for weight, guesses in self._votes(context):
-            total += weight
-            for token, prob in guesses.items():
-                scores[token] = scores.get(token, 0.0) + weight * prob
-        return scores, total
-
-    def _guess_within(self, context: int, grammar: Grammar) -> tuple[Guesses, float]:
-        if grammar.finished:
-            return {}, 1.0
-        if forced := grammar.forced():
-            return {forced[0]: 1.0}, 1.0
-        allowed = grammar.guessable()
-        scores = {
-            token: votes for token, votes in self._guess(context)[0].items() if token < len(allowed) and allowed[token]
-        }
-        if np.count_nonzero(allowed) <= _FEW:  # a choice, such as an enum's: one of them must come
-            for token in np.flatnonzero(allowed).tolist():
-                scores[token] = scores.get(token, 0.0) + _CHOICE
-            return scores, sum(scores.values())
-        return scores, sum(scores.values()) + _UNKNOWN
+    def _children(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Guesses as three flat arrays: the context's number, a token, and its chance of being next."""
+        found = self._guesses(contexts)
+        votes = (found & 255) * VOTES[: found.shape[1], None]
+        # Context, token and vote in one integer, so that a plain sort groups the votes.
+        cast = np.sort(((np.arange(len(found))[:, None, None] << 24 | found >> 8) << 16 | votes)[votes > 0])
+        pairs = cast >> 16
+        starts = np.flatnonzero(pairs != np.concatenate([[-1], pairs[:-1]]))
+        scores, whose = np.square(np.add.reduceat(cast & 0xFFFF, starts)), pairs[starts] >> 24
+        return whose, pairs[starts] & 0xFFFFFF, scores / (np.bincount(whose, scores) + UNKNOWN)[whose]
 
     def draft(self, root: int, rows: int, room: int, grammar: Grammar | None = None) -> tuple[list[int], list[int]]:
-        """The likeliest tree of at most `rows` tokens and `room` levels: its tokens, and their parents.
+        """A likely tree of at most `rows` tokens and `room` levels: its tokens, and their parents.
 
         `grammar` is the place after the root. The tokens that it forces are guesses that cannot miss.
         """
-        tokens, parents, places = [root], [-1], [grammar]
-        contexts, depths, prob = [follow(self._context, root)], [1], 1.0
-        offers: list[tuple[Guesses, float]] = []
-        waiting: list[tuple[float, int, int]] = []  # each row's best child not yet in the tree
-
-        def offer(row: int) -> None:
-            guesses, scale = offers[row]
-            if guesses:
-                token = max(guesses, key=guesses.__getitem__)
-                heapq.heappush(waiting, (-guesses.pop(token) * scale, row, token))
-
-        while len(tokens) < rows:
-            if depths[-1] >= room:
-                offers.append(({}, 0))
-            else:
-                guesses, total = (
-                    self._guess_within(contexts[-1], places[-1]) if places[-1] else self._guess(contexts[-1])
-                )
-                offers.append((guesses, prob / (total or 1)))
-            offer(len(tokens) - 1)
-            if not waiting:
+        tokens, parents, chances = np.array([root]), np.array([-1]), np.ones(1)
+        growing, contexts, places, best = np.array([0]), _after(self._context, tokens), [grammar], np.array([0])
+        for _ in range(min(room, rows) - 1):
+            whose, guessed, chance = self._children(contexts)
+            if grammar:
+                within = [_within(place, guessed[whose == i], chance[whose == i]) for i, place in enumerate(places)]
+                whose = np.repeat(np.arange(len(places)), [len(own) for own, _ in within])
+                guessed, chance = map(np.concatenate, zip(*within, strict=True))
+            start, chance = len(tokens), chance * chances[growing][whose]
+            new = np.flatnonzero(chance > (chances[best[-1]] if len(best) == rows else 0))
+            tokens, parents = np.concatenate([tokens, guessed[new]]), np.concatenate([parents, growing[whose[new]]])
+            chances = np.concatenate([chances, chance[new]])
+            # No child is likelier than its parent, so a stable sort puts every node after its parent.
+            best = (-chances).argsort(stable=True)[:rows]
+            # The children of a level's least likely nodes would seldom get a row.
+            if not len(growing := best[best >= start][: max(rows // 3, 2)]):
                 break
-            priority, parent, token = heapq.heappop(waiting)
-            offer(parent)
-            prob, place = -priority, places[parent]
-            tokens.append(token)
-            parents.append(parent)
-            places.append(place and place.after(token))
-            contexts.append(follow(contexts[parent], token))
-            depths.append(depths[parent] + 1)
-        return tokens, parents
+            sources = whose[new[growing - start]]
+            contexts = _after(contexts[sources], tokens[growing])
+            if grammar:
+                above = (places[source] for source in sources)
+                places = [at and at.after(token) for at, token in zip(above, tokens[growing].tolist(), strict=True)]
+        row_of = np.full(len(tokens) + 1, -1)
+        row_of[best] = np.arange(len(best))
+        return tokens[best].tolist(), row_of[parents[best]].tolist()
 
 
-_RUN = 128
-
-
-def _best_runs(runs: Sequence[Tensor], count: int) -> Tensor:
-    if runs[0].dtype == torch.float16:
-        # Positive fp16 values order as their bits do, and integers are scanned five times faster.
-        peaks, best = torch.cat([run.view(torch.int16).amax(2) for run in runs], 1).topk(count)
-        if peaks.min() >= 0:
-            return best
-    return torch.cat([run.amax(2) for run in runs], 1).float().topk(count).indices
-
-
-def top_logits(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
-    """Each row's `count` largest logits and their ids, without joining or widening the vocabulary's parts."""
-    rows, size = len(parts[0]), sum(part.shape[1] for part in parts)
-    if any(part.shape[1] % _RUN for part in parts[:-1]) or size < _RUN * count:
-        values, ids = torch.cat(list(parts), 1).float().topk(min(count, size))
-        return values, ids
-    if spare := -size % _RUN:
-        parts = [*parts[:-1], torch.nn.functional.pad(parts[-1], (0, spare), value=-torch.inf)]
-    # The best ids lie in the runs with the best maxima, and a maximum is far cheaper than a top-k.
-    runs = [part.view(rows, -1, _RUN) for part in parts]
-    best = _best_runs(runs, count)
-    picked, start = torch.empty(rows, count, _RUN, dtype=parts[0].dtype).numpy(), 0
-    for run in runs:
-        local = best.numpy() - start
-        row, rank = ((local >= 0) & (local < run.shape[1])).nonzero()
-        picked[row, rank] = run.numpy()[row, local[row, rank]]
-        start += run.shape[1]
-    values, places = torch.from_numpy(picked).flatten(1).float().topk(count)
-    return values, best.gather(1, places // _RUN) * _RUN + places % _RUN
+def _within(grammar: Grammar | None, tokens: np.ndarray, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The guesses that a grammar leaves, with their chances."""
+    if grammar is None or grammar.finished:
+        return tokens[:0], chances[:0]
+    if forced := grammar.forced():
+        return np.array(forced[:1]), np.ones(1)
+    allowed = grammar.guessable()
+    kept = (tokens < len(allowed)) & allowed[tokens.clip(max=len(allowed) - 1)]
+    unknown = max(1 - chances.sum(), 1e-6)
+    if np.count_nonzero(allowed) > _FEW:
+        return tokens[kept], chances[kept] / (chances[kept].sum() + unknown)
+    choices = np.flatnonzero(allowed)  # such as an enum's: one of them must come
+    votes = np.full(len(choices), _CHOICE * unknown)
+    votes[choices.searchsorted(tokens[kept])] += chances[kept]
+    return choices, votes / (votes.sum() or 1)

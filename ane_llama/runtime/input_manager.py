@@ -60,7 +60,7 @@ class InputManager:
         # One block, so that a commit is one write. The step's inputs are views of it, never copies.
         shape = (2 * signature.config.n_layers, *signature.cache_shape(signature.cache_size))
         self._cache = torch.zeros(shape, dtype=self._dtype)
-        self._cache_inputs = list(self._cache)
+        self._cache_inputs, self._cache_array = list(self._cache), self._cache.numpy()  # NumPy indexes quicker
         self.reset(n_sinks=default_sinks(self.cache_size) if n_sinks is None else n_sinks)
 
     def reset(self, *, n_sinks: int | None = None) -> None:
@@ -105,26 +105,27 @@ class InputManager:
             raise AneLlamaError("parents must be -1 for row 0, and an earlier row for each other token.")
 
         # Padding rows repeat row 0, so they compute nothing that could overflow on its own.
-        ancestors = np.zeros((rows, rows), bool)
-        ancestors[:, 0] = True
+        lineages, depths = [1] * rows, [0] * rows  # a bit for a row and for each of its ancestors
         for row in range(1, count):
-            ancestors[row] = ancestors[parents[row]]
-            ancestors[row, row] = True
-        depths = ancestors.sum(1) - 1
-        if depths.max() >= self.room:
-            raise AneLlamaError(f"this step may span {self.room} positions (`room`), not {depths.max() + 1}.")
-        positions = self.position + depths
+            lineages[row], depths[row] = lineages[parents[row]] | 1 << row, depths[parents[row]] + 1
+        if (span := max(depths) + 1) > self.room:
+            raise AneLlamaError(f"this step may span {self.room} positions (`room`), not {span}.")
+        bits = np.frombuffer(b"".join(lineage.to_bytes(-(-rows // 8), "little") for lineage in lineages), np.uint8)
+        ancestors = np.unpackbits(bits.reshape(rows, -1), axis=1, count=rows, bitorder="little").view(bool)
 
-        columns = np.concatenate([self.slot_positions, positions])
+        # A tree has few levels, and rows of one level share their window and their RoPE.
+        levels, positions = np.array(depths), self.position + np.arange(span)
+        columns = np.concatenate([self.slot_positions, positions[levels]])
         oldest = positions[:, None] - (self.cache_size - self.n_sinks)
         visible = ((columns >= oldest) | (columns < self.n_sinks)) & (columns != EMPTY)
-        visible[:, slots:] &= ancestors
-        mask = torch.from_numpy(~visible * np.float32(MASKED))
+        masked = self._cache_array.dtype.type(MASKED)
+        mask = np.where(visible, 0, masked)[levels]
+        np.copyto(mask[:, slots:], masked, where=~ancestors)
 
         self._parents = parents
-        padded = torch.tensor([[*tokens, *[tokens[0]] * (rows - count)]], dtype=torch.int32)
-        cos, sin = rope_tables(signature.config.rope, positions)
-        return [padded, *(t.to(self._dtype) for t in (cos, sin, mask)), *self._cache_inputs]
+        padded = np.array([[*tokens, *[tokens[0]] * (rows - count)]], np.int32)
+        cos, sin = (table.to(self._dtype).numpy()[levels] for table in rope_tables(signature.config.rope, positions))
+        return [*map(torch.from_numpy, (padded, cos, sin, mask)), *self._cache_inputs]
 
     def commit(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None = None) -> None:
         """Keep a path of the prepared step's rows, from row 0 down; by default all of a run of tokens.
@@ -143,17 +144,14 @@ class InputManager:
                 f"commit takes the model's {len(self._cache)} K and V outputs, each a tensor of shape {shape} in "
                 f"{self._dtype}. It was given {len(fits)}, and {sum(fits)} of them are so."
             )
-        kept = torch.stack([kv[:, :, : rows[-1] + 1] for kv in new_kv]).detach()
-        self._parents, shift = (), self.sink_shift
+        fresh, shift, self._parents = torch.cat(list(new_kv)).detach().numpy(), self.sink_shift, ()
 
         # When a step is longer than the ring, the later row takes the slot.
-        row_of_slot = {}
         for row in rows:
             slot = self._slot(self.position)
-            row_of_slot[slot] = row
+            self._cache_array[:, 0, :, slot] = fresh[:, :, row]
             self.slot_positions[slot] = self.position
             self.position += 1
-        self._cache[:, :, :, list(row_of_slot)] = kept[:, :, :, list(row_of_slot.values())]
         if self.sink_shift != shift:
             self._move_sinks()
 

@@ -15,7 +15,7 @@ from ane_llama.model.devices import CPU
 from ane_llama.pte.container import read_contents
 from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_window, checked, optional
 from ane_llama.pte.ngram_table import NgramTable
-from ane_llama.pte.signature import Signature
+from ane_llama.pte.signature import Quantization, Signature
 from ane_llama.quantization.store import Quantized, choose_tokenizer, weights_of
 from ane_llama.runtime.chat import checked_messages, checked_tools, checked_variables
 from ane_llama.runtime.drafting import Drafter
@@ -74,6 +74,10 @@ class Model:
         check_window(self.signature.config, cache_size)
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
         return Model(signature, self.tokenizer, self._engine_for, self._ngram_table, n_sinks)
+
+    def drafter(self) -> Drafter:
+        """One that knows only the file's table."""
+        return Drafter(self._ngram_table)
 
     def stream(
         self,
@@ -157,7 +161,7 @@ class Model:
         self.last = Generation(self.session.engine.name, request.ids, reused_tokens=reused)
         options, stream = request.options, TextStream(self.tokenizer, request.ids)
         sampler = Sampler(options, self._vocab_size, request.ids, request.grammar, numbers)
-        drafter = Drafter(self._ngram_table) if options.speculation else None
+        drafter = self.drafter() if options.speculation else None
         reply = Reply(stream, options.stop, request.tools)
         tokens = decode(self.session, self.last, sampler, drafter, self._stop_ids, reply.push, cancelled)
         return self._text(self.last, tokens, reply)
@@ -194,8 +198,9 @@ def from_checkpoint(
     """On the eager engine, in the default shapes until it is resized."""
     config, weights = source.config, cache(lambda: weights_of(source).resident())
     sizes = (SEQ_LENGTH, MAX_SEQ_LENGTH - SEQ_LENGTH, MAX_SEQ_LENGTH)
+    made = source.quantization if isinstance(source, Quantized) else Quantization()
     return Model(
-        Signature(config, *sizes, dtype, "eager", stop_ids=config.stop_ids),
+        Signature(config, *sizes, dtype, "eager", stop_ids=config.stop_ids, quantization=made),
         tokenizer or source.required_tokenizer(),
         lambda shapes: EagerEngine(weights(), shapes, device),
         NgramTable.unpack(source.ngram_table) if isinstance(source, Quantized) else None,

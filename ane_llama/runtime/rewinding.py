@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
 from torch import Tensor
 
 from ane_llama.runtime.input_manager import EMPTY, InputManager, check_sinks
@@ -17,7 +18,7 @@ class RewindingManager(InputManager):
     def reset(self, *, n_sinks: int | None = None) -> None:
         super().reset(n_sinks=n_sinks)
         self.ids: list[int] = []
-        self._evicted: deque[Tensor] = deque(maxlen=max(self.cache_size, _HISTORY))
+        self._evicted: deque[np.ndarray] = deque(maxlen=max(self.cache_size, _HISTORY))
         self._settled = True  # false in the middle of a change, where Ctrl-C may leave it
 
     def prepare(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> list[Tensor]:
@@ -28,7 +29,7 @@ class RewindingManager(InputManager):
     def commit(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None = None) -> None:
         count = len(self._parents if rows is None else rows)
         slots = [self._slot(p) for p in range(max(self.position, self.cache_size), self.position + count)]
-        evicted, self._settled = self._cache[:, :, :, slots].unbind(3) if slots else (), False
+        evicted, self._settled = [self._cache_array[:, :, :, slot].copy() for slot in slots], False
         super().commit(new_kv, rows)
         self.ids += self._tokens if rows is None else [self._tokens[row] for row in rows]
         self._evicted.extend(evicted)
@@ -50,7 +51,7 @@ class RewindingManager(InputManager):
             return 0
         self._settled, shift, held = False, self.sink_shift, self.position
         for position in reversed(range(max(length, self.cache_size), held)):
-            self._cache[:, :, :, self._slot(position)] = self._evicted.pop()
+            self._cache_array[:, :, :, self._slot(position)] = self._evicted.pop()
             self.slot_positions[self._slot(position)] = position - (self.cache_size - self.n_sinks)
         self.position, self._parents = length, ()
         if self.sink_shift != shift:

@@ -1,5 +1,6 @@
 """An engine and an InputManager: token ids in, logits out."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ class Step:
 
     def logits(self, rows: int | slice = slice(None)) -> Tensor:
         logits = torch.cat([part[rows] for part in self.parts], -1).float()
-        if not logits.sum().isfinite():
+        if not math.isfinite(logits.sum()):
             raise NumericalError(
                 "the model's logits are not finite, most likely from an fp16 overflow. "
                 "`ane-llama verify` finds the stage and the op."

@@ -51,12 +51,28 @@ class ChatTemplate:
             )
         self._check_roles(messages, given, text)
         ids, system = self._start(text), list(itertools.takewhile(lambda m: m["role"] == "system", messages))
-        opening = self._start(_around(self._render([*system, *_messages(("user", _USER))], given), _USER)[0])
+        opening = self._opening(system, given)
         # Some templates move the system prompt into the last turn. Then only what does come first counts.
         return ids, min(self._system_length(opening, given), shared_length(opening, ids))
 
+    @property
+    def source(self) -> str:
+        return self._source_for(None)
+
+    def undated(self, messages: Sequence[Message]) -> str:
+        """Through the generation prompt. Where the template asks for the date stands its format, between two U+FDD1."""
+        return self._render(messages, {sandbox.DATE_MARK: "\ufdd1"})
+
+    def unpinned(self, system: Sequence[Message]) -> int:
+        """How many of the ids before the user's first text are not the system part."""
+        opening = self._opening(system, {})
+        return len(opening) - self._system_length(opening, {})
+
+    def _opening(self, system: Sequence[Message], given: Mapping[str, Any]) -> list[int]:
+        return self._start(_around(self._render([*system, *_messages(("user", _USER))], given), _USER)[0])
+
     def user_prefix(self) -> list[int]:
-        return self._start(_around(self._render(_messages(("user", _USER)), {}), _USER)[0])
+        return self._opening([], {})
 
     def user_suffix(self) -> list[int]:
         return self._continue(_around(self._render(_messages(("user", _USER)), {}), _USER)[1])

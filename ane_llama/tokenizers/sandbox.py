@@ -22,6 +22,7 @@ import psutil
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 CPU_SECONDS, MEGABYTES, CHARACTERS = 2, 300, 2**24
+DATE_MARK = "date mark"  # a variable that no template can name
 # These tags mark the assistant's text for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 _START = (
@@ -106,6 +107,8 @@ def _serve() -> None:
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
         source, variables = json.loads(line)
+        if mark := variables.get(DATE_MARK):
+            variables["strftime_now"] = lambda spec, mark=mark: mark + spec + mark
         try:
             text, failure = compiled(source).render(variables), None
         except MemoryError:

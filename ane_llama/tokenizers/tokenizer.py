@@ -64,6 +64,7 @@ class Tokenizer:
 
         defaults = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(self.stop_ids), None)}
         named = {key: added[id_].content for key, id_ in defaults.items() if id_ in added} | named
+        self._named = named
         self.chat_template = ChatTemplate(settings.template, self, named) if settings.template else None
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
@@ -75,6 +76,10 @@ class Tokenizer:
         """Ids with special tokens read, and exactly one leading BOS where the model uses one."""
         ids = self.encode(text, special=True)
         return self.with_bos(list(itertools.dropwhile(lambda id_: id_ == self.bos_id, ids)))
+
+    def named_id(self, name: str) -> int | None:
+        """Of a token such as "bos_token", whether or not prompts use it."""
+        return self._ids.get(self._named.get(name, ""))
 
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]

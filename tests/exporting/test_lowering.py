@@ -14,6 +14,7 @@ import ane_llama
 from ane_llama.analysis.lint import lint
 from ane_llama.coreml.program import read_program
 from ane_llama.exporting import lowering, pipeline
+from ane_llama.model.reference import reference_logits
 from ane_llama.pte.container import read_contents
 from ane_llama.runtime.engines import open_engine
 from ane_llama.runtime.session import Session
@@ -44,25 +45,51 @@ def test_the_graph_keeps_the_neural_engines_rules(c4w_pte):
     assert [finding for finding in lint(program) if finding.severity != "note"] == []
 
 
-def test_the_file_holds_exactly_the_int4_weights_that_were_computed(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [
+        ({"coreml_quantize": "c4w"}, {"int4", "int8"}),
+        ({"coreml_quantize": "c4w", "zero_points": True}, {"int4", "int8"}),
+        ({"coreml_quantize": "lut4"}, {"uint4", "uint6", "int8"}),
+    ],
+    ids=["c4w", "zero_points", "lut4"],
+)
+def test_the_file_holds_exactly_the_weights_that_were_computed(cli, tiny, tmp_path, monkeypatch, options, kinds):
     computed, write = [], pipeline.lower
     monkeypatch.setattr(pipeline, "lower", lambda made, *rest: computed.append(made.weights) or write(made, *rest))
-    path = ane_llama.export(
-        tiny.folder, tmp_path / "m.pte", coreml_quantize="c4w", calibration_tokens=256, **SMALL
-    ).path
-    stored = []
-    for piece in read_program(path).pieces[1:]:
+    path = ane_llama.export(tiny.folder, tmp_path / "m.pte", calibration_tokens=256, **options, **SMALL).path
+    program, stored, found = read_program(path), [], set()
+    for piece in program.pieces[1:]:
         weights = {op.name: op for op in piece.ops if op.is_weight}
         for linear in ops(piece, "linear"):
             inputs = weights[linear.inputs["weight"][0].name].inputs
-            data, scale = inputs["data"][0], inputs["scale"][0]
-            assert (data.dtype, scale.dtype, scale.shape) == ("int4", "fp16", (data.shape[0], 1))
-            assert "offset" not in inputs
-            stored += zip(data.load().tolist(), scale.load().tolist(), strict=True)
+            (data,) = inputs.get("data") or inputs["indices"]
+            assert data.dtype != "int4" or ("offset" in inputs) == ("zero_points" in options)
+            assert "lut" in inputs or inputs["scale"][0].shape == (data.shape[0], 1)
+            stored += (data.load().astype(int) - (inputs["lut"][0].shape[2] // 2 if "lut" in inputs else 0)).tolist()
+            found.add(data.dtype)
     (weights,) = computed
-    matrices = [getattr(layer, name) for layer in weights.layers for name in lowering.LINEARS] + [*weights.head.blocks]
-    expected = [row for m in matrices for row in zip(m.values.tolist(), m.scales.tolist(), strict=True)]
-    assert sorted(stored) == sorted(expected)
+    matrices = [getattr(layer, name) for layer in weights.layers for name in lowering.LINEARS]
+    matrices += [*weights.head.blocks, weights.head.whitening]
+    assert found == kinds and sorted(stored) == sorted(row for m in matrices for row in m.values.tolist())
+    ids = random_ids(40)
+    assert kl(reference_logits(weights, ids), logits := session(path).logits(ids)) < 1e-4
+    assert kl(hf_logits(tiny.model, ids), logits) < 0.1
+    assert [finding for finding in lint(program) if finding.severity != "note"] == []
+    assert cli("verify", "-m", path, "-c", tiny.folder).status == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--backend xnnpack --coreml-quantize c4w --zero_points", "only symmetric"),
+        ("--backend xnnpack --coreml-quantize lut4", "no lookup tables"),
+        ("--coreml-quantize lut4 --zero_points", "has no zero point"),
+        ("--zero_points", "no effect"),
+    ],
+)
+def test_a_grid_that_a_backend_cannot_run_is_refused(refused, tiny, flags, words):
+    assert words in refused("export", "-c", tiny.folder, *flags.split())
 
 
 def test_twelve_layers_in_several_pieces_meet_their_own_caches(tmp_path, monkeypatch):

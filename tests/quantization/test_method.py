@@ -1,11 +1,12 @@
 import pytest
 import torch
 from references import eager_session, hf_logits, random_ids
-from tiny_models import hf_model
+from tiny_models import hf_model, save_tokenizer
 
+import ane_llama
 from ane_llama.checkpoints import LINEARS, open_checkpoint
 from ane_llama.model.weights import Matrix, Weights, read_weights
-from ane_llama.quantization.budget import Budget
+from ane_llama.quantization.budget import choose, listed
 from ane_llama.quantization.calibration import _Moments
 from ane_llama.quantization.gptq import HessianFactor, _sweep, round_matrix
 from ane_llama.quantization.grid import Grid
@@ -45,7 +46,7 @@ def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding(
     monkeypatch.setattr("ane_llama.quantization.gptq._PANEL", 16)
     moment, weight = correlated(40, 0), torch.randn(40, 5, generator=torch.Generator().manual_seed(1))
     hessian = HessianFactor.of(moment)
-    codes, losses = _sweep(weight, torch.full((40, 5), 0.3), hessian, 8)
+    codes, losses = _sweep(weight, hessian, Grid(4), torch.full((40, 5), 0.3))
     h, expected = moment[hessian.order][:, hessian.order].double(), torch.zeros(40, 5).double()
     for j in range(40):
         best = weight[j:] + torch.linalg.solve(h[j:, j:], h[j:, :j] @ (weight[:j] - 0.3 * expected[:j]))
@@ -55,7 +56,7 @@ def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding(
     torch.testing.assert_close(losses.double(), (error * (h @ error)).sum(0), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("grid", [Grid(4), Grid(4, 32), Grid(8)])
+@pytest.mark.parametrize("grid", [Grid(4), Grid(4, 32), Grid(8), Grid(4, 32, True), Grid(4, tabled=True)])
 def test_each_kind_of_feedback_lowers_the_loss(grid):
     matrix = Matrix(torch.randn(96, 64, generator=torch.Generator().manual_seed(0)))
     inputs, outputs = correlated(64, 1), correlated(96, 2)
@@ -94,14 +95,50 @@ def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
     checkpoint = open_checkpoint(tmp_path)
     source = FloatWeights(checkpoint, None, Rotation.random(checkpoint.config, 0))
     costs = measure_sensitivity(source, torch.tensor(random_ids(256)).view(8, 32), 0, lambda *_: None).costs
-    assert len(costs) == 2 * len(LINEARS) + 1
+    assert len(costs) == 2 * len(LINEARS) + 2  # the head and the embedding
     assert set(sorted(costs, key=costs.get)[:3]) == {f"layers.0.{name}" for name in ("gate", "up", "down")}
 
 
 def test_the_budget_buys_the_most_per_byte_and_fills_up():
-    shapes, costs = {"a": (10, 10), "b": (10, 20), "c": (10, 2), "d": (10, 10)}, {"a": 5, "b": 8, "c": 0.1, "d": 1}
-    assert Budget(65).choose(shapes, costs) == ["a", "c"]
-    assert Budget(150).choose(shapes, costs) == ["a", "b"]
+    prices, costs = {"a": 50, "b": 100, "c": 10, "d": 50}, {"a": 5, "b": 8, "c": 0.1, "d": 1}
+    assert choose(prices, costs, 65) == {"a", "c"}
+    assert choose(prices, costs, 150) == {"a", "b"}
+    names = ["layers.2.down", "layers.3.down", "layers.3.v", "layers.11.down", "head.0"]
+    assert listed(names) == "down of layers 2-3, 11; v of layer 3; block 0 of the head"
+
+
+def test_each_grid_suits_its_own_weights():
+    def error(grid, weight):
+        return (
+            (round_matrix(Matrix(weight), HessianFactor.of(torch.eye(2048)), grid, 4).dense() - weight).square().mean()
+        )
+
+    normal = torch.randn(8, 2048, generator=torch.Generator().manual_seed(0))
+    # Max's 1960 figures for 16 levels on a normal distribution: free, and evenly spaced.
+    assert error(Grid(4, tabled=True), normal) == pytest.approx(0.009497, rel=0.06)
+    assert error(Grid(4), normal) == pytest.approx(0.01154, rel=0.08)
+    assert error(Grid(4, zero_points=True), normal + 3) < 0.4 * error(Grid(4), normal + 3)
+
+
+def test_a_massive_activation_does_not_drown_out_the_other_tokens(tmp_path, unlowered, monkeypatch):
+    """As in Granite: on a few tokens one hidden unit is enormous, and it writes to the residual stream."""
+    save_tokenizer(tmp_path)
+    model = hf_model(tmp_path, num_hidden_layers=3)
+    table, mlp = model.model.embed_tokens.weight, model.model.layers[0].mlp
+    table[:, 0], table[::40, 0] = 0, 30
+    model.model.layers[0].self_attn.o_proj.weight[0] = 0
+    for matrix in (mlp.gate_proj, mlp.up_proj):
+        matrix.weight[5], matrix.weight[5, 0] = 0, 20
+    model.save_pretrained(tmp_path)
+
+    def kl():
+        options = {"coreml_quantize": "c4w", "calibration_tokens": 2048, "embedding_quantize": "8,0", "no_cache": True}
+        return ane_llama.export(tmp_path, tmp_path / "m.pte", dtype="fp32", **options).signature.quality.kl
+
+    weighed = kl()
+    for module in ("calibration", "sensitivity"):
+        monkeypatch.setattr(f"ane_llama.quantization.{module}.token_weights", lambda x: torch.ones_like(x[..., :1]))
+    assert weighed < 0.7 * kl() and weighed < 0.04
 
 
 def test_the_integer_sampler_with_an_fp16_cache_follows_the_model_despite_outliers(tmp_path, monkeypatch):

@@ -82,7 +82,7 @@ def test_a_second_shape_reuses_the_weights_and_says_so(export, user_cache, round
     folder = first.json["weights_dir"]
     assert folder == second.json["weights_dir"] and Path(folder).is_relative_to(user_cache)
     assert re.search(r"Estimate: about \d+ s on cpu, [\d.]+ GB of memory and \d+ MB of disk", first.err)
-    assert f"Reusing the weights in {folder} (0.4 MB)" in second.err and folder in first.err
+    assert f"Reusing the weights in {folder} (0.5 MB)" in second.err and folder in first.err
 
 
 def test_no_cache_reads_and_keeps_nothing(export, user_cache, rounded, tmp_path, monkeypatch):
@@ -228,7 +228,7 @@ def test_a_layer_that_comes_out_otherwise_takes_the_later_ones_with_it(export, d
 def test_an_edited_manifest_is_not_believed(export, deep):
     folder = Path(export(*C4W).json["weights_dir"])
     manifest = (folder / "manifest.json").read_text()
-    (folder / "manifest.json").write_text(manifest.replace('"format_version": 1', '"format_version": 2'))
+    (folder / "manifest.json").write_text(manifest.replace('"format_version": 2', '"format_version": 3'))
     assert "Upgrade" in export("-c", folder, status=2).err
     (folder / "manifest.json").write_text(manifest.replace('"residual_scale": 1.0', '"residual_scale": 0.5'))
     assert "damaged or edited" in export("-c", folder, status=2).err

@@ -11,10 +11,12 @@ from tiny_models import save_tokenizer
 import ane_llama
 from ane_llama.config import Rope
 from ane_llama.errors import NumericalError
-from ane_llama.runtime.drafting import Drafter, top_logits
+from ane_llama.pte.ngram_table import NgramTable, most_bytes, pack_ngram_table
+from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, decode
 from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
+from ane_llama.runtime.top_logits import top_logits
 
 
 class SummingEngine:
@@ -141,7 +143,9 @@ def test_ties_and_spare_rows_of_the_head():
 
 
 @pytest.mark.parametrize("widths", [(1024, 1024, 300), (128, 2048), (100, 50), (5,)])
-@pytest.mark.parametrize(("dtype", "mean"), [(torch.float32, -5), *((torch.float16, mean) for mean in (-5, -2.7, 0))])
+@pytest.mark.parametrize(
+    ("dtype", "mean"), [(torch.float32, -5), (torch.float32, 0), *((torch.float16, mean) for mean in (-5, -2.7, 0))]
+)
 def test_the_quick_top_k_equals_torchs(widths, dtype, mean):
     logits = (torch.randn(5, sum(widths), generator=torch.Generator().manual_seed(0)) + mean).to(dtype)
     values, ids = top_logits([part.contiguous() for part in logits.split(widths, 1)], 8)
@@ -159,6 +163,32 @@ def test_a_draft_is_a_tree_within_its_rows_and_room():
         depths.append(depths[parent] + 1)
     assert 4 < len(set(zip(parents, tokens, strict=True))) == len(tokens) <= 16
     assert max(depths) == 3
+
+
+def test_the_drafter_follows_the_text_the_models_predictions_and_the_files_table():
+    def path(drafter, root):
+        tokens, parents = drafter.draft(root, 4, 4)
+        assert parents == [-1, 0, 1, 2]
+        return tokens
+
+    texts, steps = Drafter(), Drafter()
+    texts.extend([7, 8, 9, 10, 11, 12, 7, 8])
+    assert path(texts, 9) == [9, 10, 11, 12]
+    steps.learn([1, 2, 3, 4], range(-1, 3), [40 * torch.eye(20)[[2, 3, 4, 5]]])
+    assert path(steps, 2) == [2, 3, 4, 5]
+    tokens, logits = torch.arange(1, 17).view(2, 8), torch.tensor([40.0] + [0] * 7).expand(2, 8, 8)
+    table = pack_ngram_table(tokens, (tokens[..., None] + torch.arange(1, 9)) % 20, logits, torch.eye(20), 99)
+    assert path(Drafter(NgramTable.unpack(table)), 11) == [11, 12, 13, 14]
+
+
+def test_a_table_that_is_cut_keeps_its_most_frequent_contexts():
+    generator = torch.Generator().manual_seed(0)
+    tokens = (500 ** torch.rand(8, 200, generator=generator)).long()
+    guesses = torch.randint(500, (8, 200, 8), generator=generator), torch.randn(8, 200, 8, generator=generator)
+    data = pack_ngram_table(tokens, *guesses, torch.randn(500, 4, generator=generator), 300)
+    contexts = NgramTable.unpack(data).contexts.tolist()
+    assert len(contexts) == 300 and len(data) < most_bytes(1600, 500, 300)
+    assert {token + 1 for token, _ in Counter(tokens.flatten().tolist()).most_common(30)} < set(contexts)
 
 
 def test_a_long_or_empty_prompt_is_refused_and_the_model_stays_usable(fp32_pte):

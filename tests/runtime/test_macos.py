@@ -1,6 +1,7 @@
 """The macOS path, with the emulator in the place of the one call that needs Core ML."""
 
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -88,13 +89,15 @@ def device_check(cli, tiny, tmp_path, monkeypatch):
 
     commands, speed = [], device_check.speed
     monkeypatch.setattr(device_check, "command", in_process)
-    monkeypatch.setattr(device_check, "speed", lambda path: commands.append("speed") or speed(path))
+    monkeypatch.setattr(device_check, "speed", lambda *given: commands.append("speed") or speed(*given))
     return run
 
 
 def test_the_device_check_writes_its_report(device_check):
-    status, report, commands = device_check("--shapes 8,24 --compute_units cpu_only")
-    assert status == 0 and "Every stage passed" in report and "| 8 | 24 |" in report and "Not a device run" in report
+    status, report, commands = device_check("--shapes 8,24 --compute_units cpu_only --chip M4")
+    assert status == 0 and report.count("Every stage passed") == 2 and "Not a device run" in report
+    for form in ("c4w", "lut4"):
+        assert re.search(rf"\| 8 \| 24 \| {form} \|.* \d+ to \d+ \|", report)
     assert commands[:2] == ["export", "speed"]  # so the first load is cold
 
 
@@ -102,7 +105,7 @@ def test_the_device_check_fails_when_a_later_shape_is_off_the_neural_engine(mac,
     monkeypatch.setattr(
         placement, "_place", lambda piece: {"CPU" if 16 in piece.inputs[0].shape else "Neural Engine": 9}
     )
-    status, report, _ = device_check("--shapes 8,24 16,16")
+    status, report, _ = device_check("--shapes 8,24 16,16 --forms c4w")
     assert status == 1 and report.count("Every stage passed") == 1
     assert "piece 1 asks for the Neural Engine" in report and "error: off-neural-engine" in report
 

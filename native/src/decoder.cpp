@@ -1,0 +1,109 @@
+#include "decoder.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "step/sampler.h"
+
+namespace ane_llama {
+namespace {
+
+double seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+int32_t child_of(const Rows& rows, int32_t parent, int32_t token) {
+  for (size_t row = 1; row < rows.tokens.size(); ++row) {
+    if (rows.parents[row] == parent && rows.tokens[row] == token) return static_cast<int32_t>(row);
+  }
+  return -1;
+}
+
+}  // namespace
+
+size_t expected_tokens(const ane_llama_params& params) {
+  return std::min(params.n_steps > 0 ? params.n_steps : params.max_seq_length, 1 << 16);
+}
+
+Decoder::Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table, Ids stop_ids,
+                 size_t vocab_size)
+    : signature_(signature),
+      engine_(std::move(engine)),
+      manager_(signature),
+      drafter_(std::move(table), signature.seq_length),
+      stop_ids_(std::move(stop_ids)),
+      vocab_size_(vocab_size),
+      logits_(signature.vocab_size) {
+  for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->reserve(signature.seq_length);
+}
+
+// The last step's outputs, or null if cancelled.
+const Tensors* Decoder::feed(bool speculation, const Listener& listener, const Generation& result) {
+  constexpr size_t kRecalled = 4096;
+  const Ids& prompt = result.prompt;
+  size_t fed = result.reused_tokens;
+  if (speculation) {
+    drafter_.reset();
+    for (size_t index = fed - std::min(fed, kRecalled); index < fed; ++index) drafter_.extend(prompt[index]);
+  }
+  const Tensors* outputs = nullptr;
+  while (fed < prompt.size()) {
+    if (!listener.goes_on()) return nullptr;
+    for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->clear();
+    for (int32_t row = 0; path_.size() < manager_.room() && fed < prompt.size(); ++row) {
+      rows_.tokens.push_back(prompt[fed++]);
+      rows_.parents.push_back(row - 1);
+      path_.push_back(row);
+    }
+    outputs = &engine_->run(manager_.prepare(rows_));
+    manager_.commit(*outputs, path_);
+    if (speculation) drafter_.learn(signature_, *outputs, rows_, path_);
+  }
+  return outputs;
+}
+
+void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
+  double start = seconds();
+  Sampler sampler(params, vocab_size_, result.prompt);
+  result.reused_tokens = manager_.reuse(result.prompt, params.n_sinks);
+  result.tokens.reserve(expected_tokens(params));
+  manager_.reserve(result.prompt.size() + expected_tokens(params));
+
+  // Draws a token and records it, and says whether to go on.
+  const auto accept = [&](const Tensors& outputs, int32_t row) {
+    read_logits(signature_, outputs, row, logits_);
+    const int32_t token = sampler.draw(logits_.data());
+    if (std::find(stop_ids_.begin(), stop_ids_.end(), token) != stop_ids_.end()) {
+      result.stop_reason = "stop_token";
+      return false;
+    }
+    result.tokens.push_back(token);
+    if (listener.ends_text(token)) {
+      result.stop_reason = "stop_text";
+    } else if (result.tokens.size() == static_cast<size_t>(params.n_steps)) {
+      result.stop_reason = "n_steps";
+    } else if (result.prompt.size() + result.tokens.size() == static_cast<size_t>(params.max_seq_length)) {
+      result.stop_reason = "max_seq_length";
+    }
+    return result.stop_reason == nullptr;
+  };
+
+  const Tensors* outputs = feed(params.speculation, listener, result);
+  if (outputs != nullptr) accept(*outputs, path_.back());
+  result.prefill_seconds = seconds() - start;
+  while (outputs != nullptr && result.stop_reason == nullptr && listener.goes_on()) {
+    start = seconds();
+    drafter_.draft(result.tokens.back(), params.speculation ? manager_.room() : 1, rows_);
+    outputs = &engine_->run(manager_.prepare(rows_));
+    // Each token is drawn from the model's own row. The draft only decides whether the next row is at hand.
+    path_.clear();
+    for (int32_t row = 0; row >= 0; row = accept(*outputs, row) ? child_of(rows_, row, result.tokens.back()) : -1) {
+      path_.push_back(row);
+    }
+    manager_.commit(*outputs, path_);
+    if (params.speculation) drafter_.learn(signature_, *outputs, rows_, path_);
+    ++result.decode_calls;
+    result.decode_seconds += seconds() - start;
+  }
+  if (result.stop_reason == nullptr) result.stop_reason = "cancelled";
+}
+
+}  // namespace ane_llama

@@ -1,0 +1,49 @@
+// The one decode loop, on ids. Plain decoding is speculation with an empty draft.
+#pragma once
+
+#include <functional>
+
+#include "draft/drafter.h"
+#include "step/input_manager.h"
+
+namespace ane_llama {
+
+struct Generation {
+  Ids prompt, tokens;
+  std::string text;
+  const char* stop_reason = nullptr;
+  size_t reused_tokens = 0, decode_calls = 0;
+  double prefill_seconds = 0, decode_seconds = 0;
+};
+
+struct Listener {
+  std::function<bool(int32_t)> ends_text;  // sees each id as it is drawn
+  std::function<bool()> goes_on;           // asked before each call of the model
+};
+
+class Decoder {
+ public:
+  // `vocab_size` leaves out a head's spare rows.
+  Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table, Ids stop_ids,
+          size_t vocab_size);
+
+  // Feeds what the cache lacks of the result's prompt, and fills in the result. A limit of 0 in `params` is none.
+  void decode(const ane_llama_params& params, const Listener& listener, Generation& result);
+
+ private:
+  const Tensors* feed(bool speculation, const Listener& listener, const Generation& result);
+
+  const Signature& signature_;
+  std::unique_ptr<Engine> engine_;
+  InputManager manager_;
+  Drafter drafter_;
+  Ids stop_ids_, path_;
+  size_t vocab_size_;
+  Rows rows_;
+  std::vector<float> logits_;
+};
+
+// How many tokens to reserve memory for. A generation that outgrows it allocates only as its vectors double.
+size_t expected_tokens(const ane_llama_params& params);
+
+}  // namespace ane_llama

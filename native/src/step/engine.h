@@ -1,0 +1,21 @@
+// A step's inputs to its outputs, with no state of the sequence.
+#pragma once
+
+#include <memory>
+
+#include "file/signature.h"
+
+namespace ane_llama {
+
+using Tensors = std::vector<void*>;  // in the signature's order
+
+class Engine {
+ public:
+  virtual ~Engine() = default;
+  // The inputs are borrowed. The outputs are valid until the next call.
+  virtual const Tensors& run(const Tensors& inputs) = 0;
+};
+
+std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature);
+
+}  // namespace ane_llama

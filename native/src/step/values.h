@@ -1,0 +1,33 @@
+// Tensors in the file's dtype, which is known only at run time.
+#pragma once
+
+#include <executorch/runtime/core/portable_type/half.h>
+
+#include <cstdlib>
+#include <memory>
+#include <new>
+
+namespace ane_llama {
+
+using Half = executorch::runtime::etensor::Half;
+
+// Calls `work` with `values` as a pointer to their type.
+template <class Work>
+void typed(bool half, void* values, Work work) {
+  half ? work(static_cast<Half*>(values)) : work(static_cast<float*>(values));
+}
+
+// Zeros that take no memory until they are written.
+class Buffer {
+ public:
+  explicit Buffer(size_t bytes) : memory_(static_cast<char*>(std::calloc(bytes + kOverread, 1)), std::free) {
+    if (!memory_) throw std::bad_alloc();
+  }
+  char* data() const { return memory_.get(); }
+
+ private:
+  static constexpr size_t kOverread = 128;  // XNNPACK's kernels read past the end of an input
+  std::unique_ptr<char, decltype(&std::free)> memory_;
+};
+
+}  // namespace ane_llama

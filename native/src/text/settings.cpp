@@ -1,0 +1,126 @@
+#include "text/settings.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "error.h"
+#include "text/unicode.h"
+
+namespace ane_llama {
+namespace {
+
+Json companion(const Files& files, const char* name) {
+  const auto found = files.find(name);
+  return found == files.end() ? Json() : Json::parse(found->second);
+}
+
+std::string_view without_suffix(std::string_view text, std::string_view suffix) {
+  const bool ends = text.size() >= suffix.size() && text.substr(text.size() - suffix.size()) == suffix;
+  return ends ? text.substr(0, text.size() - suffix.size()) : text;
+}
+
+std::string class_of(const Json& config, const Json& model, bool byte_level) {
+  std::string_view stated = config["tokenizer_class"].text_or("");
+  if (stated.empty()) stated = model["tokenizer_class"].text_or("");
+  const std::string_view family = model["model_type"].text_or("");
+  std::string_view kind = without_suffix(without_suffix(stated, "Fast"), "Tokenizer");
+  if (family == "qwen2" || (family == "qwen3" && stated.empty())) kind = "Qwen2";
+  if (family == "mistral" || family == "granite" || family == "granitemoehybrid" || family == "phi3") return "";
+  return std::string((byte_level ? kind == "GPT2" || kind == "Qwen2" : kind == "Llama") ? kind : "");
+}
+
+const char* class_default(std::string_view kind, std::string_view key) {
+  if (kind == "Llama")
+    return key == "bos_token" ? "<s>" : key == "eos_token" ? "</s>" : key == "unk_token" ? "<unk>" : "";
+  const bool has = key == "eos_token" || key == "unk_token" || key == (kind == "GPT2" ? "bos_token" : "pad_token");
+  return has && !kind.empty() ? "<|endoftext|>" : "";
+}
+
+AddedToken special_token(const Json& given) {
+  AddedToken token = given.is_text() ? AddedToken{std::string(given.text())} : added_token(given);
+  token.special = true;
+  return token;
+}
+
+}  // namespace
+
+AddedToken added_token(const Json& fields) {
+  const auto on = [&](const char* key) { return fields[key].flag().value_or(false); };
+  return {std::string(fields["content"].text()),
+          on("special"),
+          on("single_word"),
+          on("lstrip"),
+          on("rstrip"),
+          fields["normalized"].flag()};
+}
+
+TokenizerSettings::TokenizerSettings(const Files& files, bool byte_level)
+    : config_(companion(files, "tokenizer_config.json")), lists_added_(config_.has("added_tokens_decoder")) {
+  kind = class_of(config_, companion(files, "config.json"), byte_level);
+  if (!lists_added_) specials_ = companion(files, "special_tokens_map.json");
+  read_named();
+  for (const auto& [digits, fields] : value("added_tokens_decoder").members()) {
+    int32_t id = kNoId;
+    std::from_chars(digits.data(), digits.data() + digits.size(), id);
+    require(id >= 0 && id < kMostIds, "its tokenizer has an id out of range");
+    added[id] = added_token(fields);
+  }
+  const Json older = lists_added_ ? Json() : companion(files, "added_tokens.json");
+  for (const auto& [content, id] : older.members()) {
+    bool special = false;
+    for (const auto& entry : named_) special |= entry.second.content == content;
+    for (const AddedToken& token : extra_) special |= token.content == content;
+    added[id.integer(0, kMostIds - 1)] = {std::string(content), special, false, false, false, !special};
+  }
+}
+
+void TokenizerSettings::read_named() {
+  const Json extra = value("extra_special_tokens");
+  std::vector<std::string> keys = {"bos_token", "eos_token", "unk_token", "sep_token",
+                                   "pad_token", "cls_token", "mask_token"};
+  for (const Json& source : {config_, specials_, extra.is_object() ? extra : Json()}) {
+    for (const auto& [key, given] : source.members()) {
+      const bool names_one = without_suffix(key, "_token") != key && !starts_with(key, "add_");
+      if (names_one && std::count(keys.begin(), keys.end(), key) == 0) keys.emplace_back(key);
+    }
+  }
+  for (const std::string& key : keys) {
+    const char* name = key.c_str();
+    const Json given = extra.has(name) ? extra[name] : value(name);
+    AddedToken token{extra.has(name) || specials_.has(name) || config_.has(name) ? "" : class_default(kind, key), true};
+    if (given.is_text() || (given.is_object() && given.has("content"))) token = special_token(given);
+    if (!token.content.empty()) named_.emplace_back(key, token);
+  }
+  const Json listed = extra.is_list() && !extra.items().empty() ? extra : value("additional_special_tokens");
+  for (const Json& token : listed.items()) extra_.push_back(special_token(token));
+}
+
+std::string_view TokenizerSettings::prepend_scheme() const {
+  return !flag("add_prefix_space").value_or(true) ? "never" : flag("legacy").value_or(false) ? "always" : "first";
+}
+
+std::string TokenizerSettings::named(std::string_view key) const {
+  const auto found = std::find_if(named_.begin(), named_.end(), [&](const auto& entry) { return entry.first == key; });
+  return found == named_.end() ? "" : found->second.content;
+}
+
+std::vector<AddedToken> TokenizerSettings::tokens_to_add(const AddedTokens& own) const {
+  AddedTokens stated = lists_added_ ? AddedTokens() : own;
+  stated.insert(added.begin(), added.end());
+  std::vector<AddedToken> tokens;
+  std::map<std::string, size_t> places;
+  const auto entry = [&](const AddedToken& token) -> AddedToken& {
+    const auto [place, is_new] = places.emplace(token.content, tokens.size());
+    return is_new ? tokens.emplace_back(token) : tokens[place->second];
+  };
+  for (const auto& [id, token] : stated) entry(token) = token;
+  for (const auto& [key, token] : named_) entry(token).special = true;
+  for (const AddedToken& token : extra_) entry(token);
+  if (kind == "Qwen2") {  // it adds these once more, with default settings
+    for (const auto& [key, token] : named_) entry(token) = {token.content, true};
+    for (const AddedToken& token : extra_) entry(token) = {token.content, true};
+  }
+  return tokens;
+}
+
+}  // namespace ane_llama

@@ -1,0 +1,142 @@
+// Damages a .pte at random, and reads and runs each copy under the sanitizers: fuzz FILE SEED COUNT SCRATCH_FILE
+//
+// A checksum would stop nearly all damage at the door, so most rounds damage a part after it has been checked.
+#include <algorithm>
+#include <fstream>
+#include <iostream>
+#include <random>
+#include <sstream>
+
+#include "model.h"
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the sanitizer's own, which GCC ships no header for
+extern "C" int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*, size_t),
+                                                         void (*)(const volatile void*));
+
+namespace fuzz {
+
+std::mt19937_64 numbers;
+size_t allocations = 0;
+
+size_t below(size_t limit) { return numbers() % std::max<size_t>(limit, 1); }
+
+// Each row predicts a few ids, so that guesses are accepted and stop tokens are rare.
+class PatternEngine : public ane_llama::Engine {
+ public:
+  explicit PatternEngine(const ane_llama::Signature& signature) : signature_(signature) {
+    for (const auto& shape : signature.output_shapes()) {
+      size_t bytes = signature.value_bytes();
+      for (const size_t size : shape) bytes *= size;
+      outputs_.push_back(buffers_.emplace_back(bytes).data());
+    }
+  }
+  const ane_llama::Tensors& run(const ane_llama::Tensors& inputs) override {
+    const size_t width = signature_.logit_parts[0];
+    ane_llama::typed(signature_.half, outputs_[0], [&](auto* logits) {
+      for (size_t row = 0; row < signature_.seq_length; ++row) {
+        const size_t token = static_cast<const int32_t*>(inputs[0])[row];
+        for (size_t id = 0; id < 8; ++id)
+          logits[row * width + 200 + id] = static_cast<float>(20 + (token + id * 3) % 8);
+      }
+    });
+    return outputs_;
+  }
+
+ private:
+  const ane_llama::Signature& signature_;
+  std::vector<ane_llama::Buffer> buffers_;
+  ane_llama::Tensors outputs_;
+};
+
+void damage(std::string& bytes, size_t span) {
+  const std::array<std::string, 12> values = {"-1",   "0",  "1",  "2147483647", "1e99", "0.5",
+                                              "null", "[]", "{}", "\"\"",       "true", "999999"};
+  for (size_t times = 1 + below(3); times > 0 && !bytes.empty(); --times) {
+    // Settings stand at the start of a file, before its long lists.
+    const size_t place = below(std::min(below(2) == 0 ? span : 2000, bytes.size()));
+    const size_t value = bytes.find_first_of("0123456789tfn\"", std::min(bytes.find(':', place), bytes.size()));
+    if (const size_t kind = below(8); kind < 3 && value != std::string::npos) {
+      bytes.replace(value, bytes.find_first_of(",]}\n", value) - value, values[below(values.size())]);
+    } else if (kind == 3) {
+      bytes.resize(below(bytes.size()));
+    } else if (kind == 4) {
+      bytes.replace(place, 4, 4, below(2) == 0 ? '\xff' : '\0');
+    } else {
+      bytes[place] = static_cast<char>(bytes[place] ^ 1 << below(8));
+    }
+  }
+}
+
+void damage_one(ane_llama::Files& files) {
+  if (!files.empty()) damage(std::next(files.begin(), static_cast<ptrdiff_t>(below(files.size())))->second, SIZE_MAX);
+}
+
+int main(const std::string& path, size_t count, const std::string& scratch) {
+  const std::string whole = (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
+  const ane_llama::Contents sound = ane_llama::read_contents(path);
+  const auto open_engine = [&sound](const std::string& /*path*/, const ane_llama::Signature& signature) {
+    const ane_llama::Signature& real = sound.signature;  // the real engine checks the same against its network
+    ane_llama::require(
+        signature.input_shapes() == real.input_shapes() && signature.output_shapes() == real.output_shapes(), "shapes");
+    return std::make_unique<PatternEngine>(signature);
+  };
+  const auto damaged = [&](const std::string& /*path*/) {
+    ane_llama::Contents contents = sound;
+    const size_t part = below(8), zip = whole.find("PK\3\4");
+    std::string bytes = part == 0   ? whole.c_str() + whole.find(R"({"format_version")")
+                        : part == 1 ? whole.substr(zip)
+                                    : whole;
+    damage(bytes, part == 2 ? zip : SIZE_MAX);
+    if (part == 0) contents.signature = ane_llama::Signature::parse(bytes);
+    if (part == 1) ane_llama::unzip(bytes);
+    if (part == 2 || part == 3) {
+      std::ofstream(scratch, std::ios::binary) << bytes;
+      return ane_llama::read_contents(scratch);
+    }
+    if (part == 4) damage(contents.chat, SIZE_MAX);
+    if (part > 4) damage_one(part == 5 ? contents.drafter : contents.tokenizer);
+    return contents;
+  };
+
+  ane_llama_params params = ane_llama_default_params();
+  params.use_seed = true;
+  params.n_steps = params.max_seq_length = 1500;  // through several moves of the sinks
+  size_t calls = 0, before = 0, in_steps = 0, refused = 0;
+  ane_llama::Model(path, ane_llama::read_contents, open_engine).generate("a", params, [&](const std::string& /*text*/) {
+    if (++calls == 2) before = allocations;
+    in_steps = allocations - before;
+    return true;
+  });
+
+  params.n_steps = 6;
+  for (size_t round = 0; round < count; ++round) {
+    try {
+      ane_llama::Model model(path, damaged, open_engine);
+      const auto go_on = [](const std::string& /*text*/) { return true; };
+      model.generate("Once upon  a time, 12 \xF0\x9F\xA6\x99<s><|im_end|>\n", params, go_on);
+      if (!sound.chat.empty())
+        model.chat({{"system", "a"}, {"user", " b"}, {"assistant", ""}, {"user", "c"}}, params, go_on);
+    } catch (const ane_llama::Error&) {  // any other exception ends the run
+      ++refused;
+    }
+  }
+  std::cout << calls << " steps " << in_steps << " allocations " << refused << " refused\n";
+  return 0;
+}
+
+}  // namespace fuzz
+
+std::unique_ptr<ane_llama::Engine> ane_llama::open_executorch(const std::string& /*path*/,
+                                                              const Signature& /*signature*/) {
+  return nullptr;
+}
+
+// NOLINTNEXTLINE(bugprone-exception-escape): that is how a run fails
+int main(int count, char** words) {
+  if (count != 5) return 2;
+  __sanitizer_install_malloc_and_free_hooks(
+      [](const volatile void* /*memory*/, size_t /*size*/) { ++fuzz::allocations; },
+      [](const volatile void* /*memory*/) {});
+  fuzz::numbers.seed(std::stoul(words[2]));
+  return fuzz::main(words[1], std::stoul(words[3]), words[4]);
+}
