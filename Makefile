@@ -15,7 +15,7 @@ demo: out/demo.pte
 
 out/demo.pte: .venv/installed
 	mkdir -p out
-	$(BIN)/ane-llama export -c HuggingFaceTB/SmolLM2-135M-Instruct -n $@ --coreml-quantize c4w --calibration_tokens 4096
+	$(BIN)/ane-llama export -c HuggingFaceTB/SmolLM2-135M-Instruct -n $@ --coreml-quantize c4w --calibration_tokens 2048
 
 test: .venv/installed
 	@if command -v $(CXX) >/dev/null && native/dependencies; then $(MAKE) native-tests; \

@@ -2,16 +2,21 @@
 
 import sys
 import time
+from pathlib import Path
 
 import llama_cpp
 import llama_cpp_peer
 import numpy as np
-from harness import exported, table
+from harness import shaped, table
 from speculation import answers, decoded, loops
 
 from ane_llama.runtime.model import from_file
 
-FLAGS = "--backend xnnpack --coreml-quantize c4w --max_splits 1"
+FLAGS = "--backend xnnpack --max_splits 1"
+
+
+def decoding_file(rows: int = 4) -> Path:
+    return shaped("135M-Instruct", f"{FLAGS} --seq_length {rows} --max_seq_length 192")
 
 
 def peer_decode(peer: llama_cpp.Llama, prompt: list[int], steps: int) -> float:
@@ -34,9 +39,9 @@ def best_rate(reset, work) -> float:
 
 
 if __name__ == "__main__":
-    peer, _ = llama_cpp_peer.load("135M-Instruct", "Q4_0")
+    peer, _ = llama_cpp_peer.load("135M-Instruct", "Q4_0", importance=False)
     # Each shape is a file of its own. Both caches are as small as their task allows.
-    path, _ = exported("135M-Instruct", f"{FLAGS} --seq_length 3 --max_seq_length 192")
+    path = decoding_file()
     tokens, calls, our_seconds, peer_seconds = 0, 0, 0.0, 0.0
     for result in answers(path, 0):
         if not loops(result.token_ids):
@@ -46,8 +51,7 @@ if __name__ == "__main__":
     print(f"{tokens / calls:.2f} tokens per call", file=sys.stderr)
     rates = [("Decode", tokens / our_seconds, tokens / peer_seconds)]
 
-    # Rounding does not change the speed of a call.
-    path, _ = exported("135M-Instruct", f"{FLAGS} --rounding nearest --seq_length 128 --max_seq_length 512")
+    path = shaped("135M-Instruct", f"{FLAGS} --seq_length 128 --max_seq_length 512")
     session = from_file(path).session
     ours = best_rate(session.manager.reset, lambda ids: list(session.feed(ids)))
     rates.append(("Prefill of 512", ours, best_rate(peer.reset, peer.eval)))

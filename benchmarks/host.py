@@ -19,7 +19,6 @@ from ane_llama.runtime.top_logits import top_logits
 
 VOCAB, ROWS, CACHE, STEPS = 128256, 64, 960, 200
 CONFIG = ModelConfig(2048, 8192, 16, 32, 8, 64, VOCAB, 1e-5, Rope(tuple(5e5 ** (-i / 32) for i in range(32))))
-PUBLISHED_CALL_MS = 32.5  # ExecuTorch's figure for this model's call on an iPhone 15 Pro
 
 
 def fake_logits(rows: int) -> torch.Tensor:
@@ -44,8 +43,8 @@ class FreeEngine:
         return next(self._outputs)
 
 
-def ours(drafter: Drafter | None) -> float:
-    engine = FreeEngine()
+def ours(drafter: Drafter | None, engine: FreeEngine) -> float:
+    engine.called.clear()
     result = Generation(engine.name, list(range(CACHE)))
     list(decode(Session(engine), result, Sampler(DecodingOptions(seed=0, n_steps=2 * STEPS)), drafter, ()))
     return 1000 * torch.tensor(engine.called[CACHE // ROWS :], dtype=torch.float64).diff().median().item()
@@ -74,24 +73,31 @@ def example() -> float:
     return median_ms(step)
 
 
-def warm_drafter() -> Drafter:
+def packed_table() -> bytes:
     tokens = (VOCAB ** torch.rand(64, 256)).long() - 1
     ids = (VOCAB ** torch.rand(64, 256, 8)).long() - 1
-    return Drafter(
-        NgramTable.unpack(pack_ngram_table(tokens, ids, torch.randn(ids.shape), torch.randn(VOCAB, 8), 10**6))
-    )
+    return pack_ngram_table(tokens, ids, torch.randn(ids.shape), torch.randn(VOCAB, 8), 10**6)
+
+
+def warm_drafter(packed: bytes) -> Drafter:
+    return Drafter(NgramTable.unpack(packed))
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    peer, plain, speculative = example(), ours(None), ours(warm_drafter())
-    parts = [part[0] for part in FreeEngine()([])[:8]]
+    engine, packed = FreeEngine(), packed_table()
+    rounds = [(example(), ours(None, engine), ours(warm_drafter(packed), engine)) for _ in range(5)]
+    peer, plain, speculative = map(statistics.median, zip(*rounds, strict=True))
     row, sampler = fake_logits(1)[0].float(), Sampler(DecodingOptions(seed=0))
     rows = [
         ["ExecuTorch's example, plain decoding", f"{peer:.2f}", ""],
         ["Ours, plain decoding", f"{plain:.2f}", f"{plain / peer:.2f}x the example"],
-        ["Ours, 64-row speculation", f"{speculative:.2f}", f"{speculative / PUBLISHED_CALL_MS:.0%} of 32.5 ms"],
-        ["Of that: top 8 of 64 rows", f"{median_ms(lambda: top_logits(parts, 8)):.2f}", ""],
+        ["Ours, 64-row speculation", f"{speculative:.2f}", f"{speculative / peer:.2f}x the example"],
+        [
+            "Of that: top 8 of 64 rows",
+            f"{median_ms(lambda: top_logits([part[0] for part in engine([])[:8]], 8)):.2f}",
+            "",
+        ],
         ["Of that: sampling one row", f"{median_ms(lambda: sampler(row)):.2f}", ""],
     ]
     table("Host work per step | ms | Ratio", rows)

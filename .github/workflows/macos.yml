@@ -17,6 +17,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      - run: make native
       - run: make test
       # Hosted Macs have no usable Neural Engine, and asking for it can hang.
       - run: make device-check ARGS="--compute_units cpu_only --shapes 32,992"

@@ -85,7 +85,7 @@ class _Harnessed(TemplateLM):
         return [sum(next(scores)[0] for _ in own) for own in windows]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        jobs = [self._job(*request.args[:2], seed) for seed, request in enumerate(requests)]
+        jobs = [self._job(request.args[0], request.args[1], seed) for seed, request in enumerate(requests)]
         session = self._session(max((len(ids) + (options.n_steps or 0) for ids, options in jobs), default=1))
         texts = []
         for ids, options in track(jobs, "Generating", len(jobs)):

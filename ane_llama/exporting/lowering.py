@@ -30,14 +30,14 @@ log = logging.getLogger(__name__)
 
 # Above 1 GB, Core ML runs a model on the CPU without a word.
 PIECE_BYTES = 950 * 10**6
-_LAYER_BYTES = _FILE_BYTES = 30_000
+_LAYER_BYTES, _FILE_BYTES = 18_000, 30_000
 
 
 def graph_bytes(config: ModelConfig, shapes: Shapes, qk_norm: bool) -> int:
     """What a file holds beside its weights, tokenizer and n-gram table, erring on the high side."""
     heads = (config.n_heads + config.n_kv_heads) * qk_norm
     parts = sum(len(shapes.splitting.edges(rows)) - 1 for rows, _ in matrix_shapes(config).values())
-    norms = shapes.seq_length * (2 + heads) * 32 * DTYPES[shapes.dtype].itemsize
+    norms = (shapes.seq_length * (2 + heads) * 32 + 4 * config.dim) * DTYPES[shapes.dtype].itemsize
     return _FILE_BYTES + parts * LINEAR_BYTES + config.n_layers * (_LAYER_BYTES + norms)
 
 

@@ -16,11 +16,7 @@ from ane_llama.runtime.top_logits import top_logits
 
 # For each source, in the order of `Guesses`: the text, recent predictions, the file's table. They are fitted by
 # benchmarks/fit_drafter.py, and the C++ runner has a copy.
-VOTES = np.array(
-    [120, 132, 50, 19, 84, 94, 100, 50, 81, 42, 43, 4, 34, 32, 20, 28, 78, 60, 44, 36, 23, 39][:4]
-    + [84, 94, 100, 50, 81, 42, 43, 4, 34, 32, 20, 28][:12]
-    + [78, 60, 44, 36, 39]
-)
+VOTES = np.array([183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42, 8, 35, 33, 31, 119, 56, 43, 37, 23, 38])
 UNKNOWN = 25500.0**2  # what a token that no source names counts for
 _FEW, _CHOICE = 64, 0.05
 

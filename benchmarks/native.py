@@ -1,0 +1,75 @@
+"""The C++ runner beside Python's and llama.cpp: make native-tests; python benchmarks/native.py [ROWS]"""
+
+import ctypes
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import cpu
+import host
+import llama_cpp_peer
+import numpy as np
+import torch
+from harness import CLI, table, timed
+from speculation import PROMPTS, decoded, loops
+
+from ane_llama.pte.container import read_contents
+
+BUILD = Path(__file__).resolve().parents[1] / "native" / "build"
+
+
+def host_ms() -> tuple[float, float]:
+    """Both loops get the same logits and the same table."""
+    engine, packed, probe = host.FreeEngine(), host.packed_table(), ctypes.CDLL(BUILD / "probe" / "libprobe.so")
+    pointers = [output.data_ptr() for _ in range(8) for output in engine([])]
+    probe.probe_host_time.restype, size = ctypes.c_char_p, ctypes.c_size_t
+    outputs, signature = (ctypes.c_void_p * len(pointers))(*pointers), engine.signature.to_json().encode()
+    times = probe.probe_host_time(signature, packed, size(len(packed)), outputs, size(8), 2 * host.STEPS)
+    return np.median(np.diff(list(map(int, times.split())))) / 1e6, host.ours(host.warm_drafter(packed), engine)
+
+
+def decode_rates(path: Path) -> tuple[float, float]:
+    peer, _ = llama_cpp_peer.load("135M-Instruct", "Q4_0", importance=False)
+    tokens, calls, ours, theirs = 0, 0, 0.0, 0.0
+    for prompt in PROMPTS:
+        flags = ["--chat", "--prompt", prompt, "--temperature", "0", "--n_steps", "128", "--json"]
+        done = subprocess.run([BUILD / "ane-llama-run", "-m", path, *flags], capture_output=True, check=True)
+        if not loops((result := SimpleNamespace(**json.loads(done.stdout))).token_ids):
+            tokens, calls, ours = tokens + decoded(result), calls + result.decode_calls, ours + result.decode_seconds
+            theirs += cpu.peer_decode(peer, result.prompt_token_ids, decoded(result))
+    print(f"{tokens / calls:.2f} tokens per call", file=sys.stderr)
+    return tokens / ours, tokens / theirs
+
+
+def spare_megabytes(path: Path) -> float:
+    """GNU time measures it: a child of this process would start with our own peak."""
+    flags = ["--prompt", PROMPTS[0] * 8, "--n_steps", "500", "--max_seq_length", "999", "--seed", "0"]
+    done = subprocess.run(
+        ["time", "-f", "%M", BUILD / "ane-llama-run", "-m", path, *flags], capture_output=True, check=True
+    )
+    caches = sum(
+        4 * np.prod(shape) for name, shape in read_contents(path).signature.inputs().items() if "cache" in name
+    )
+    return (1024 * int(done.stderr.split()[-1]) - path.stat().st_size - caches) / 1e6
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    path = cpu.decoding_file(*map(int, sys.argv[1:]))
+    starts = [
+        statistics.median(timed([*runner, "-m", path, "--n_steps", 1])["seconds"] for _ in range(5))
+        for runner in ([BUILD / "ane-llama-run"], [*CLI, "run"])
+    ]
+    pairs = {
+        "Speculative host step at 1B shapes, ms, against Python's": host_ms(),
+        "Decode, tokens/s, against llama.cpp Q4_0": decode_rates(path),
+        "Start to first token, s, against `ane-llama run`": starts,
+    }
+    table(
+        "Measure | C++ | Peer | Ratio",
+        [[name, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}"] for name, (a, b) in pairs.items()],
+    )
+    print(f"Peak memory over the file and the caches: {spare_megabytes(path):.0f} MB")
