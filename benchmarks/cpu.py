@@ -15,7 +15,7 @@ from ane_llama.runtime.model import from_file
 FLAGS = "--backend xnnpack --max_splits 1"
 
 
-def decoding_file(rows: int = 4) -> Path:
+def decoding_file(rows: int = 5) -> Path:
     return shaped("135M-Instruct", f"{FLAGS} --seq_length {rows} --max_seq_length 192")
 
 

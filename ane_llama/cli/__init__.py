@@ -4,6 +4,8 @@ Those modules import the heavy parts inside `main`, so that --help is instant.
 """
 
 import argparse
+import atexit
+import gc
 import re
 import signal
 import sys
@@ -90,6 +92,7 @@ def _run(args: argparse.Namespace) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     streams.prepare()
+    atexit.register(gc.freeze)  # collecting all of torch's objects at exit takes a second or more
     args = _parse(sys.argv[1:] if argv is None else argv)
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup has its reasons

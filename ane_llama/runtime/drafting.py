@@ -53,9 +53,11 @@ class Drafter:
     def _children(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Guesses as three flat arrays: the context's number, a token, and its chance of being next."""
         found = self._guesses(contexts)
-        votes = (found & 255) * VOTES[: found.shape[1], None]
+        found = found.reshape(len(found), -1).astype(np.int64)
+        votes = (found & 255) * VOTES.repeat(WIDTH)[: found.shape[1]]
         # Context, token and vote in one integer, so that a plain sort groups the votes.
-        cast = np.sort(((np.arange(len(found))[:, None, None] << 24 | found >> 8) << 16 | votes)[votes > 0])
+        cast = (np.arange(len(found))[:, None] << 40 | found >> 8 << 16 | votes).ravel().compress(votes.ravel() > 0)
+        cast.sort()
         pairs = cast >> 16
         starts = np.flatnonzero(pairs != np.concatenate([[-1], pairs[:-1]]))
         scores, whose = np.square(np.add.reduceat(cast & 0xFFFF, starts)), pairs[starts] >> 24

@@ -61,7 +61,7 @@ class Guesses:
     def __call__(self, contexts: np.ndarray) -> np.ndarray:
         """[contexts, sources, WIDTH]"""
         _, slots, known = self._find(contexts)
-        found = self._guesses[(slots * known)[:, _TABLES], _AGES]
+        found = self._guesses.reshape(-1, WIDTH).take((slots * known).take(_TABLES, 1) * _KEPT + _AGES, 0)
         if not (table := self._shipped):
             return found
         keys = contexts @ _PACKING
@@ -69,4 +69,5 @@ class Guesses:
         rows = table.contexts[:-1].searchsorted(keys)
         known = table.contexts[rows] == keys
         known[:, -1] &= ~known[:, -2]  # a stand-in serves only a token that has no row
-        return np.concatenate([found, table.guesses[rows] * known[..., None], table.common[[[0]] * len(keys)]], 1)
+        shipped, common = table.guesses.take(rows, 0) * known[..., None], table.common[None].repeat(len(keys), 0)
+        return np.concatenate([found, shipped, common], 1)

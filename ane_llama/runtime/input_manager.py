@@ -119,12 +119,14 @@ class InputManager:
         oldest = positions[:, None] - (self.cache_size - self.n_sinks)
         visible = ((columns >= oldest) | (columns < self.n_sinks)) & (columns != EMPTY)
         masked = self._cache_array.dtype.type(MASKED)
-        mask = np.where(visible, 0, masked)[levels]
+        mask = np.where(visible, 0, masked).take(levels, 0)
         np.copyto(mask[:, slots:], masked, where=~ancestors)
 
         self._parents = parents
         padded = np.array([[*tokens, *[tokens[0]] * (rows - count)]], np.int32)
-        cos, sin = (table.to(self._dtype).numpy()[levels] for table in rope_tables(signature.config.rope, positions))
+        cos, sin = (
+            table.to(self._dtype).numpy().take(levels, 0) for table in rope_tables(signature.config.rope, positions)
+        )
         return [*map(torch.from_numpy, (padded, cos, sin, mask)), *self._cache_inputs]
 
     def commit(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None = None) -> None:
@@ -144,12 +146,12 @@ class InputManager:
                 f"commit takes the model's {len(self._cache)} K and V outputs, each a tensor of shape {shape} in "
                 f"{self._dtype}. It was given {len(fits)}, and {sum(fits)} of them are so."
             )
-        fresh, shift, self._parents = torch.cat(list(new_kv)).detach().numpy(), self.sink_shift, ()
+        fresh, shift, self._parents = [kv.numpy(force=True) for kv in new_kv], self.sink_shift, ()
 
         # When a step is longer than the ring, the later row takes the slot.
         for row in rows:
             slot = self._slot(self.position)
-            self._cache_array[:, 0, :, slot] = fresh[:, :, row]
+            np.concatenate([kv[:, :, row] for kv in fresh], out=self._cache_array[:, 0, :, slot])
             self.slot_positions[slot] = self.position
             self.position += 1
         if self.sink_shift != shift:

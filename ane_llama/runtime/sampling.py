@@ -61,7 +61,8 @@ class Sampler:
         options = self.options
         if options.temperature < 1e-6:
             return int(row.argmax())
-        weights = np.exp((row - row.max()) / np.float32(options.temperature))
+        weights = row - row.max()
+        np.exp(np.divide(weights, np.float32(options.temperature), out=weights), out=weights)
         # Tokens this light add up to less than top_p discards, so only the others need sorting.
         total = weights.sum()
         ids = np.flatnonzero(weights > (0 if options.top_k else (1 - options.top_p) * total / (2 * len(row))))

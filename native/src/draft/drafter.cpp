@@ -6,7 +6,8 @@
 namespace ane_llama {
 namespace {
 
-constexpr std::array<uint32_t, Guesses::kSources> kVotes = {183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42, 8, 35, 33, 31, 119, 56, 43, 37, 23, 38};
+constexpr std::array<uint32_t, Guesses::kSources> kVotes = {183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42,
+                                                            8,   35,  33, 31, 119, 56,  43, 37, 23, 38};
 constexpr double kUnknown = 25500.0 * 25500.0;
 constexpr float kTemperature = 0.6F;  // sharper than the model's own, as decoding usually is
 

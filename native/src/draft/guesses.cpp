@@ -13,15 +13,15 @@ struct Matching {
 };
 // The text so far, and then the model's recent predictions.
 constexpr std::array<Matching, 10> kTables = {{{0b11111, 1},
-                                            {0b111, 1},
-                                            {0b11, 1},
-                                            {0b1, 1},
-                                            {0b111, 1},
-                                            {0b11, 3},
-                                            {0b1, 3},
-                                            {0b1110, 3},
-                                            {0b110, 1},
-                                            {0b1101, 1}}};
+                                               {0b111, 1},
+                                               {0b11, 1},
+                                               {0b1, 1},
+                                               {0b111, 1},
+                                               {0b11, 3},
+                                               {0b1, 3},
+                                               {0b1110, 3},
+                                               {0b110, 1},
+                                               {0b1101, 1}}};
 constexpr size_t kTextTables = 4;
 constexpr unsigned kSlotBits = 13, kTokenBits = 20;
 constexpr uint32_t kFading = 32;

@@ -27,12 +27,28 @@ thread_local std::string logged;
 
 void keep_errors(et_timestamp_t /*time*/, et_pal_log_level_t level, const char* /*file*/, const char* /*function*/,
                  size_t /*line*/, const char* message, size_t length) {
-  if (level == kError && logged.size() < 400) logged.append("; ").append(message, length);
-  if (level == kFatal) static_cast<void>(std::fprintf(stderr, "ExecuTorch: %s\n", message));  // it aborts next
+  if (level == kFatal || (level == kError && logged.size() < 400)) logged.append("; ").append(message, length);
+}
+
+// ExecuTorch asserts on some damage, which in a file with no checksum of the whole can get this far.
+thread_local bool in_our_call = false;
+
+struct OurCall {
+  OurCall() {
+    logged.clear();
+    in_our_call = true;
+  }
+  ~OurCall() { in_our_call = false; }
+};
+
+void stop() {
+  if (in_our_call) throw Damage("ExecuTorch found a fault in it" + logged);
+  static_cast<void>(std::fprintf(stderr, "ExecuTorch stopped%s\n", logged.c_str()));
+  std::abort();
 }
 
 void start_runtime() {
-  et::register_pal(et::PalImpl::create(keep_errors, __FILE__));
+  et::register_pal(et::PalImpl::create(nullptr, stop, nullptr, nullptr, keep_errors, nullptr, nullptr, __FILE__));
   et::runtime_init();
 }
 
@@ -50,7 +66,7 @@ class ExecuTorchEngine : public Engine {
         outputs_(method_.outputs_size()) {}
 
   const Tensors& run(const Tensors& inputs) override {
-    logged.clear();
+    const OurCall call;
     for (size_t index = 0; index < inputs.size(); ++index) {
       inputs_[index].set_data(inputs[index]);
       check(method_.set_input(executorch::aten::Tensor(&inputs_[index]), index), "run");
@@ -134,7 +150,7 @@ class ExecuTorchEngine : public Engine {
 std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature) {
   static std::once_flag started;
   std::call_once(started, start_runtime);
-  logged.clear();
+  const OurCall call;
   const bool core_ml = signature.backend == "coreml";
   if (et::get_backend_class(core_ml ? "CoreMLBackend" : "XnnpackBackend") == nullptr) {
     throw Error(ANE_LLAMA_UNSUPPORTED,

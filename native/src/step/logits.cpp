@@ -27,7 +27,7 @@ struct Best {
 
   template <class T>
   void scan(const T* values, size_t count, size_t first_id) {
-    constexpr size_t kRun = 64;
+    constexpr size_t kRun = 128;
     for (size_t start = 0; start < count; start += kRun) {
       if (start + kRun <= count) {
         Bits<T> peak = std::numeric_limits<Bits<T>>::min();
@@ -65,7 +65,7 @@ void for_each_part(const Signature& signature, const Tensors& outputs, size_t ro
 
 }  // namespace
 
-void read_logits(const Signature& signature, const Tensors& outputs, size_t row, std::vector<float>& logits) {
+WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs, size_t row, std::vector<float>& logits) {
   logits.resize(signature.vocab_size);
   float* all = logits.data();
   for_each_part(signature, outputs, row, [all](const auto* values, size_t count, size_t first_id) {
@@ -80,7 +80,7 @@ void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
               "`ane-llama verify` finds the stage and the op.");
 }
 
-Top top_logits(const Signature& signature, const Tensors& outputs, size_t row) {
+WIDE_VECTORS Top top_logits(const Signature& signature, const Tensors& outputs, size_t row) {
   Best best{};
   best.ranks.fill(std::numeric_limits<int32_t>::min());
   best.top.logits.fill(-std::numeric_limits<float>::infinity());

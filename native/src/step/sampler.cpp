@@ -5,6 +5,8 @@
 #include <cstring>
 #include <numeric>
 
+#include "step/values.h"
+
 namespace ane_llama {
 namespace {
 
@@ -51,6 +53,21 @@ inline float exp_of(float x) {
   return series * scale;
 }
 
+WIDE_VECTORS float largest(const float* values, size_t size) {
+  float peak = values[0];
+#pragma omp simd reduction(max : peak)
+  for (size_t id = 0; id < size; ++id) peak = values[id] > peak ? values[id] : peak;
+  return peak;
+}
+
+// Turns logits into weights, and returns their sum.
+WIDE_VECTORS double exponentiate(float* values, size_t size, float peak, float temperature) {
+  double total = 0;
+#pragma omp simd reduction(+ : total)
+  for (size_t id = 0; id < size; ++id) total += values[id] = exp_of((values[id] - peak) / temperature);
+  return total;
+}
+
 }  // namespace
 
 Sampler::Sampler(const ane_llama_params& params, size_t vocab_size, const Ids& prompt)
@@ -70,9 +87,7 @@ int32_t Sampler::draw(float* logits) {
   const size_t size = is_seen_.size();
   const auto penalty = static_cast<float>(params_.repetition_penalty);
   for (const int32_t id : seen_) logits[id] = logits[id] > 0 ? logits[id] / penalty : logits[id] * penalty;
-  float peak = logits[0];
-#pragma omp simd reduction(max : peak)
-  for (size_t id = 0; id < size; ++id) peak = logits[id] > peak ? logits[id] : peak;
+  const float peak = largest(logits, size);
   const bool greedy = params_.temperature < 1e-6 || std::isinf(peak);
   const int32_t token =
       greedy ? static_cast<int32_t>(std::find(logits, logits + size, peak) - logits) : sample(logits, peak);
@@ -82,10 +97,7 @@ int32_t Sampler::draw(float* logits) {
 
 int32_t Sampler::sample(float* weights, float peak) {
   const size_t size = is_seen_.size();
-  const auto temperature = static_cast<float>(params_.temperature);
-  double total = 0;
-#pragma omp simd reduction(+ : total)
-  for (size_t id = 0; id < size; ++id) total += weights[id] = exp_of((weights[id] - peak) / temperature);
+  const double total = exponentiate(weights, size, peak, static_cast<float>(params_.temperature));
 
   // Tokens this light add up to less than top_p discards, so only the others need sorting.
   const auto least =

@@ -7,6 +7,13 @@
 #include <memory>
 #include <new>
 
+// For loops over the vocabulary. x86-64's baseline has only narrow vectors, so the loader picks a version by the CPU.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#define WIDE_VECTORS __attribute__((flatten, target_clones("arch=x86-64-v4", "avx2", "default")))
+#else
+#define WIDE_VECTORS
+#endif
+
 namespace ane_llama {
 
 using Half = executorch::runtime::etensor::Half;
