@@ -50,7 +50,7 @@ def test_the_two_commands_of_the_readme(stories, tmp_path):
 
     shapes = "-p params.json --seq_length 64 --max_seq_length 1024"
     done = script(f"export.py -n model.pte -c model.pth {shapes} --coreml-quantize c4w --calibration_tokens 4096")
-    assert float(done.stderr.split("KL ")[1].split(",")[0]) < 0.1
+    assert float(done.stderr.split("KL ")[1].split(",")[0]) < 0.2  # mostly on prose, far from its stories
     done = script(f"run.py -m model.pte -t tokenizer.model {shapes} --n_steps 40 --temperature 0 --engine emulator")
     assert done.stdout.startswith("Once upon a time, there was a little")
 

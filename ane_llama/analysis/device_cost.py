@@ -39,7 +39,7 @@ CHIPS = (
     Chip("A19 Pro", (40, 60)),
 )
 _PIECE_SECONDS = (0.25e-3, 0.13e-3)
-_HOST_SECONDS_PER_LOGIT = (3e-10, 1e-10)
+_HOST_SECONDS_PER_LOGIT = (4e-10, 2e-10)  # the Python and the C++ runner on a server
 # The lowest and the highest in docs/benchmarks.md: what each doubling of the rows adds to the tokens per call.
 _GAIN_PER_DOUBLING = (0.22, 0.33)
 

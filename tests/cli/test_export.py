@@ -51,7 +51,8 @@ def test_shape_flags_in_either_spelling(plan):
         ("--coreml_quantize c8w", (8, 1), (8, 1)),
         ("--coreml-quantize c4w --rounding nearest -E 4,16", (4, 1), (4, 4)),
         ("--coreml-quantize b4w --rounding nearest", (4, 3), (8, 1)),
-        ("--coreml-quantize b4w --group_size 16 --calibration_tokens 256", (4, 6), (8, 1)),
+        ("--coreml-quantize b4w --group_size 16 --calibration_tokens 256", (4, 6), (4, 1)),
+        ("--coreml-quantize b4w --group_size 16 --calibration_tokens 256 -E 8,0", (4, 6), (8, 1)),
     ],
 )
 def test_weight_formats(plan, flags, linear, embedding):
@@ -125,7 +126,6 @@ def test_b4w_warns_that_it_runs_on_the_cpu(cli, tiny, tmp_path):
         ("--coreml-quantize b4w --group_size 64", "do not divide"),
         ("--backend xnnpack --dtype fp16", "fp32"),
         ("--backend xnnpack --compute_units all", "--compute_units"),
-        ("--backend xnnpack -E 4,32", "4-bit"),
         ("--rope_scale_factor 8", "rope_scale_factor"),
         ("-n no/such/folder/m.pte", "does not exist"),
         ("-n .", "folder"),

@@ -78,7 +78,26 @@ def test_every_op_agrees_with_coremltools(tmp_path):
     for result, (name, value) in zip(results, expected, strict=True):
         assert result.shape == value.shape, name
         np.testing.assert_allclose(result.numpy(), value, rtol=1e-3, atol=1e-5, err_msg=name)
-    assert OPS.keys() - {op.type for op in model.program.pieces[0].ops} == {"constexpr_blockwise_shift_scale"}
+    assert OPS.keys() - {op.type for op in model.program.pieces[0].ops} == {
+        "constexpr_blockwise_shift_scale",
+        "constexpr_lut_to_dense",
+    }
+
+
+@pytest.mark.parametrize("bits", [4, 6])
+@pytest.mark.parametrize("tables", [1, 2])
+def test_lookup_tables_expand_as_coremltools_does(tmp_path, bits, tables):
+    dtype = types.nptype_from_builtin(types.string_to_builtin(f"uint{bits}"))
+    indices = np.random.default_rng(0).integers(2**bits, size=(8, 32)).astype(dtype)
+    lut, expected = random(tables, 1, 2**bits, 1), []
+
+    def build(x):
+        weight = mb.constexpr_lut_to_dense(indices=indices, lut=lut)
+        expected.append(weight.op.materialized_val_inference())
+        return mb.linear(x=x, weight=weight)
+
+    (result,) = Emulator(write_pte(tmp_path / "m.pte", build, half(32, 32)))([torch.eye(32).half()])
+    np.testing.assert_array_equal(result.numpy().T, expected[0])
 
 
 @pytest.mark.parametrize("budget", [0, 4 * 8 * 32, 10**9])
