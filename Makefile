@@ -25,12 +25,12 @@ test: .venv/installed
 native: .venv/installed
 	native/dependencies
 	$(CONFIGURE)
-	cmake --build native/build --parallel 2 --target ane-llama-run
+	MAKEFLAGS=--no-print-directory cmake --build native/build --parallel 2 --target ane-llama-run
 
 native-tests: .venv/installed
 	native/dependencies
 	$(CONFIGURE) -DANE_LLAMA_PROBE=ON
-	cmake --build native/build --parallel 2
+	MAKEFLAGS=--no-print-directory cmake --build native/build --parallel 2
 
 # The core is checked as the one unit that it is compiled as.
 native-lint: native-tests

@@ -7,8 +7,8 @@ from harness import CLI, hub, scratch, table, timed
 
 if __name__ == "__main__":
     export = [*CLI, "export", "-c", hub("135M-Instruct"), "-n", scratch("reuse.pte"), "--coreml-quantize", "c4w"]
-    timed([*export, "--calibration_tokens", 4096])
-    second = timed([*export, "--calibration_tokens", 4096, "--cache_size", 480])
+    timed([*export, "--calibration_tokens", 2048])
+    second = timed([*export, "--calibration_tokens", 2048, "--cache_size", 480])
     nearest = timed([*export, "--rounding", "nearest", "--no_cache"])
     rows = [
         [key, f"{second[key]:.0f}", f"{nearest[key]:.0f}", f"{second[key] / nearest[key]:.2f}"]
