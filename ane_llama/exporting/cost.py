@@ -76,7 +76,7 @@ def lowering_cost(config: ModelConfig, recipe: Recipe, file_bytes: float, backen
     piece = min(file_bytes, PIECE_BYTES)
     unpacked = piece * (2 if recipe.is_four_bit else 1)
     return Cost(
-        15 + (0.7 if backend == "coreml" else 7) * config.n_layers + file_bytes * 4e-8,
+        15 + (0.7 if backend == "coreml" else 3) * config.n_layers + file_bytes * 4e-8,
         _PROCESS_BYTES + file_bytes + unpacked,
         2 * piece,
     )

@@ -100,7 +100,7 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
             from ane_llama.exporting import xnnpack
 
             gc.freeze()
-            delegated, embedding = xnnpack.lower_piece, xnnpack.Lookup(weights.embedding)
+            delegated, embedding = partial(xnnpack.lower_piece, known={}), xnnpack.Lookup(weights.embedding)
             # ExecuTorch's passes grow faster than the graph, and a call between CPU pieces costs nothing.
             runs = [range(i, i + 1) for i in range(config.n_layers)]
 

@@ -1,5 +1,6 @@
 """Lower one piece of the network to an XNNPACK delegate, for the CPU."""
 
+import copy
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -10,10 +11,11 @@ from executorch.exir import EdgeCompileConfig, to_edge
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.dialects._ops import ops
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from torchao.quantization import quant_primitives as ao
 
 from ane_llama.exporting.delegates import delegate, output_shapes
-from ane_llama.model.static import Linear, Norm
+from ane_llama.model.static import Layers, Linear, Norm
 from ane_llama.model.weights import Matrix
 
 aten = torch.ops.aten
@@ -91,7 +93,38 @@ _REWRITES = {
 }
 
 
-def lower_piece(piece: nn.Module, inputs: Sequence[Tensor]) -> nn.Module:
+def _edge(program: ExportedProgram) -> ExportedProgram:
+    config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=[aten.linear.default])
+    edge = to_edge(program.run_decompositions(_REWRITES), compile_config=config).exported_program()
+    for node in edge.graph.nodes:
+        if is_quant(node) or is_dequant(node):
+            tag_as_implicit_q_dq(node)  # part of the linear beside it, not an op of its own
+        # Left by matmul and reshape. We never broadcast a batch, and XNNPACK's tensors are all contiguous.
+        if node.target in (ops.edge.aten.expand_copy.default, ops.edge.aten.clone.default):
+            node.replace_all_uses_with(node.args[0])
+            edge.graph.erase_node(node)
+    edge.graph_module.recompile()
+    return edge
+
+
+def _shared_edge(program: ExportedProgram, known: dict[str, ExportedProgram]) -> ExportedProgram:
+    """Converting a graph takes most of the time, and layers mostly differ only in their weights."""
+    inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    key = f"{program.graph_module.code} {[(x.shape, x.dtype) for x in inputs]}"
+    if key not in known:
+        known[key] = _edge(program)
+        for name in program.state_dict:  # what stays are the graph's own numbers, made into tensors
+            known[key].state_dict.pop(name, None)
+    edge = copy.deepcopy(known[key])  # the backend changes it
+    edge.state_dict.update(program.state_dict)
+    edge.constants.update(program.constants)
+    return edge
+
+
+def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], known: dict[str, ExportedProgram]) -> nn.Module:
+    """`known` gathers the graphs of one file."""
+    if isinstance(piece, Layers):  # a layer's number would make its graph differ from the others'
+        piece.blocks = nn.ModuleDict({f"layer{i}": block for i, block in enumerate(piece.blocks.values())})
     for name, module in list(piece.named_modules()):
         if isinstance(module, Norm):
             piece.set_submodule(name, _PlainNorm(module))
@@ -101,17 +134,8 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor]) -> nn.Module:
     for module in piece.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.clone())  # of a slice, the backend would write the whole storage
-    program = torch.export.export(piece, tuple(inputs)).run_decompositions(_REWRITES)
-    config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=[aten.linear.default])
-    edge = to_edge(program, compile_config=config).exported_program()
-    for node in edge.graph.nodes:
-        if is_quant(node) or is_dequant(node):
-            tag_as_implicit_q_dq(node)  # part of the linear beside it, not an op of its own
-        # Left by matmul and reshape. We never broadcast a batch, and XNNPACK's tensors are all contiguous.
-        if node.target in (ops.edge.aten.expand_copy.default, ops.edge.aten.clone.default):
-            node.replace_all_uses_with(node.args[0])
-            edge.graph.erase_node(node)
-    edge.graph_module.recompile()
+    program = torch.export.export(piece, tuple(inputs))
+    edge = _shared_edge(program, known)
     # This key skips the backend's passes for convolutions and the like, which take most of its time.
     lowered = XnnpackBackend.preprocess(edge, [CompileSpec("dqlinear_partitioner", b"")])
     return delegate(
