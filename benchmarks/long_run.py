@@ -1,4 +1,4 @@
-"""20,000 tokens through a cache of 256, beside the window recomputed: python benchmarks/long_run.py wiki.test.raw"""
+"""20,000 tokens through 256 slots, beside the window recomputed: python benchmarks/long_run.py TEXT [EVICTION]"""
 
 import resource
 import statistics
@@ -19,7 +19,7 @@ TOKENS, SCORED, CACHE, STRIDE = 20_000, 2000, 256, 50
 if __name__ == "__main__":
     model = from_checkpoint(open_checkpoint(hub("135M")))
     ids = next(windows(Path(sys.argv[1]), model.tokenizer, TOKENS + 1))
-    session, rows, sliding = model.resized(64, CACHE).session, [], Score()
+    session, rows, sliding = model.resized(64, CACHE, None, *sys.argv[2:]).session, [], Score()
     for start in range(0, TOKENS, SCORED):
         times, before = [], time.perf_counter()
         for step in session.feed(ids[start : start + SCORED]):

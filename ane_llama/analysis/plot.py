@@ -1,5 +1,6 @@
 """The sweep's plot: perplexity against cache size, and beside it recall."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,9 +13,14 @@ from ane_llama.files import replacing
 
 
 def _draw(axes: Axes, key: str, form: str, rows: Sequence[Row], baseline: Row, baseline_label: str) -> None:
-    for n_sinks in sorted({row.n_sinks for row in rows}):
-        points = sorted({row.cache_size: getattr(row, key) for row in rows if row.n_sinks == n_sinks}.items())
-        axes.plot(*zip(*points, strict=True), marker="o", label=f"n_sinks {n_sinks}")
+    curves: dict[str, dict[int, float]] = defaultdict(dict)
+    for row in rows:
+        curves[f"{row.eviction + ', ' if row.eviction else ''}n_sinks {row.n_sinks}"][row.cache_size] = getattr(
+            row, key
+        )
+    for label, values in curves.items():
+        points = sorted(values.items())
+        axes.plot(*zip(*points, strict=True), marker="o", label=label)
         for size, value in points:
             axes.annotate(f"{value:{form}}", (size, value), (0, 7), textcoords="offset points", ha="center")
     level = getattr(baseline, key)

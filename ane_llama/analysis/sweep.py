@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -25,6 +25,7 @@ class Case:
     cache_size: int
     n_sinks: int
     seq_length: int
+    eviction: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def measure(session: Session, case: Case, ids: Sequence[int], scored: int) -> Ro
                 score.add(logits, targets=torch.tensor(ids[end - len(logits) : end]))
             start = time.perf_counter()
     size, step_ms = cache_bytes(session.signature, case.cache_size), 1000 * statistics.median(seconds)
-    return Row(case.cache_size, case.n_sinks, case.seq_length, score.perplexity, size, step_ms, session.engine.name)
+    return Row(**vars(case), perplexity=score.perplexity, cache_bytes=size, step_ms=step_ms, engine=session.engine.name)
 
 
 def sweep(model: Model, cases: Sequence[Case], text: Path, tokens: int, with_recall: bool = False) -> list[Row]:
@@ -67,7 +68,7 @@ def sweep(model: Model, cases: Sequence[Case], text: Path, tokens: int, with_rec
     ids = next(windows(text, model.tokenizer, tokens))
     quiz, rows = plant(ids, model.tokenizer) if with_recall else None, []
     for case in track(cases, "Sweeping", len(cases)):
-        session = model.resized(case.seq_length, case.cache_size, case.n_sinks).session
+        session = model.resized(case.seq_length, case.cache_size, case.n_sinks, case.eviction).session
         row = measure(session, case, ids, tokens // 2)
         rows.append(replace(row, recall=recall(session, quiz)) if quiz else row)
     return rows

@@ -68,7 +68,13 @@ def refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> Non
             raise AneLlamaError(f"--{name} has no effect {reason}. Leave it out.")
 
 
-def open_model(args: argparse.Namespace, eager: bool, dtype: str | None = None, n_sinks: int | None = None) -> "Model":
+def open_model(
+    args: argparse.Namespace,
+    eager: bool,
+    dtype: str | None = None,
+    n_sinks: int | None = None,
+    eviction: str | None = None,
+) -> "Model":
     """The checkpoint on the eager engine, or else the .pte. No weights are loaded yet."""
     from ane_llama.checkpoints import check_params
     from ane_llama.model.devices import choose_device
@@ -79,7 +85,7 @@ def open_model(args: argparse.Namespace, eager: bool, dtype: str | None = None, 
         named = {"tokenizer": args.tokenizer, "rope_scale_factor": args.rope_scale_factor, "adapter": args.adapter}
         device = choose_device(getattr(args, "device", "cpu"))
         return from_checkpoint(open_source(args.checkpoint, args.params, **named), dtype or "fp32", device=device)
-    model = from_file(args.model, args.tokenizer, args.engine, n_sinks)
+    model = from_file(args.model, args.tokenizer, args.engine, n_sinks, eviction)
     if args.params:
         check_params(args.params, model.signature.config)
     return model

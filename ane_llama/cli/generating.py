@@ -9,7 +9,7 @@ from ane_llama.cli import flags
 from ane_llama.cli.streams import show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
+from ane_llama.pte.limits import CHOICES, MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
 
 if TYPE_CHECKING:
     from ane_llama.runtime.model import Model
@@ -26,6 +26,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--cache_size", type=int, help="checked against a .pte; sets it for --use_eager")
     add("--max_seq_length", type=int, help="limit on prompt plus output; may exceed the cache")
     add("--n_sinks", type=int, help="first tokens that are never evicted (default: 4)")
+    add("--eviction", choices=CHOICES["eviction"], help="what a full cache drops (default: sinks, the oldest)")
     add("--no_speculation", action="store_true", help="one token per model call; the text is the same")
 
 
@@ -76,12 +77,12 @@ def open_model(args: argparse.Namespace) -> "Model":
             log.warning("the eager engine runs -c, so -m %s is not used.", args.model)
         seq_length = SEQ_LENGTH if args.seq_length is None else args.seq_length
         cache_size = settle_cache_size(seq_length, args.max_seq_length or MAX_SEQ_LENGTH, args.cache_size)
-        return flags.open_model(args, True, args.dtype).resized(seq_length, cache_size, args.n_sinks)
+        return flags.open_model(args, True, args.dtype).resized(seq_length, cache_size, args.n_sinks, args.eviction)
 
     if args.model is None:
         raise AneLlamaError("name a .pte with -m, or a checkpoint with -c and --use_eager.")
     flags.refuse(args, ("checkpoint", "rope_scale_factor", "adapter"), "without --use_eager")
-    model = flags.open_model(args, False, n_sinks=args.n_sinks)
+    model = flags.open_model(args, False, n_sinks=args.n_sinks, eviction=args.eviction)
     for name in ("seq_length", "cache_size", "dtype"):
         given, exported = getattr(args, name), getattr(model.signature, name)
         if given not in (None, exported):

@@ -16,7 +16,7 @@ from ane_llama.cli import flags
 from ane_llama.cli.streams import printable, show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import check_outputs, replacing
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH
+from ane_llama.pte.limits import CHOICES, MAX_SEQ_LENGTH, SEQ_LENGTH
 
 if TYPE_CHECKING:
     from ane_llama.analysis.sweep import Case, Row
@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: up to five aligned sizes, each about half the next",
     )
     add("--n_sinks", type=int, nargs="+", metavar="N", help="default: 4, fewer for a tiny cache")
+    add("--eviction", choices=CHOICES["eviction"], nargs="+", help="default: sinks")
     add("--seq_length", type=int, nargs="+", metavar="N", help=f"default: {SEQ_LENGTH}, or that of the .pte")
     add(
         "--tolerance",
@@ -76,10 +77,11 @@ def _cases(args: argparse.Namespace, signature: "Signature") -> list["Case"]:
         largest = min(args.tokens, config.trained_length or args.tokens, config.sliding_window or args.tokens) - 1
     lengths = args.seq_length or [signature.seq_length]
     cases = [
-        Case(size, n_sinks, rows)
+        Case(size, n_sinks, rows, eviction=eviction)
         for size in args.cache_size or default_sizes(min(largest, args.tokens // 2), lengths[0])
         for n_sinks in args.n_sinks or [default_sinks(size)]
         for rows in lengths
+        for eviction in args.eviction or [None]
     ]
     for case in cases:
         check_sinks(case.n_sinks, case.cache_size)
@@ -88,7 +90,7 @@ def _cases(args: argparse.Namespace, signature: "Signature") -> list["Case"]:
                 f"{args.model} has cache_size {largest} and seq_length {signature.seq_length}, so it "
                 f"cannot run {case.cache_size} and {case.seq_length}. Sweep the checkpoint with -c."
             )
-    return [*cases, Case(largest, default_sinks(largest), cases[0].seq_length)]
+    return [*cases, Case(largest, default_sinks(largest), cases[0].seq_length, eviction=args.eviction and "sinks")]
 
 
 def _exported(args: argparse.Namespace, signature: "Signature") -> "Signature":
@@ -116,6 +118,7 @@ def _export_command(args: argparse.Namespace, signature: "Signature", row: "Row"
 
 def _cells(row: "Row", baseline: "Row") -> dict[str, str]:
     cells = {name: str(getattr(row, name)) for name in ("cache_size", "n_sinks", "seq_length")}
+    cells |= {"eviction": row.eviction} if row.eviction else {}
     cells |= {"perplexity": f"{row.perplexity:.2f}", "vs baseline": f"{row.perplexity / baseline.perplexity - 1:+.1%}"}
     if row.recall is not None:
         cells["recall"] = f"{row.recall:.2f}"
@@ -186,7 +189,8 @@ def main(args: argparse.Namespace) -> int:
         show(
             f"Recommended: cache_size {pick.cache_size}, n_sinks {pick.n_sinks}, seq_length {pick.seq_length}, the "
             f"{'quickest' if chip else 'smallest'} within {args.tolerance:g}% of the best "
-            f"{'recall and ' * by_recall}perplexity. --n_sinks is a flag of `run`. To export:"
+            f"{'recall and ' * by_recall}perplexity. Run it with --n_sinks {pick.n_sinks}"
+            f"{f' --eviction {pick.eviction}' if pick.eviction else ''}. To export:"
         )
         show(command)
     if args.csv:

@@ -22,6 +22,7 @@ CHOICES = {
     "compute_units": ("cpu_and_ne", "cpu_only", "cpu_and_gpu", "all"),
     "rounding": ("calibrated", "nearest"),
     "device": ("auto", "cpu", "cuda", "mps"),
+    "eviction": ("sinks", "keydiff"),
     "engine": ("executorch", "emulator"),
 }
 # The least and the most.

@@ -51,10 +51,11 @@ class Model:
         ngram_table: NgramTable | None = None,
         n_sinks: int | None = None,
         files: Sequence[Path] = (),
+        eviction: str | None = None,
     ):
         self.signature, self.tokenizer = signature, tokenizer
         self.files = (*files, *tokenizer.files)  # no output may replace these
-        self._engine_for, self._ngram_table = engine_for, ngram_table
+        self._engine_for, self._ngram_table, self._eviction = engine_for, ngram_table, eviction
         self._n_sinks = default_sinks(signature.cache_size) if n_sinks is None else n_sinks
         self._stop_ids = {*signature.stop_ids, *tokenizer.stop_ids}
         self._vocab_size = min(tokenizer.vocab_size, signature.config.vocab_size)
@@ -63,17 +64,19 @@ class Model:
     @cached_property
     def session(self) -> Session:
         """Made on first use, so that a command can refuse bad input before the slow load."""
-        return Session(self._engine_for(self.signature), self._n_sinks, self.signature.cache_size)
+        return Session(self._engine_for(self.signature), self._n_sinks, self.signature.cache_size, self._eviction)
 
     @cached_property
     def _grammars(self) -> Grammars:
         return Grammars(self.tokenizer, self._stop_ids, self._vocab_size)
 
-    def resized(self, seq_length: int, cache_size: int, n_sinks: int | None = None) -> "Model":
+    def resized(
+        self, seq_length: int, cache_size: int, n_sinks: int | None = None, eviction: str | None = None
+    ) -> "Model":
         """The same weights in other shapes. A .pte keeps its rows, and has its cache masked down."""
         check_window(self.signature.config, cache_size)
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
-        return Model(signature, self.tokenizer, self._engine_for, self._ngram_table, n_sinks)
+        return Model(signature, self.tokenizer, self._engine_for, self._ngram_table, n_sinks, eviction=eviction)
 
     def drafter(self) -> Drafter:
         """One that knows only the file's table."""
@@ -181,7 +184,11 @@ class Model:
 
 
 def from_file(
-    path: Path, tokenizer: str | Path | None = None, engine: str | None = None, n_sinks: int | None = None
+    path: Path,
+    tokenizer: str | Path | None = None,
+    engine: str | None = None,
+    n_sinks: int | None = None,
+    eviction: str | None = None,
 ) -> Model:
     contents = read_contents(path)
     stored = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
@@ -189,7 +196,7 @@ def from_file(
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
-    return Model(contents.signature, used, lambda _: opened(), table, n_sinks, [path])
+    return Model(contents.signature, used, lambda _: opened(), table, n_sinks, [path], eviction)
 
 
 def from_checkpoint(
@@ -209,10 +216,15 @@ def from_checkpoint(
 
 
 def load(
-    path: str | Path, *, tokenizer: str | Path | None = None, engine: str | None = None, n_sinks: int | None = None
+    path: str | Path,
+    *,
+    tokenizer: str | Path | None = None,
+    engine: str | None = None,
+    n_sinks: int | None = None,
+    eviction: str | None = None,
 ) -> Model:
     """Open a .pte. `tokenizer` is needed only when the file carries none."""
-    given = map(optional, ("tokenizer", "engine", "n_sinks"), (tokenizer, engine, n_sinks))
+    given = map(optional, ("tokenizer", "engine", "n_sinks", "eviction"), (tokenizer, engine, n_sinks, eviction))
     model = from_file(Path(checked("path", path)), *given)
     model.session.manager.reset()  # a file that cannot load fails here, and not at the first prompt
     return model

@@ -27,14 +27,9 @@ class RewindingManager(InputManager):
         return inputs
 
     def commit(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None = None) -> None:
-        count = len(self._parents if rows is None else rows)
-        slots = [self._slot(p) for p in range(max(self.position, self.cache_size), self.position + count)]
-        evicted, self._settled = [self._cache_array[:, :, :, slot].copy() for slot in slots], False
-        super().commit(new_kv, rows)
+        self._settled = False
+        self._write(new_kv, rows)
         self.ids += self._tokens if rows is None else [self._tokens[row] for row in rows]
-        self._evicted.extend(evicted)
-        if count > self.cache_size - self.n_sinks:  # the step evicted its own first rows
-            self._evicted.clear()
         self._settled = True
 
     def reuse(self, ids: Sequence[int], n_sinks: int) -> int:
@@ -44,22 +39,46 @@ class RewindingManager(InputManager):
         """
         length = shared_length(self.ids, ids[:-1])
         if n_sinks != self.n_sinks:  # which makes no difference until the cache is full
-            length = min(length, self.cache_size)
+            length = min(length, self._unevicted)
         check_sinks(n_sinks, self.cache_size)
-        if not length or not self._settled or self.position - max(length, self.cache_size) > len(self._evicted):
+        if not length or not self._settled or length < self._earliest:
             self.reset(n_sinks=n_sinks)
             return 0
-        self._settled, shift, held = False, self.sink_shift, self.position
-        for position in reversed(range(max(length, self.cache_size), held)):
-            self._cache_array[:, :, :, self._slot(position)] = self._evicted.pop()
-            self.slot_positions[self._slot(position)] = position - (self.cache_size - self.n_sinks)
+        self._settled, shift = False, self.sink_shift
+        unused = self._restore(length)
         self.position, self._parents = length, ()
         if self.sink_shift != shift:
             self._move_sinks()
         if not self.sink_shift:
             self._sink_keys = None
-        unused = slice(length, min(held, self.cache_size))
         self._cache[:, :, :, unused], self.slot_positions[unused] = 0, EMPTY
         del self.ids[length:]
         self.n_sinks, self._settled = n_sinks, True
         return length
+
+    @property
+    def _unevicted(self) -> int:
+        """The most tokens that are held with none evicted."""
+        return self.cache_size
+
+    @property
+    def _earliest(self) -> int:
+        """The shortest length to which it can go back."""
+        start = self.position - len(self._evicted)
+        return start if start > self.cache_size else 0
+
+    def _write(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None) -> None:
+        count = len(self._parents if rows is None else rows)
+        slots = [self._slot(p) for p in range(max(self.position, self.cache_size), self.position + count)]
+        evicted = [self._cache_array[:, :, :, slot].copy() for slot in slots]
+        super().commit(new_kv, rows)
+        self._evicted.extend(evicted)
+        if count > self.cache_size - self.n_sinks:  # the step evicted its own first rows
+            self._evicted.clear()
+
+    def _restore(self, length: int) -> slice:
+        """Bring back what the tokens after `length` evicted. Returns the slots that were empty then."""
+        for position in reversed(range(max(length, self.cache_size), self.position)):
+            self._cache_array[:, :, :, self._slot(position)] = self._evicted.pop()
+            self.slot_positions[self._slot(position)] = position - (self.cache_size - self.n_sinks)
+        return slice(length, min(self.position, self.cache_size))

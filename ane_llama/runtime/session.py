@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ane_llama.errors import NumericalError
 from ane_llama.runtime.engines import Engine
+from ane_llama.runtime.keydiff import KeyDiffManager
 from ane_llama.runtime.rewinding import RewindingManager
 
 
@@ -30,10 +31,13 @@ class Step:
 
 
 class Session:
-    def __init__(self, engine: Engine, n_sinks: int | None = None, cache_size: int | None = None):
+    def __init__(
+        self, engine: Engine, n_sinks: int | None = None, cache_size: int | None = None, eviction: str | None = None
+    ):
         self.engine = engine
         self.signature = engine.signature
-        self.manager = RewindingManager(engine.signature, n_sinks=n_sinks, cache_size=cache_size)
+        manager = KeyDiffManager if eviction == "keydiff" else RewindingManager
+        self.manager = manager(engine.signature, n_sinks=n_sinks, cache_size=cache_size)
 
     def step(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Step:
         """Call the model once. Nothing enters the cache until the manager commits it."""

@@ -27,11 +27,16 @@ typedef enum ane_llama_status {
 } ane_llama_status;
 
 /* The cause of this thread's last failure, and the way out. Valid until its next failure. */
-ANE_LLAMA_API const char *ane_llama_error(void);
+ANE_LLAMA_API const char* ane_llama_error(void);
 
 /* Checks the whole file against its checksum, and loads it. On failure *model is NULL. */
-ANE_LLAMA_API ane_llama_status ane_llama_open(const char *path, ane_llama_model **model);
-ANE_LLAMA_API void ane_llama_close(ane_llama_model *model);
+ANE_LLAMA_API ane_llama_status ane_llama_open(const char* path, ane_llama_model** model);
+ANE_LLAMA_API void ane_llama_close(ane_llama_model* model);
+
+typedef enum ane_llama_eviction {
+  ANE_LLAMA_EVICT_SINKS = 0,  /* a full cache drops the oldest tokens after the sinks */
+  ANE_LLAMA_EVICT_KEYDIFF = 1 /* or, in each head, those with the most ordinary keys */
+} ane_llama_eviction;
 
 /* Start from ane_llama_default_params(): later releases may add fields. */
 typedef struct ane_llama_params {
@@ -43,10 +48,11 @@ typedef struct ane_llama_params {
   int32_t n_steps;           /* new tokens at most; 0 is no limit of its own */
   int32_t max_seq_length;    /* prompt plus output; 0 is the file's, which in a chat limits only the reply */
   int32_t n_sinks;           /* first tokens that are never evicted; -1 is the default */
+  ane_llama_eviction eviction;
   uint64_t seed;
-  bool use_seed;    /* false: a random seed */
-  bool speculation; /* true; the text is the same either way */
-  const char *const *stop; /* texts to end before */
+  bool use_seed;           /* false: a random seed */
+  bool speculation;        /* true; the text is the same either way */
+  const char* const* stop; /* texts to end before */
   size_t stop_count;
 } ane_llama_params;
 
@@ -54,30 +60,30 @@ ANE_LLAMA_API ane_llama_params ane_llama_default_params(void);
 
 /* Gets whole characters, with a NUL after them. It is also called with an empty text before each call of the model.
  * Return false to cancel, which is no failure. */
-typedef bool (*ane_llama_callback)(const char *text, size_t length, void *context);
+typedef bool (*ane_llama_callback)(const char* text, size_t length, void* context);
 
 /* Continue a prompt. Only what it does not share with the last call is fed. params and callback may be NULL. */
-ANE_LLAMA_API ane_llama_status ane_llama_generate(ane_llama_model *model, const char *prompt,
-                                                  const ane_llama_params *params, ane_llama_callback callback,
-                                                  void *context);
+ANE_LLAMA_API ane_llama_status ane_llama_generate(ane_llama_model* model, const char* prompt,
+                                                  const ane_llama_params* params, ane_llama_callback callback,
+                                                  void* context);
 
 typedef struct ane_llama_message {
-  const char *role; /* "system" at most once and first; then "user" and "assistant" in turn, ending with "user" */
-  const char *content;
+  const char* role; /* "system" at most once and first; then "user" and "assistant" in turn, ending with "user" */
+  const char* content;
 } ane_llama_message;
 
 /* Answer a conversation. Give all of it each time. */
-ANE_LLAMA_API ane_llama_status ane_llama_chat(ane_llama_model *model, const ane_llama_message *messages, size_t count,
-                                              const ane_llama_params *params, ane_llama_callback callback,
-                                              void *context);
+ANE_LLAMA_API ane_llama_status ane_llama_chat(ane_llama_model* model, const ane_llama_message* messages, size_t count,
+                                              const ane_llama_params* params, ane_llama_callback callback,
+                                              void* context);
 
 typedef struct ane_llama_result {
-  const char *text;
+  const char* text;
   size_t text_length;
-  const char *stop_reason; /* "stop_token", "stop_text", "n_steps", "max_seq_length" or "cancelled" */
-  const int32_t *prompt_token_ids;
+  const char* stop_reason; /* "stop_token", "stop_text", "n_steps", "max_seq_length" or "cancelled" */
+  const int32_t* prompt_token_ids;
   size_t prompt_token_count;
-  const int32_t *token_ids;
+  const int32_t* token_ids;
   size_t token_count;
   size_t reused_tokens; /* of the prompt, that the cache held already */
   size_t decode_calls;
@@ -86,7 +92,7 @@ typedef struct ane_llama_result {
 } ane_llama_result;
 
 /* Of the last call that succeeded. The model owns the memory, until its next such call or its closing. */
-ANE_LLAMA_API ane_llama_result ane_llama_last_result(const ane_llama_model *model);
+ANE_LLAMA_API ane_llama_result ane_llama_last_result(const ane_llama_model* model);
 
 #ifdef __cplusplus
 }

@@ -18,6 +18,7 @@ const char* const kUsage = R"(usage: ane-llama-run -m FILE [options]
   --n_steps N               new tokens at most (default: up to max_seq_length)
   --max_seq_length N        limit on prompt plus output; may exceed the cache
   --n_sinks N               first tokens that are never evicted (default: 4)
+  --eviction sinks|keydiff  what a full cache drops (default: sinks, the oldest)
   --temperature X           0 is greedy (default: 0.6)
   --top_p X                 default: 0.9
   --top_k N                 default: 0, no limit
@@ -52,6 +53,13 @@ Reader real(double& value) {
   };
 }
 
+Reader eviction(ane_llama_eviction& value) {
+  return [&value](std::string_view text) {
+    if (text != "sinks" && text != "keydiff") throw std::invalid_argument("sinks or keydiff");
+    value = text == "sinks" ? ANE_LLAMA_EVICT_SINKS : ANE_LLAMA_EVICT_KEYDIFF;
+  };
+}
+
 std::map<std::string, Reader> readers_for(Options& options) {
   ane_llama_params& params = options.params;
   const Reader model = [&](const char* text) { options.model = text; };
@@ -66,6 +74,7 @@ std::map<std::string, Reader> readers_for(Options& options) {
       {"--n_steps", count(params.n_steps, 1)},
       {"--max_seq_length", count(params.max_seq_length, 1)},
       {"--n_sinks", count(params.n_sinks, 0)},
+      {"--eviction", eviction(params.eviction)},
       {"--top_k", count(params.top_k, 0)},
       {"--temperature", real(params.temperature)},
       {"--top_p", real(params.top_p)},

@@ -63,7 +63,7 @@ const Tensors* Decoder::feed(bool speculation, const Listener& listener, const G
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
   double start = seconds();
   Sampler sampler(params, vocab_size_, result.prompt);
-  result.reused_tokens = manager_.reuse(result.prompt, params.n_sinks);
+  result.reused_tokens = manager_.reuse(result.prompt, params.n_sinks, params.eviction == ANE_LLAMA_EVICT_KEYDIFF);
   result.tokens.reserve(expected_tokens(params));
   manager_.reserve(result.prompt.size() + expected_tokens(params));
 

@@ -51,6 +51,8 @@ void Model::settle(ane_llama_params& params) const {
   expect(params.max_seq_length >= 0, "max_seq_length", "0 (the file's) or more");
   expect(params.n_sinks >= -1 && params.n_sinks < slots, "n_sinks",
          "below the cache_size of " + std::to_string(slots) + ", or -1");
+  expect(params.eviction == ANE_LLAMA_EVICT_SINKS || params.eviction == ANE_LLAMA_EVICT_KEYDIFF, "eviction",
+         "ANE_LLAMA_EVICT_SINKS or ANE_LLAMA_EVICT_KEYDIFF");
   for (size_t index = 0; index < params.stop_count; ++index) {
     const char* stop = params.stop == nullptr ? nullptr : params.stop[index];
     expect(stop != nullptr && *stop != '\0' && is_utf8(stop), "stop", "a UTF-8 text that is not empty");

@@ -102,11 +102,16 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
   params.use_seed = true;
   params.n_steps = params.max_seq_length = 1500;  // through several moves of the sinks
   size_t calls = 0, before = 0, in_steps = 0, refused = 0;
-  ane_llama::Model(path, ane_llama::read_contents, open_engine).generate("a", params, [&](const std::string& /*text*/) {
-    if (++calls == 2) before = allocations;
-    in_steps = allocations - before;
-    return true;
-  });
+  for (const ane_llama_eviction eviction : {ANE_LLAMA_EVICT_KEYDIFF, ANE_LLAMA_EVICT_SINKS}) {
+    params.eviction = eviction;
+    calls = 0;
+    ane_llama::Model(path, ane_llama::read_contents, open_engine)
+        .generate("a", params, [&](const std::string& /*text*/) {
+          if (++calls > 2) in_steps += allocations - before;
+          before = allocations;
+          return true;
+        });
+  }
 
   params.n_steps = 6;
   for (size_t round = 0; round < count; ++round) {

@@ -16,7 +16,7 @@ CALLBACK = c.CFUNCTYPE(c.c_bool, c.POINTER(c.c_char), c.c_size_t, c.c_void_p)
 class Params(c.Structure):
     _fields_ = (
         *((name, c.c_double) for name in ("temperature", "top_p", "min_p", "repetition_penalty")),
-        *((name, c.c_int32) for name in ("top_k", "n_steps", "max_seq_length", "n_sinks")),
+        *((name, c.c_int32) for name in ("top_k", "n_steps", "max_seq_length", "n_sinks", "eviction")),
         *(("seed", c.c_uint64), ("use_seed", c.c_bool), ("speculation", c.c_bool)),
         *(("stop", c.POINTER(c.c_char_p)), ("stop_count", c.c_size_t)),
     )

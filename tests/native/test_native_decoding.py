@@ -36,6 +36,15 @@ class CheapEngine:
         return [*logits.split(self.signature.logit_parts, 2), *kv]
 
 
+class VariedKeys(CheapEngine):
+    def __call__(self, inputs):
+        outputs, count = super().__call__(inputs), len(self.signature.logit_parts)
+        tokens, cos, sin = inputs[:3]
+        turns = torch.arange(len(outputs[-1][0])).view(1, -1, 1, 1) + tokens[..., None] * sin
+        varied = [(turns + i * cos).sin().to(self.dtype) for i in range(len(outputs) - count)]
+        return [*outputs[:count], varied[0], outputs[count + 1], *varied[2:]]  # the logits depend on the first V
+
+
 def pair(probe, path, engine=None):
     python = ane_llama.load(path, engine="emulator")
     if engine:
@@ -110,6 +119,24 @@ def test_going_back_over_a_move_of_the_sinks(probe, fp32_pte):
         assert_same(python, native, "#" * length, n_steps=1, max_seq_length=9999, seed=0)
         torch.testing.assert_close(native.inputs, python.session.engine.inputs)
     assert native.generate("#" * 100, n_steps=1, max_seq_length=9999).reused_tokens == 0  # too far back
+
+
+@pytest.mark.parametrize("file", ["fp32_pte", "c4w_pte"])
+def test_keydiff_fills_the_cache_as_pythons_does(probe, request, file):
+    path, rng, prompt, reused = request.getfixturevalue(file), random.Random(0), "", 0
+    python = ane_llama.load(path, engine="emulator", eviction="keydiff")
+    python.session.engine, native = VariedKeys(python.signature), NativeModel(probe, path, VariedKeys(python.signature))
+    for turn in range(30):
+        prompt = prompt[: -rng.choice([1, 3, 40])] + "".join(rng.choices("#$%&*+", k=rng.randrange(5, 70)))
+        options = {"n_steps": 3, "max_seq_length": 9999, "seed": 0, "speculation": False}
+        if turn % 7 == 1:
+            native.generate(prompt, **options)  # with the ring in between
+        python.generate(prompt, **options)
+        result = native.generate(prompt, eviction=1, **options)
+        assert result.token_ids == python.last.token_ids
+        torch.testing.assert_close(native.inputs, python.session.engine.inputs)
+        reused += result.reused_tokens > 56
+    assert reused > 5 and python.session.manager.sink_shift > 0
 
 
 def test_a_conversation(probe, fp32_pte):

@@ -43,7 +43,15 @@ def test_the_released_file_gives_its_recorded_ids(shared, stories):
         assert json.loads(result.stdout)["token_ids"] == expected[key]
 
 
-@pytest.mark.parametrize("flags", ["--temperature 0", "--seed 3 --top_k 20", "--seed -7 --no_speculation --min_p 0.05"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--temperature 0",
+        "--seed 3 --top_k 20",
+        "--seed -7 --no_speculation --min_p 0.05",
+        "--seed 1 --eviction keydiff",
+    ],
+)
 def test_ids_equal_pythons_through_wraps_and_moves_of_the_sinks(cli, chat_pte, stories, flags):
     for path, steps in ((chat_pte, 150), (stories, 700)):
         words = ["-m", path, "--n_steps", steps, "--max_seq_length", 999, "--json", *flags.split()]

@@ -23,6 +23,7 @@ Signature Signature::parse(std::string_view json) {
   found.head_dim = config["head_dim"].integer(2, 1 << 12);
   found.vocab_size = config["vocab_size"].integer(1, kLongest);
   if (!config["trained_length"].is_null()) found.trained_length = config["trained_length"].integer(1, INT32_MAX);
+  if (!config["sliding_window"].is_null()) found.sliding_window = config["sliding_window"].integer(1, INT32_MAX);
   found.half = all["dtype"].is("fp16");
   require(found.half || all["dtype"].is("fp32"), "its signature has an unknown dtype");
   found.backend = all["backend"].text();

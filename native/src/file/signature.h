@@ -12,7 +12,7 @@ namespace ane_llama {
 struct Signature {
   size_t seq_length = 0, cache_size = 0, max_seq_length = 0;
   size_t n_layers = 0, n_kv_heads = 0, head_dim = 0, vocab_size = 0;
-  size_t trained_length = 0;  // 0 if unknown
+  size_t trained_length = 0, sliding_window = 0;  // 0 for none
   bool half = false;
   std::string backend;
   std::vector<size_t> logit_parts;

@@ -45,32 +45,42 @@ char* InputManager::evicted(size_t head, size_t position) const {
 }
 
 size_t InputManager::slot_of(size_t position) const {
+  if (keydiff_) return position - keydiff_->dropped(position);
   return position < n_sinks_ ? position : n_sinks_ + (position - n_sinks_) % (signature_.cache_size - n_sinks_);
 }
 
 size_t InputManager::sink_shift() const {
+  if (keydiff_) return keydiff_->sink_shift(ids_.size());
   return n_sinks_ == 0 ? 0 : (ids_.size() - std::min(signature_.cache_size, ids_.size())) / stride_ * stride_;
 }
 
 size_t InputManager::room() const {
+  if (keydiff_) return std::min(signature_.seq_length, signature_.cache_size - slot_of(ids_.size()));
   if (n_sinks_ == 0) return signature_.seq_length;
   return std::min(signature_.seq_length, signature_.cache_size + sink_shift() + stride_ - ids_.size());
 }
 
-size_t InputManager::reuse(const Ids& ids, size_t n_sinks) {
+size_t InputManager::reuse(const Ids& ids, size_t n_sinks, bool keydiff) {
   const size_t slots = signature_.cache_size;
   size_t length = std::mismatch(ids_.begin(), ids_.end(), ids.begin(), ids.end() - 1).first - ids_.begin();
-  if (n_sinks != n_sinks_) length = std::min(length, slots);  // which makes no difference until the cache is full
-  if (ids_.size() > std::max(length, slots) + n_evicted_) length = 0;
+  // These make no difference until the cache is full.
+  if (n_sinks != n_sinks_ || keydiff != keydiff_.has_value())
+    length = std::min(length, keydiff || keydiff_ ? slots - 1 : slots);
+  if (keydiff_ ? keydiff_->dropped(length) < keydiff_->dropped(ids_.size())
+               : ids_.size() > std::max(length, slots) + n_evicted_) {
+    length = 0;
+  }
   go_back(length);
   n_sinks_ = n_sinks;
+  if (!keydiff) keydiff_.reset();
+  if (keydiff) (keydiff_ ? *keydiff_ : keydiff_.emplace(signature_)).set_sinks(n_sinks);
   sink_keys_.reserve(heads_ / 2 * n_sinks * signature_.head_dim);
   return length;
 }
 
 void InputManager::go_back(size_t length) {
   const size_t slots = signature_.cache_size, held = ids_.size(), shift = sink_shift();
-  for (size_t position = held; length > 0 && position-- > std::max(length, slots); --n_evicted_) {
+  for (size_t position = held; !keydiff_ && length > 0 && position-- > std::max(length, slots); --n_evicted_) {
     const size_t slot = slot_of(position);
     for (size_t head = 0; head < heads_; ++head) std::memcpy(cached(head, slot), evicted(head, position), head_bytes_);
     slot_positions_[slot] = static_cast<int32_t>(position - (slots - n_sinks_));
@@ -79,7 +89,7 @@ void InputManager::go_back(size_t length) {
   if (length == 0) n_evicted_ = 0;
   if (sink_shift() != shift) move_sinks();
   if (sink_shift() == 0) sink_keys_.clear();
-  for (size_t slot = length; slot < std::min(held, slots); ++slot) {
+  for (size_t slot = keydiff_ ? slot_of(length) : length; slot < std::min(held, slots); ++slot) {
     for (size_t head = 0; head < heads_; ++head)
       std::memset(cached(head, slot), 0, head_bytes_);  // a mask hides no NaN
     slot_positions_[slot] = kEmpty;
@@ -133,7 +143,7 @@ void InputManager::commit(const Tensors& outputs, const Ids& path) {
   const size_t shift = sink_shift(), per_layer = signature_.n_kv_heads;
   for (const int32_t row : path) {
     const size_t position = ids_.size(), slot = slot_of(position);
-    const bool evicts = position >= signature_.cache_size;
+    const bool evicts = !keydiff_ && position >= signature_.cache_size;
     ids_.push_back(reinterpret_cast<const int32_t*>(tokens_.data())[row]);
     for (size_t head = 0; head < heads_; ++head) {
       const auto* fresh = static_cast<const char*>(outputs[signature_.logit_parts.size() + head / per_layer]);
@@ -145,6 +155,17 @@ void InputManager::commit(const Tensors& outputs, const Ids& path) {
     if (evicts) n_evicted_ = std::min(n_evicted_ + 1, kHistory);
   }
   if (sink_shift() != shift) move_sinks();
+  thin();
+}
+
+void InputManager::thin() {
+  const size_t length = ids_.size(), end = slot_of(length);
+  if (!keydiff_ || end > slot_of(length - 1)) return;
+  keydiff_->thin(cache_.data(), length);
+  // As the latest tokens, which is all that the mask needs to show them.
+  for (size_t slot = n_sinks_; slot < signature_.cache_size; ++slot) {
+    slot_positions_[slot] = slot < end ? static_cast<int32_t>(slot + length - end) : kEmpty;
+  }
 }
 
 void InputManager::move_sinks() {

@@ -1,7 +1,10 @@
 // The host's side of a step: padding, positions, masks and the ring cache. docs/runner-contract.md has the rules.
 #pragma once
 
+#include <optional>
+
 #include "step/engine.h"
+#include "step/keydiff.h"
 #include "step/values.h"
 
 namespace ane_llama {
@@ -16,7 +19,7 @@ class InputManager {
   explicit InputManager(const Signature& signature);
 
   // Becomes as if only the start of `ids` had been fed, and returns that length. The last id is always left to feed.
-  size_t reuse(const Ids& ids, size_t n_sinks);
+  size_t reuse(const Ids& ids, size_t n_sinks, bool keydiff = false);
   // How many positions the next step may span.
   size_t room() const;
   size_t sink_shift() const;
@@ -37,6 +40,7 @@ class InputManager {
   char* evicted(size_t head, size_t position) const;
   void go_back(size_t length);
   void move_sinks();
+  void thin();
   template <class T>
   void fill_row(const Rows& rows, size_t row, T* mask);
 
@@ -47,6 +51,7 @@ class InputManager {
   Buffer tokens_, cos_, sin_, mask_, cache_, history_;
   std::vector<float> sink_keys_;  // as the model gave them, once they have moved
   Tensors inputs_;
+  std::optional<KeyDiff> keydiff_;  // in place of the ring
 };
 
 }  // namespace ane_llama
