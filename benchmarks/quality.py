@@ -109,7 +109,6 @@ ROWS = {
     "coremltools": coremltools_gptq,
     **{kind: partial(llama_cpp, kind) for kind in PEERS},
     "granite": partial(ours, "granite", C4W),
-    "granite-nearest": partial(ours, "granite", f"{C4W} --rounding nearest"),
 }
 
 
@@ -120,9 +119,12 @@ def plot(found: dict[str, dict], path: Path) -> None:
     curves = {label: [name for name in found if name.startswith(label)] for label in ("c4w", "lut4")}
     for label, names in (curves | {"llama.cpp with an importance matrix": PEERS}).items():
         points = sorted((found[name]["bytes"] / 1e6, found[name]["kl"], name) for name in names if name in found)
-        axes.plot([point[0] for point in points], [point[1] for point in points], "o-", label=label)
+        axes.plot(
+            [point[0] for point in points], [point[1] for point in points], "s" if names is PEERS else "o-", label=label
+        )
         for size, kl, name in points if names is PEERS else ():
             axes.annotate(name, (size, kl), (4, 4), textcoords="offset points", fontsize=8)
+    axes.margins(0.1)
     axes.set(xlabel="File size, MB", ylabel="KL to float32", title="SmolLM2-135M on WikiText-2", ylim=0)
     axes.legend()
     axes.figure.savefig(path, dpi=100)

@@ -39,9 +39,9 @@ CHIPS = (
     Chip("A19 Pro", (40, 60)),
 )
 _PIECE_SECONDS = (0.25e-3, 0.13e-3)
-_HOST_SECONDS_PER_LOGIT = (4e-10, 2e-10)  # the Python and the C++ runner on a server
+_HOST_SECONDS_PER_LOGIT = (5e-10, 2.4e-10)  # the Python and the C++ runner on a server
 # The lowest and the highest in docs/benchmarks.md: what each doubling of the rows adds to the tokens per call.
-_GAIN_PER_DOUBLING = (0.22, 0.33)
+_GAIN_PER_DOUBLING = (0.26, 0.31)
 
 
 def find_chip(name: str) -> Chip:
