@@ -23,26 +23,28 @@ def hf_logits(model, ids, cache_size=None, n_sinks=0):
         return model(torch.tensor([ids]), attention_mask=mask[None, None]).logits[0]
 
 
-def moved_sinks_logits(model, ids, cache_size, n_sinks, stride):
-    """A token at a time through transformers' cache, with the sinks' keys made afresh at their shifted positions."""
+def hf_step(model, tokens, start, past):
+    """Tokens at positions from `start`, after each layer's K and V. Gives the logits, and those with the tokens'."""
     import transformers
 
-    def run(tokens, start, past):
-        cache = transformers.DynamicCache()
-        for index, (k, v) in enumerate(past):
-            cache.update(k, v, index)
-        positions = torch.arange(start, start + len(tokens))[None]
-        logits = model(torch.tensor([tokens]), position_ids=positions, past_key_values=cache, use_cache=True).logits
-        return logits[0], [(layer.keys, layer.values) for layer in cache.layers]
+    cache = transformers.DynamicCache()
+    for index, (k, v) in enumerate(past):
+        cache.update(k, v, index)
+    positions = torch.arange(start, start + len(tokens))[None]
+    logits = model(torch.tensor([tokens]), position_ids=positions, past_key_values=cache, use_cache=True).logits
+    return logits[0], [(layer.keys, layer.values) for layer in cache.layers]
 
-    logits, past = run(ids[:cache_size], 0, [])
+
+def moved_sinks_logits(model, ids, cache_size, n_sinks, stride):
+    """A token at a time through transformers' cache, with the sinks' keys made afresh at their shifted positions."""
+    logits, past = hf_step(model, ids[:cache_size], 0, [])
     for position in range(cache_size, len(ids)):
-        sinks = run(ids[:n_sinks], (position - cache_size) // stride * stride, [])[1]
+        sinks = hf_step(model, ids[:n_sinks], (position - cache_size) // stride * stride, [])[1]
         past = [
             [torch.cat([sink, kept[:, :, n_sinks - cache_size :]], 2) for sink, kept in zip(*layer, strict=True)]
             for layer in zip(sinks, past, strict=True)
         ]
-        last, past = run(ids[position : position + 1], position, past)
+        last, past = hf_step(model, ids[position : position + 1], position, past)
         logits = torch.cat([logits, last])
     return logits
 
@@ -62,11 +64,11 @@ def bare_signature(seq_length, cache_size, trained_length=None, vocab_size=50, f
     return Signature(config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager", (vocab_size,))
 
 
-def eager_session(source, seq_length, cache_size, n_sinks=None):
+def eager_session(source, seq_length, cache_size, n_sinks=None, eviction=None):
     """The static network on a checkpoint or on weights, with no tokenizer."""
     weights = source if isinstance(source, Weights) else read_weights(source)
     signature = Signature(weights.config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager")
-    return Session(EagerEngine(weights, signature), n_sinks)
+    return Session(EagerEngine(weights, signature), n_sinks, eviction=eviction)
 
 
 def first_turn(template, system, user):

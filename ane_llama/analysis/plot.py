@@ -15,9 +15,8 @@ from ane_llama.files import replacing
 def _draw(axes: Axes, key: str, form: str, rows: Sequence[Row], baseline: Row, baseline_label: str) -> None:
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for row in rows:
-        curves[f"{row.eviction + ', ' if row.eviction else ''}n_sinks {row.n_sinks}"][row.cache_size] = getattr(
-            row, key
-        )
+        policy = f"{row.eviction}, " if row.eviction else ""
+        curves[f"{policy}n_sinks {row.n_sinks}"][row.cache_size] = getattr(row, key)
     for label, values in curves.items():
         points = sorted(values.items())
         axes.plot(*zip(*points, strict=True), marker="o", label=label)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from ane_llama.runtime.input_manager import EMPTY, InputManager
+from ane_llama.runtime.input_manager import EMPTY
 from ane_llama.runtime.rewinding import RewindingManager
 
 
@@ -61,7 +61,7 @@ class KeyDiffManager(RewindingManager):
 
     def _write(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None) -> None:
         dropped = self._dropped(self.position)
-        InputManager.commit(self, new_kv, rows)
+        super()._write(new_kv, rows)
         if self._dropped(self.position) > dropped:
             self._unthinned = self._cache_array.copy(), self._origins.copy()
             self._thin()

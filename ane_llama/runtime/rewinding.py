@@ -1,5 +1,6 @@
 """An InputManager that can go back, so that a prompt is fed only from where it differs from the last one."""
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 
@@ -12,13 +13,12 @@ from ane_llama.tokenizers.ids import shared_length
 _HISTORY = 1024  # evicted tokens that are kept, at least
 
 
-class RewindingManager(InputManager):
-    """It keeps the ids that it holds, and the K and V that it evicted last."""
+class RewindingManager(InputManager, ABC):
+    """It keeps the ids that it holds. Each kind of eviction says how far it can be undone, and undoes it."""
 
     def reset(self, *, n_sinks: int | None = None) -> None:
         super().reset(n_sinks=n_sinks)
         self.ids: list[int] = []
-        self._evicted: deque[np.ndarray] = deque(maxlen=max(self.cache_size, _HISTORY))
         self._settled = True  # false in the middle of a change, where Ctrl-C may leave it
 
     def prepare(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> list[Tensor]:
@@ -56,14 +56,37 @@ class RewindingManager(InputManager):
         self.n_sinks, self._settled = n_sinks, True
         return length
 
+    def _write(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None) -> None:
+        super().commit(new_kv, rows)
+
     @property
+    @abstractmethod
     def _unevicted(self) -> int:
         """The most tokens that are held with none evicted."""
+
+    @property
+    @abstractmethod
+    def _earliest(self) -> int:
+        """The shortest length to which it can go back."""
+
+    @abstractmethod
+    def _restore(self, length: int) -> slice:
+        """Bring back what the tokens after `length` evicted. Returns the slots that were empty then."""
+
+
+class RingManager(RewindingManager):
+    """It keeps the K and V that it evicted last."""
+
+    def reset(self, *, n_sinks: int | None = None) -> None:
+        super().reset(n_sinks=n_sinks)
+        self._evicted: deque[np.ndarray] = deque(maxlen=max(self.cache_size, _HISTORY))
+
+    @property
+    def _unevicted(self) -> int:
         return self.cache_size
 
     @property
     def _earliest(self) -> int:
-        """The shortest length to which it can go back."""
         start = self.position - len(self._evicted)
         return start if start > self.cache_size else 0
 
@@ -71,13 +94,12 @@ class RewindingManager(InputManager):
         count = len(self._parents if rows is None else rows)
         slots = [self._slot(p) for p in range(max(self.position, self.cache_size), self.position + count)]
         evicted = [self._cache_array[:, :, :, slot].copy() for slot in slots]
-        super().commit(new_kv, rows)
+        super()._write(new_kv, rows)
         self._evicted.extend(evicted)
         if count > self.cache_size - self.n_sinks:  # the step evicted its own first rows
             self._evicted.clear()
 
     def _restore(self, length: int) -> slice:
-        """Bring back what the tokens after `length` evicted. Returns the slots that were empty then."""
         for position in reversed(range(max(length, self.cache_size), self.position)):
             self._cache_array[:, :, :, self._slot(position)] = self._evicted.pop()
             self.slot_positions[self._slot(position)] = position - (self.cache_size - self.n_sinks)

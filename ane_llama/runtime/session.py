@@ -10,7 +10,7 @@ from torch import Tensor
 from ane_llama.errors import NumericalError
 from ane_llama.runtime.engines import Engine
 from ane_llama.runtime.keydiff import KeyDiffManager
-from ane_llama.runtime.rewinding import RewindingManager
+from ane_llama.runtime.rewinding import RingManager
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Session:
     ):
         self.engine = engine
         self.signature = engine.signature
-        manager = KeyDiffManager if eviction == "keydiff" else RewindingManager
+        manager = KeyDiffManager if eviction == "keydiff" else RingManager
         self.manager = manager(engine.signature, n_sinks=n_sinks, cache_size=cache_size)
 
     def step(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Step:

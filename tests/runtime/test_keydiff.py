@@ -5,53 +5,41 @@ from dataclasses import replace
 
 import pytest
 import torch
-from references import random_ids
+from references import eager_session, hf_step, random_ids
 
 import ane_llama
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.model.weights import read_weights
-from ane_llama.pte.signature import Signature
-from ane_llama.runtime.engines import EagerEngine
-from ane_llama.runtime.session import Session
 
 
 def session(tiny, rows, cache_size, n_sinks, trained_length=512):
     weights = read_weights(open_checkpoint(tiny.folder))
-    signature = Signature(
-        replace(weights.config, trained_length=trained_length), rows, cache_size, 999, "fp32", "eager"
-    )
-    return Session(EagerEngine(weights, signature), n_sinks, eviction="keydiff")
+    weights = replace(weights, config=replace(weights.config, trained_length=trained_length))
+    return eager_session(weights, rows, cache_size, n_sinks, "keydiff")
 
 
 @torch.no_grad()
 def plain_logits(model, ids, size, n_sinks, batch, reach):
-    import transformers
-
-    def run(tokens, start, past):
-        cache = transformers.DynamicCache()
-        for index, heads in enumerate(past):
-            k, v = (torch.stack([torch.stack([held[i] for held in head]) for head in heads])[None] for i in (1, 2))
-            cache.update(k, v, index)
-        positions = torch.arange(start, start + len(tokens))[None]
-        return model(torch.tensor([tokens]), position_ids=positions, past_key_values=cache).logits[0], cache.layers
+    def stacked(heads):
+        return [torch.stack([torch.stack([held[i] for held in head]) for head in heads])[None] for i in (1, 2)]
 
     config, logits = model.config, []
     past = [[[] for _ in range(config.num_key_value_heads)] for _ in range(config.num_hidden_layers)]
     for position, token in enumerate(ids):
-        row, layers = run([token], position, past if position else [])
+        row, layers = hf_step(model, [token], position, map(stacked, past) if position else [])
         logits.append(row)
         shift = max(position + 1 + batch - reach, 0)
         for index, heads in enumerate(past):
             for h, head in enumerate(heads):
-                head.append((position, layers[index].keys[0, h, -1], layers[index].values[0, h, -1]))
+                head.append((position, *(kv[0, h, -1] for kv in layers[index])))
                 if len(head) < size:
                     continue
-                sinks, rest = run(ids[: max(n_sinks, 1)], shift, [])[1][index], head[n_sinks:]
+                sinks, rest = hf_step(model, ids[: max(n_sinks, 1)], shift, [])[1][index], head[n_sinks:]
                 mean = sum(key / key.norm() for _, key, _ in rest)
                 older = rest[: len(rest) - len(rest) // 4]
                 older.sort(key=lambda held: (held[0] < shift + n_sinks, torch.cosine_similarity(held[1], mean, 0)))
                 dropped = {held[0] for held in older[-batch:]}
-                head[:n_sinks] = [(i, sinks.keys[0, h, i], sinks.values[0, h, i]) for i in range(n_sinks)]
+                head[:n_sinks] = [(i, *(kv[0, h, i] for kv in sinks)) for i in range(n_sinks)]
                 head[n_sinks:] = [held for held in rest if held[0] not in dropped]
     return torch.cat(logits)
 

@@ -66,16 +66,22 @@ size_t InputManager::reuse(const Ids& ids, size_t n_sinks, bool keydiff) {
   // These make no difference until the cache is full.
   if (n_sinks != n_sinks_ || keydiff != keydiff_.has_value())
     length = std::min(length, keydiff || keydiff_ ? slots - 1 : slots);
-  if (keydiff_ ? keydiff_->dropped(length) < keydiff_->dropped(ids_.size())
-               : ids_.size() > std::max(length, slots) + n_evicted_) {
-    length = 0;
-  }
+  if (!can_go_back(length)) length = 0;
   go_back(length);
   n_sinks_ = n_sinks;
-  if (!keydiff) keydiff_.reset();
-  if (keydiff) (keydiff_ ? *keydiff_ : keydiff_.emplace(signature_)).set_sinks(n_sinks);
+  if (keydiff) {
+    if (!keydiff_) keydiff_.emplace(signature_);
+    keydiff_->set_sinks(n_sinks);
+  } else {
+    keydiff_.reset();
+  }
   sink_keys_.reserve(heads_ / 2 * n_sinks * signature_.head_dim);
   return length;
+}
+
+bool InputManager::can_go_back(size_t length) const {
+  if (keydiff_) return keydiff_->dropped(length) == keydiff_->dropped(ids_.size());
+  return ids_.size() <= std::max(length, signature_.cache_size) + n_evicted_;
 }
 
 void InputManager::go_back(size_t length) {

@@ -38,6 +38,7 @@ class InputManager {
   size_t slot_of(size_t position) const;
   char* cached(size_t head, size_t slot) const;
   char* evicted(size_t head, size_t position) const;
+  bool can_go_back(size_t length) const;
   void go_back(size_t length);
   void move_sinks();
   void thin();

@@ -10,11 +10,10 @@ class KeyDiff {
   explicit KeyDiff(const Signature& signature);
 
   void set_sinks(size_t n_sinks);
-  size_t batch() const { return batch_; }
   // These two are for a text of `length` tokens.
   size_t dropped(size_t length) const;
   size_t sink_shift(size_t length) const;
-  // Frees the last batch() slots of a full cache, which is each layer's K heads and then its V heads.
+  // Frees a batch of slots at the end of a full cache, which is each layer's K heads and then its V heads.
   void thin(char* cache, size_t length);
 
  private:
