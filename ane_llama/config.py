@@ -18,6 +18,31 @@ class Rope:
     amplitude: float = 1.0  # YaRN multiplies cos and sin by this
 
 
+SequenceBias = tuple[tuple[int, ...], float]
+BANNED = -1e30  # the bias of a banned sequence: JSON has no infinity
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """The model's own settings for decoding. None is a value that it does not state."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    stop_texts: tuple[str, ...] = ()
+    suppress_ids: tuple[int, ...] = ()
+    begin_suppress_ids: tuple[int, ...] = ()  # for the first generated token only
+    # Each bias is added to its last id's logit, when the text ends in the ids before that.
+    sequence_biases: tuple[SequenceBias, ...] = ()
+
+    @staticmethod
+    def from_json(values: dict[str, Any]) -> "GenerationDefaults":
+        biases = tuple((tuple(ids), bias) for ids, bias in values.get("sequence_biases", ()))
+        return replace(GenerationDefaults(**values), sequence_biases=biases)
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     dim: int
@@ -35,6 +60,7 @@ class ModelConfig:
     stop_ids: tuple[int, ...] = ()
     layers_without_rope: tuple[int, ...] = ()
     rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
+    generation: GenerationDefaults = GenerationDefaults()
 
     def to_json(self) -> dict[str, Any]:
         """Without the later fields that are unset, which an earlier release would not accept."""
@@ -42,7 +68,8 @@ class ModelConfig:
 
     @staticmethod
     def from_json(values: dict[str, Any]) -> "ModelConfig":
-        return replace(ModelConfig(**values), rope=Rope(**values["rope"]))
+        generation = GenerationDefaults.from_json(values.get("generation", {}))
+        return replace(ModelConfig(**values), rope=Rope(**values["rope"]), generation=generation)
 
 
 @dataclass(frozen=True)

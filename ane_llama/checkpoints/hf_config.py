@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ane_llama.checkpoints.families import FAMILIES, Family, llama
+from ane_llama.checkpoints.generation_config import (
+    find_generation_config,
+    read_generation_defaults,
+)
 from ane_llama.checkpoints.settings import Keys, RopeSettings, Settings
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import named, read_json
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +49,6 @@ _ONLY: dict[str, tuple] = {
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
     **dict.fromkeys(("quantization_config", "attention_chunk_size", "kv_sharing_modes"), ()),
 }
-# Of generation_config.json: these change which tokens transformers' generate() gives, or where it stops.
-_NOT_APPLIED = ("stop_strings", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids", "sequence_bias")
 # Not worth a note: bookkeeping, training switches and generation defaults.
 _HARMLESS = re.compile(
     r"_.*|architectures|.*(_token_id|dropout|_pdrop|_version|_penalty)|unsloth_.*|transformers\.js_config|(torch_)?dtype"
@@ -81,10 +82,7 @@ def read_hf_config(path: Path, values: dict[str, Any], *, alone: bool = False) -
     # A key that is switched off is not worth a note either.
     if ignored := [key for key in dict.fromkeys(ignored) if values.get(key) is not False]:
         log.info("%s: not used, as in transformers for a %s: %s.", path, values["model_type"], ", ".join(ignored))
-    generation = None if alone else named(path.parent, "generation_config.json")
-    tokens = Keys(str(generation), read_json(generation) if generation else {})
-    if unapplied := [key for key in _NOT_APPLIED if tokens.values.get(key)]:
-        log.warning("%s sets %s, which is not applied here.", generation, " and ".join(unapplied))
+    generation = Keys(str(path), {}) if alone else find_generation_config(path.parent)
     settings = Settings(
         source=str(path),
         sizes={size: keys.size(key) for size, key in stated.items()},
@@ -97,11 +95,12 @@ def read_hf_config(path: Path, values: dict[str, Any], *, alone: bool = False) -
         extras=llama.biases(" ".join(llama.LINEARS), False) | family.optional(keys),
         tied=keys.flag("tie_word_embeddings"),
         half_split=keys.optional_flag("use_hf_rope"),
-        files=(path, generation) if generation else (path,),
+        files=(path, Path(generation.source)) if generation.values else (path,),
+        generation=read_generation_defaults(generation),
         trained_length=keys.optional_size("max_position_embeddings"),
         sliding_window=_sliding_window(keys, family),
-        bos_id=next(iter(keys.ids("bos_token_id") + tokens.ids("bos_token_id")), None),
-        stop_ids=tuple(dict.fromkeys(keys.ids("eos_token_id") + tokens.ids("eos_token_id"))),
+        bos_id=next(iter(keys.ids("bos_token_id") + generation.ids("bos_token_id")), None),
+        stop_ids=tuple(dict.fromkeys(keys.ids("eos_token_id") + generation.ids("eos_token_id"))),
     )
     return family.adjust(keys, settings)
 

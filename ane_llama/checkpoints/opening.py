@@ -142,6 +142,7 @@ def _settled(files: list[Path], tensors: dict[str, StoredTensor], settings: Sett
         stop_ids=settings.stop_ids,
         layers_without_rope=tuple(index for index in range(n_layers) if not settings.has_rope(index)),
         rope_limit=settings.rope.limit,
+        generation=settings.generation,
     )
     folding = Folding.of(settings, config.head_dim)
     return Checkpoint(

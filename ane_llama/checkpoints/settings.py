@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ane_llama.config import Rope
+from ane_llama.config import GenerationDefaults, Rope
 from ane_llama.errors import AneLlamaError
 
 
@@ -48,7 +48,7 @@ class Keys:
     def size(self, key: str) -> int:
         value = self.number(key)
         if value != int(value):
-            raise self._invalid(key, "a whole number")
+            raise self.invalid(key, "a whole number")
         return int(value)
 
     def optional_size(self, key: str) -> int | None:
@@ -61,20 +61,20 @@ class Keys:
             return default
         value = self.values[key]
         if type(value) not in (int, float) or not value > 0:
-            raise self._invalid(key, "a positive number, without quotes")
+            raise self.invalid(key, "a positive number, without quotes")
         if not low < value <= high:
-            raise self._invalid(key, f"over {low:g} and at most {high:g}")
+            raise self.invalid(key, f"over {low:g} and at most {high:g}")
         return float(value)
 
     def numbers(self, key: str) -> tuple[float, ...]:
         if not isinstance(values := self.values.get(key), list) or not values:
-            raise self._invalid(key, "a list of positive numbers")
+            raise self.invalid(key, "a list of positive numbers")
         return tuple(Keys(self.source, {key: value}).number(key, low=1e-3) for value in values)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.values[key] if key in self else default
         if value not in (True, False):
-            raise self._invalid(key, "true or false, without quotes")
+            raise self.invalid(key, "true or false, without quotes")
         return bool(value)
 
     def optional_flag(self, key: str) -> bool | None:
@@ -84,10 +84,10 @@ class Keys:
         value = self.values[key] if key in self else []
         ids = value if isinstance(value, list) else [value]
         if any(type(id_) not in (int, float) or id_ % 1 or id_ >= 2**31 for id_ in ids):
-            raise self._invalid(key, "a token id or a list of them")
+            raise self.invalid(key, "a token id or a list of them")
         return tuple(int(id_) for id_ in ids if id_ >= 0)
 
-    def _invalid(self, key: str, expected: str) -> AneLlamaError:
+    def invalid(self, key: str, expected: str) -> AneLlamaError:
         return AneLlamaError(f"{self.source} has {self.show(key)}. It must be {expected}.")
 
 
@@ -167,6 +167,7 @@ class Settings:
     sliding_window: int | None = None
     bos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
+    generation: GenerationDefaults = GenerationDefaults()
     files: tuple[Path, ...] = ()
     multipliers: Multipliers = Multipliers()
     has_rope: Callable[[int], bool] = lambda layer: True

@@ -6,7 +6,7 @@ docs/runner-contract.md specifies it. Fields are only ever added, with defaults,
 import json
 from dataclasses import asdict, dataclass, fields, replace
 
-from ane_llama.config import ModelConfig
+from ane_llama.config import GenerationDefaults, ModelConfig
 from ane_llama.errors import AneLlamaError
 
 FORMAT_VERSION = 3  # a file states the lowest version that reads it right
@@ -57,6 +57,10 @@ class Signature:
     key_offsets: tuple[tuple[float, ...], ...] = ()  # by layer, what the graph takes off every key after RoPE
     fp16_loss: Quality | None = None  # against the same weights in fp32, where fp16 loses the model
 
+    @property
+    def generation(self) -> GenerationDefaults:
+        return self.config.generation
+
     def cache_shape(self, length: int) -> tuple[int, ...]:
         return (1, self.config.n_kv_heads, length, self.config.head_dim)
 
@@ -78,6 +82,7 @@ class Signature:
         order = {"inputs": list(self.inputs()), "outputs": list(self.outputs())}
         version = 3 if self.config.layers_without_rope else 2 if self.key_offsets else 1
         config = replace(self.config, rope_limit=None).to_json()  # the shapes keep to it
+        order["generation"] = config.pop("generation")
         return json.dumps({"format_version": version, **asdict(self), "config": config, **order})
 
     @staticmethod
@@ -88,7 +93,7 @@ class Signature:
                 f"the file has format version {data['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade ane-llama, or export again with this release."
             )
-        data["config"] = ModelConfig.from_json(data["config"])
+        data["config"] = ModelConfig.from_json(data["config"] | {"generation": data.get("generation", {})})
         data["quantization"] = Quantization(**data["quantization"])
         data |= {key: Quality(**data[key]) for key in ("quality", "fp16_loss") if data.get(key)}
         data["key_offsets"] = tuple(map(tuple, data.get("key_offsets", ())))
