@@ -14,7 +14,11 @@ __version__ = "0.2.0"
 __all__ = ["AneLlamaError", "InputManager", "export", "load"]
 
 # Imported on first use: --help must not wait for torch, nor running for the export stack.
-_MODULES = {"export": "exporting.pipeline", "load": "runtime.model", "InputManager": "runtime.input_manager"}
+_MODULES = {
+    "export": "exporting.pipeline",
+    "load": "runtime.model",
+    "InputManager": "runtime.input_manager",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -64,7 +64,11 @@ class ModelConfig:
 
     def to_json(self) -> dict[str, Any]:
         """Without the later fields that are unset, which an earlier release would not accept."""
-        return {key: x for key, x in asdict(self).items() if x or key not in ("layers_without_rope", "rope_limit")}
+        return {
+            key: x
+            for key, x in asdict(self).items()
+            if x or key not in ("layers_without_rope", "rope_limit")
+        }
 
     @staticmethod
     def from_json(values: dict[str, Any]) -> "ModelConfig":

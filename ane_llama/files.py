@@ -32,7 +32,11 @@ def read_bytes(path: Path, limit: int = -1) -> bytes:
 
 def matching(folder: Path, pattern: str) -> list[Path]:
     """The files of a folder that fit a pattern, in any case, as on a Mac."""
-    return sorted(file for file in folder.glob("*") if fnmatch(file.name.lower(), pattern.lower()) and file.is_file())
+    return sorted(
+        file
+        for file in folder.glob("*")
+        if fnmatch(file.name.lower(), pattern.lower()) and file.is_file()
+    )
 
 
 def named(folder: Path, name: str) -> Path | None:
@@ -48,7 +52,9 @@ def parse_text(data: bytes, name: str | Path) -> str:
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise AneLlamaError(f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+        raise AneLlamaError(
+            f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from error
 
 
 def parse_json(data: bytes, name: str | Path) -> dict[str, Any]:
@@ -56,14 +62,18 @@ def parse_json(data: bytes, name: str | Path) -> dict[str, Any]:
         values = dict(pairs)
         for key, value in pairs:
             if value is not values[key] and value != values[key]:
-                raise AneLlamaError(f'{name} gives "{key}" twice, as {value} and {values[key]}. Remove one.')
+                raise AneLlamaError(
+                    f'{name} gives "{key}" twice, as {value} and {values[key]}. Remove one.'
+                )
         return values
 
     refuse_placeholder(data, name)
     try:
         values = json.loads(data, object_pairs_hook=unambiguous)
     except RecursionError as error:
-        raise AneLlamaError(f"{name} is nested too deeply to be a model's file. Give the model's own.") from error
+        raise AneLlamaError(
+            f"{name} is nested too deeply to be a model's file. Give the model's own."
+        ) from error
     except ValueError as error:
         raise AneLlamaError(
             f"{name} is not valid JSON ({error}). Correct it, or download it again if it is cut off."
@@ -79,7 +89,9 @@ def refuse_placeholder(data: bytes, name: str | Path) -> None:
     if not data or data.isspace():
         raise AneLlamaError(f"{name} is empty. If it was downloaded, download it again.")
     if start.startswith(b"version https://git-lfs"):
-        raise AneLlamaError(f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        raise AneLlamaError(
+            f"{name} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+        )
     if start.startswith((b"<!doctype html", b"<html")):
         raise AneLlamaError(
             f"{name} is a web page (HTML). Download the raw file: on Hugging Face, its address has "
@@ -94,7 +106,9 @@ def _is_stream(path: Path) -> bool:
 def _same(a: Path, b: Path) -> bool:
     if a.exists() and b.exists():
         return a.samefile(b)
-    return os.path.realpath(a).casefold() == os.path.realpath(b).casefold()  # a Mac's disk ignores case
+    return (
+        os.path.realpath(a).casefold() == os.path.realpath(b).casefold()
+    )  # a Mac's disk ignores case
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path] = ()) -> None:
@@ -105,23 +119,31 @@ def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path] = ()) -> None:
             continue
         folder = Path(os.path.realpath(path)).parent
         if not folder.is_dir():
-            raise AneLlamaError(f"the folder {path.parent} does not exist. Create it, or choose another output.")
+            raise AneLlamaError(
+                f"the folder {path.parent} does not exist. Create it, or choose another output."
+            )
         if path.is_dir():
             raise AneLlamaError(f"{path} is a folder. Give the name of a file.")
         for role, others in (("input", inputs), ("other output", outputs[:index])):
             if other := next((other for other in others if _same(path, other)), None):
-                raise AneLlamaError(f"writing {path} would replace the {role} {other}. Choose another name.")
+                raise AneLlamaError(
+                    f"writing {path} would replace the {role} {other}. Choose another name."
+                )
         try:
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
-            raise AneLlamaError(f"cannot write in {folder}: {error.strerror}. Choose another folder.") from error
+            raise AneLlamaError(
+                f"cannot write in {folder}: {error.strerror}. Choose another folder."
+            ) from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A file or folder to write, which takes the target's place once complete. A failure leaves the target whole."""
     target, stream = Path(os.path.realpath(path)), _is_stream(path)
-    partial = (Path(tempfile.gettempdir()) if stream else target.parent) / f".{uuid.uuid4().hex}.partial"
+    partial = (
+        Path(tempfile.gettempdir()) if stream else target.parent
+    ) / f".{uuid.uuid4().hex}.partial"
     try:
         yield partial
         if stream:  # a pipe or a device is written to, and must not be renamed over
@@ -136,7 +158,9 @@ def replacing(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
-        raise AneLlamaError(f"cannot write {path}: {error.strerror}. Check the disk's free space.") from error
+        raise AneLlamaError(
+            f"cannot write {path}: {error.strerror}. Check the disk's free space."
+        ) from error
     finally:
         if partial.is_dir():
             shutil.rmtree(partial)

@@ -24,7 +24,15 @@ def peer_decode(peer: llama_cpp.Llama, prompt: list[int], steps: int) -> float:
     peer.eval(prompt)
     start = time.perf_counter()
     for _ in range(steps):
-        peer.eval([int(np.ctypeslib.as_array(llama_cpp.llama_get_logits(peer.ctx), (peer.n_vocab(),)).argmax())])
+        peer.eval(
+            [
+                int(
+                    np.ctypeslib.as_array(
+                        llama_cpp.llama_get_logits(peer.ctx), (peer.n_vocab(),)
+                    ).argmax()
+                )
+            ]
+        )
     return time.perf_counter() - start
 
 
@@ -55,4 +63,7 @@ if __name__ == "__main__":
     session = from_file(path).session
     ours = best_rate(session.manager.reset, lambda ids: list(session.feed(ids)))
     rates.append(("Prefill of 512", ours, best_rate(peer.reset, peer.eval)))
-    table("Tokens/s | Ours | llama.cpp | Ratio", [[n, f"{a:.0f}", f"{b:.0f}", f"{a / b:.2f}"] for n, a, b in rates])
+    table(
+        "Tokens/s | Ours | llama.cpp | Ratio",
+        [[n, f"{a:.0f}", f"{b:.0f}", f"{a / b:.2f}"] for n, a, b in rates],
+    )

@@ -17,10 +17,17 @@ if __name__ == "__main__":
     path, _ = exported("135M", "--seq_length 64")
     model = load(path, engine="emulator")
     ids = next(windows(Path(sys.argv[1]), model.tokenizer, 512))
-    emulated, eager = model.session, from_checkpoint(open_checkpoint(hub("135M"))).resized(64, 960).session
+    emulated, eager = (
+        model.session,
+        from_checkpoint(open_checkpoint(hub("135M"))).resized(64, 960).session,
+    )
     with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(hub("135M"), dtype=torch.float32)(torch.tensor([ids]))
-    print(f"KL to transformers: {Score().add(emulated.logits(ids), reference=reference.logits[0]).kl:.5f}")
+        reference = AutoModelForCausalLM.from_pretrained(hub("135M"), dtype=torch.float32)(
+            torch.tensor([ids])
+        )
+    print(
+        f"KL to transformers: {Score().add(emulated.logits(ids), reference=reference.logits[0]).kl:.5f}"
+    )
     times = {emulated: [], eager: []}
     for _ in range(10):
         for session, taken in times.items():

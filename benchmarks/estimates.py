@@ -14,7 +14,15 @@ MODELS = {
     "Qwen3-0.6B": (1024, 3072, 28, 16, 8, 128, 151936),
     "Qwen3-1.7B": (2048, 6144, 28, 16, 8, 128, 151936),
     "Qwen3-4B": (2560, 9728, 36, 32, 8, 128, 151936),
-    "OPT-1.3B": (2048, 8192 * 2 // 3, 24, 32, 32, 64, 50272),  # two matrices where a Llama has three
+    "OPT-1.3B": (
+        2048,
+        8192 * 2 // 3,
+        24,
+        32,
+        32,
+        64,
+        50272,
+    ),  # two matrices where a Llama has three
 }
 # Model, weights, rows, cache, chip, ms per call, who published it. For "a short chat" we assume 8 rows and 248 slots.
 PUBLISHED = [
@@ -31,9 +39,13 @@ PUBLISHED = [
 ]
 
 
-def call_ms(model: str, weights: str | None, rows: int, cache: int, chip: str) -> tuple[float, float]:
+def call_ms(
+    model: str, weights: str | None, rows: int, cache: int, chip: str
+) -> tuple[float, float]:
     config = ModelConfig(*MODELS[model], 1e-5, Rope(()))
-    signature = Signature(config, rows, cache, rows + cache, "fp16", "coreml", quantization=Quantization(weights))
+    signature = Signature(
+        config, rows, cache, rows + cache, "fp16", "coreml", quantization=Quantization(weights)
+    )
     return estimate(signature, find_chip(chip)).call_ms
 
 
@@ -42,6 +54,11 @@ if __name__ == "__main__":
     for model, weights, rows, cache, chip, published, source in PUBLISHED:
         low, high = call_ms(model, weights, rows, cache, chip)
         miss = max(low / published, published / high) - 1
-        cells = [f"{low:.1f} to {high:.1f}", f"{published:.1f}", "yes" if miss <= 0 else f"{miss:.0%} outside", source]
+        cells = [
+            f"{low:.1f} to {high:.1f}",
+            f"{published:.1f}",
+            "yes" if miss <= 0 else f"{miss:.0%} outside",
+            source,
+        ]
         lines.append([f"{model}, {weights or 'fp16'}", f"{rows}, {cache}", chip, *cells])
     table("Model | Rows, cache | Chip | Estimated ms per call | Published | Inside | Source", lines)

@@ -14,7 +14,10 @@ from ane_llama.runtime.model import Model, from_checkpoint
 from ane_llama.tokenizers.text import windows
 
 TOKENS, ROWS, SINKS = 1024, 32, 4
-CASES = [("sinks", TOKENS), *((eviction, size) for size in (256, 512) for eviction in ("sinks", "keydiff"))]
+CASES = [
+    ("sinks", TOKENS),
+    *((eviction, size) for size in (256, 512) for eviction in ("sinks", "keydiff")),
+]
 
 
 def loss_and_recall(model: Model, quiz: Quiz, eviction: str, size: int) -> torch.Tensor:
@@ -30,6 +33,8 @@ if __name__ == "__main__":
         texts = islice(windows(Path(sys.argv[1]), model.tokenizer, TOKENS), 20, 61, 20)
         quizzes = [plant(ids, model.tokenizer) for ids in texts]
         for case in CASES:
-            loss, share = torch.stack([loss_and_recall(model, quiz, *case) for quiz in quizzes]).mean(0)
+            loss, share = torch.stack(
+                [loss_and_recall(model, quiz, *case) for quiz in quizzes]
+            ).mean(0)
             rows.append([name, *case, f"{loss.exp():.2f}", f"{share:.2f}"])
     table("Model | Eviction | cache_size | Perplexity | Recall", rows)

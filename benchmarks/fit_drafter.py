@@ -41,17 +41,29 @@ def examples(model: Model) -> list[tuple[np.ndarray, int]]:
         recorder = Recorder(model._ngram_table)
         model.drafter = lambda recorder=recorder: recorder
         model.session.manager.reset()
-        model.chat([{"role": "user", "content": prompt}], temperature=0.6 * (seed % 3 == 2), seed=seed, n_steps=128)
+        model.chat(
+            [{"role": "user", "content": prompt}],
+            temperature=0.6 * (seed % 3 == 2),
+            seed=seed,
+            n_steps=128,
+        )
         following = (model.last.prompt_token_ids + model.last.token_ids)[1:]
         if not loops(model.last.token_ids):
-            found += [pair for pair in zip(recorder.guesses, following, strict=False) if pair[0] is not None]
+            found += [
+                pair
+                for pair in zip(recorder.guesses, following, strict=False)
+                if pair[0] is not None
+            ]
     return found
 
 
 def fit(found: list[tuple[np.ndarray, int]]) -> list[int]:
     """By the likelihood of the tokens that came. One that no source named counts as the unknown."""
     sources, width = found[0][0].shape
-    strengths, right = torch.zeros(len(found), sources * width, sources), torch.full([len(found)], sources * width)
+    strengths, right = (
+        torch.zeros(len(found), sources * width, sources),
+        torch.full([len(found)], sources * width),
+    )
     for number, (guesses, token) in enumerate(found):
         ids, places = np.unique(guesses >> 8, return_inverse=True)
         np.add.at(strengths[number].numpy(), (places, np.arange(sources)[:, None]), guesses & 255)
@@ -60,7 +72,9 @@ def fit(found: list[tuple[np.ndarray, int]]) -> list[int]:
     logs = torch.full([sources], 4.0, requires_grad=True)
     optimizer = torch.optim.Adam([logs], 0.05)
     for _ in range(300):
-        scores = torch.nn.functional.pad((strengths @ logs.exp()).square(), (0, 1), value=drafting.UNKNOWN)
+        scores = torch.nn.functional.pad(
+            (strengths @ logs.exp()).square(), (0, 1), value=drafting.UNKNOWN
+        )
         optimizer.zero_grad()
         (scores.sum(1) / scores.gather(1, right[:, None])[:, 0]).log().mean().backward()
         optimizer.step()

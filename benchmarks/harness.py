@@ -15,14 +15,20 @@ CLI = [sys.executable, "-c", "import sys, ane_llama.cli as c; sys.exit(c.main())
 
 
 def hub(model: str) -> str:
-    return "ibm-granite/granite-4.0-350m" if model == "granite" else f"HuggingFaceTB/SmolLM2-{model}"
+    return (
+        "ibm-granite/granite-4.0-350m" if model == "granite" else f"HuggingFaceTB/SmolLM2-{model}"
+    )
 
 
 def interleaved(checkpoint: Any, name: str) -> Any:
     """A tensor as both peers want it: RoPE pairs neighbouring rows of Q and K."""
     tensor = checkpoint.read(name)
     if name.endswith((".q", ".k")):
-        return tensor.unflatten(0, (-1, 2, checkpoint.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        return (
+            tensor.unflatten(0, (-1, 2, checkpoint.config.head_dim // 2))
+            .transpose(1, 2)
+            .flatten(0, 2)
+        )
     return tensor
 
 
@@ -46,11 +52,17 @@ def timed(command: list[Any]) -> dict[str, Any]:
     if status:
         sys.exit(f"failed: {command}")
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": time.monotonic() - start, "cpu": usage.ru_utime + usage.ru_stime, "peak": peak}
+    return {
+        "seconds": time.monotonic() - start,
+        "cpu": usage.ru_utime + usage.ru_stime,
+        "peak": peak,
+    }
 
 
 def ane_llama(*arguments: Any) -> dict[str, Any]:
-    return json.loads(subprocess.run([*CLI, *map(str, arguments), "--json"], stdout=subprocess.PIPE).stdout)
+    return json.loads(
+        subprocess.run([*CLI, *map(str, arguments), "--json"], stdout=subprocess.PIPE).stdout
+    )
 
 
 def exported(model: str, flags: str) -> tuple[Path, dict[str, Any]]:
@@ -58,15 +70,32 @@ def exported(model: str, flags: str) -> tuple[Path, dict[str, Any]]:
     name = "-".join([model, *(word.lstrip("-") for word in flags.split())])
     path = scratch(f"{name}.pte")
     return path, remembered(
-        name, lambda: timed([*CLI, "export", "-c", hub(model), "-n", path, "--no_cache", *flags.split()])
+        name,
+        lambda: timed([*CLI, "export", "-c", hub(model), "-n", path, "--no_cache", *flags.split()]),
     )
 
 
 def shaped(model: str, flags: str) -> Path:
     """A .pte with the model's default c4w weights, which are made once for all shapes."""
-    folder, path = scratch(f"{model}-c4w"), scratch("-".join([model, "c4w", *flags.replace("--", "").split()]) + ".pte")
+    folder, path = (
+        scratch(f"{model}-c4w"),
+        scratch("-".join([model, "c4w", *flags.replace("--", "").split()]) + ".pte"),
+    )
     if not (first := scratch(f"{model}-c4w.pte")).exists():
-        timed([*CLI, "export", "-c", hub(model), "-n", first, "--coreml-quantize", "c4w", "--weights_dir", folder])
+        timed(
+            [
+                *CLI,
+                "export",
+                "-c",
+                hub(model),
+                "-n",
+                first,
+                "--coreml-quantize",
+                "c4w",
+                "--weights_dir",
+                folder,
+            ]
+        )
     if not path.exists():
         timed([*CLI, "export", "-c", folder, "-n", path, *flags.split()])
     return path

@@ -18,7 +18,9 @@ from ane_llama.runtime.session import Session
 from ane_llama.runtime.top_logits import top_logits
 
 VOCAB, ROWS, CACHE, STEPS = 128256, 64, 960, 200
-CONFIG = ModelConfig(2048, 8192, 16, 32, 8, 64, VOCAB, 1e-5, Rope(tuple(5e5 ** (-i / 32) for i in range(32))))
+CONFIG = ModelConfig(
+    2048, 8192, 16, 32, 8, 64, VOCAB, 1e-5, Rope(tuple(5e5 ** (-i / 32) for i in range(32)))
+)
 
 
 def fake_logits(rows: int) -> torch.Tensor:
@@ -34,8 +36,13 @@ class FreeEngine:
     def __init__(self) -> None:
         widths = torch.tensor(Splitting().edges(VOCAB)).diff().tolist()
         self.signature = Signature(CONFIG, ROWS, CACHE, 1024, "fp16", "coreml", tuple(widths))
-        new_kv = [torch.randn(self.signature.cache_shape(ROWS)).half() for _ in range(2 * CONFIG.n_layers)]
-        parts = ([part.contiguous() for part in fake_logits(ROWS)[None].split(widths, 2)] for _ in range(8))
+        new_kv = [
+            torch.randn(self.signature.cache_shape(ROWS)).half() for _ in range(2 * CONFIG.n_layers)
+        ]
+        parts = (
+            [part.contiguous() for part in fake_logits(ROWS)[None].split(widths, 2)]
+            for _ in range(8)
+        )
         self._outputs, self.called = cycle([[*logits, *new_kv] for logits in parts]), []
 
     def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -46,8 +53,19 @@ class FreeEngine:
 def ours(drafter: Drafter | None, engine: FreeEngine) -> float:
     engine.called.clear()
     result = Generation(engine.name, list(range(CACHE)))
-    list(decode(Session(engine), result, Sampler(DecodingOptions(seed=0, n_steps=2 * STEPS)), drafter, ()))
-    return 1000 * torch.tensor(engine.called[CACHE // ROWS :], dtype=torch.float64).diff().median().item()
+    list(
+        decode(
+            Session(engine),
+            result,
+            Sampler(DecodingOptions(seed=0, n_steps=2 * STEPS)),
+            drafter,
+            (),
+        )
+    )
+    return (
+        1000
+        * torch.tensor(engine.called[CACHE // ROWS :], dtype=torch.float64).diff().median().item()
+    )
 
 
 def median_ms(work: Callable[[], object]) -> float:
@@ -63,7 +81,9 @@ def example() -> float:
     from executorch.examples.apple.coreml.llama.llama_transformer import InputManager
     from executorch.examples.models.llama.runner.generation import next_token
 
-    manager = InputManager(16, 1, 8, 1024, 64, False, ROWS, minus_infinity=-30000.0, cache_size=CACHE)
+    manager = InputManager(
+        16, 1, 8, 1024, 64, False, ROWS, minus_infinity=-30000.0, cache_size=CACHE
+    )
     new_kv, rows = torch.randn(manager.get_cache_shape(ROWS)).half(), cycle(fake_logits(8)[:, None])
 
     def step() -> None:
@@ -92,7 +112,11 @@ if __name__ == "__main__":
     rows = [
         ["ExecuTorch's example, plain decoding", f"{peer:.2f}", ""],
         ["Ours, plain decoding", f"{plain:.2f}", f"{plain / peer:.2f}x the example"],
-        ["Ours, 64-row speculation", f"{speculative:.2f}", f"{speculative / peer:.2f}x the example"],
+        [
+            "Ours, 64-row speculation",
+            f"{speculative:.2f}",
+            f"{speculative / peer:.2f}x the example",
+        ],
         [
             "Of that: top 8 of 64 rows",
             f"{median_ms(lambda: top_logits([part[0] for part in engine([])[:8]], 8)):.2f}",

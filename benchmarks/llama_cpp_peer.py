@@ -18,7 +18,9 @@ from ane_llama.model.weights import read_weights
 from ane_llama.quantization.samples import openings, sample
 
 NAMES = {"attention_norm": "attn_norm", "ffn_norm": "ffn_norm", "o": "attn_output"}
-NAMES |= {name: f"attn_{name}" for name in "qkv"} | {name: f"ffn_{name}" for name in ("gate", "up", "down")}
+NAMES |= {name: f"attn_{name}" for name in "qkv"} | {
+    name: f"ffn_{name}" for name in ("gate", "up", "down")
+}
 
 
 def _write_float(model: str, path: Path) -> None:
@@ -38,7 +40,11 @@ def _write_float(model: str, path: Path) -> None:
     writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
     writer.add_token_merges(bpe["merges"])
     tensors = {"embedding": "token_embd", "norm": "output_norm"}  # SmolLM2 ties its head
-    tensors |= {f"layers.{i}.{ours}": f"blk.{i}.{its}" for i in range(config.n_layers) for ours, its in NAMES.items()}
+    tensors |= {
+        f"layers.{i}.{ours}": f"blk.{i}.{its}"
+        for i in range(config.n_layers)
+        for ours, its in NAMES.items()
+    }
     for ours, its in tensors.items():
         writer.add_tensor(f"{its}.weight", interleaved(checkpoint, ours).float().numpy())
     writer.write_header_to_file()
@@ -53,11 +59,25 @@ def _write_importance(model: str, source: Path, path: Path) -> None:
     scripts = openings(checkpoint.config, checkpoint.tokenizer, 68, 0)
     tokens = sample(read_weights(checkpoint), scripts, 256, 0).tokens
     text.write_text("\n".join(map(checkpoint.tokenizer.decode, tokens.tolist())))
-    flags = ["-c", "512", "--chunks", str(CALIBRATION_TOKENS // 512), "--no-ppl", "-t", str(torch.get_num_threads())]
-    subprocess.run(["llama-imatrix", "-m", source, "-f", text, "-o", path, *flags], check=True, capture_output=True)
+    flags = [
+        "-c",
+        "512",
+        "--chunks",
+        str(CALIBRATION_TOKENS // 512),
+        "--no-ppl",
+        "-t",
+        str(torch.get_num_threads()),
+    ]
+    subprocess.run(
+        ["llama-imatrix", "-m", source, "-f", text, "-o", path, *flags],
+        check=True,
+        capture_output=True,
+    )
 
 
-def load(model: str, kind: str, importance: bool = True, **options: object) -> tuple[llama_cpp.Llama, Path]:
+def load(
+    model: str, kind: str, importance: bool = True, **options: object
+) -> tuple[llama_cpp.Llama, Path]:
     source, matrix = scratch(f"{model}.gguf"), scratch(f"{model}-imatrix.gguf")
     if not (path := scratch(f"{model}-{kind}{'-imatrix' * importance}.gguf")).exists():
         if not source.exists():
@@ -65,6 +85,8 @@ def load(model: str, kind: str, importance: bool = True, **options: object) -> t
         if importance and not matrix.exists():
             _write_importance(model, source, matrix)
         flags = ["--imatrix", matrix] * importance
-        subprocess.run(["llama-quantize", *flags, source, path, kind], check=True, capture_output=True)
+        subprocess.run(
+            ["llama-quantize", *flags, source, path, kind], check=True, capture_output=True
+        )
     threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
     return llama_cpp.Llama(str(path), n_ctx=1024, verbose=False, **threads, **options), path

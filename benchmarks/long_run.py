@@ -26,15 +26,25 @@ if __name__ == "__main__":
             times.append(time.perf_counter() - before)
             if start == TOKENS - SCORED:
                 end = session.manager.position + 1
-                sliding.add(step.logits(), targets=torch.tensor(ids[end - len(step.parts[0]) : end]))
+                sliding.add(
+                    step.logits(), targets=torch.tensor(ids[end - len(step.parts[0]) : end])
+                )
             before = time.perf_counter()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
+            1e6 if sys.platform == "darwin" else 1e3
+        )
         rows.append([start + SCORED, f"{1000 * statistics.median(times):.0f}", f"{peak:.0f}"])
     table("Tokens | Step, ms | Peak memory, MB", rows)
 
     # A fresh window for every STRIDE tokens, placed so that they see CACHE tokens on average.
-    session, fresh, context = model.resized(96, CACHE + STRIDE).session, Score(), CACHE - STRIDE // 2
+    session, fresh, context = (
+        model.resized(96, CACHE + STRIDE).session,
+        Score(),
+        CACHE - STRIDE // 2,
+    )
     for start in range(TOKENS - SCORED, TOKENS, STRIDE):
         logits = session.logits_after(ids[start - context : start + STRIDE], context)
         fresh.add(logits, targets=torch.tensor(ids[start + 1 : start + STRIDE + 1]))
-    print(f"Perplexity of the last {SCORED}: {sliding.perplexity:.2f} sliding, {fresh.perplexity:.2f} recomputed")
+    print(
+        f"Perplexity of the last {SCORED}: {sliding.perplexity:.2f} sliding, {fresh.perplexity:.2f} recomputed"
+    )

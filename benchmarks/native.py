@@ -23,12 +23,23 @@ BUILD = Path(__file__).resolve().parents[1] / "native" / "build"
 
 def host_ms() -> tuple[float, float]:
     """Both loops get the same logits and the same table."""
-    engine, packed, probe = host.FreeEngine(), host.packed_table(), ctypes.CDLL(BUILD / "probe" / "libprobe.so")
+    engine, packed, probe = (
+        host.FreeEngine(),
+        host.packed_table(),
+        ctypes.CDLL(BUILD / "probe" / "libprobe.so"),
+    )
     pointers = [output.data_ptr() for _ in range(8) for output in engine([])]
     probe.probe_host_time.restype, size = ctypes.c_char_p, ctypes.c_size_t
-    outputs, signature = (ctypes.c_void_p * len(pointers))(*pointers), engine.signature.to_json().encode()
-    times = probe.probe_host_time(signature, packed, size(len(packed)), outputs, size(8), 2 * host.STEPS)
-    return np.median(np.diff(list(map(int, times.split())))) / 1e6, host.ours(host.warm_drafter(packed), engine)
+    outputs, signature = (
+        (ctypes.c_void_p * len(pointers))(*pointers),
+        engine.signature.to_json().encode(),
+    )
+    times = probe.probe_host_time(
+        signature, packed, size(len(packed)), outputs, size(8), 2 * host.STEPS
+    )
+    return np.median(np.diff(list(map(int, times.split())))) / 1e6, host.ours(
+        host.warm_drafter(packed), engine
+    )
 
 
 def decode_rates(path: Path) -> tuple[float, float]:
@@ -36,9 +47,15 @@ def decode_rates(path: Path) -> tuple[float, float]:
     tokens, calls, ours, theirs = 0, 0, 0.0, 0.0
     for prompt in PROMPTS:
         flags = ["--chat", "--prompt", prompt, "--temperature", "0", "--n_steps", "128", "--json"]
-        done = subprocess.run([BUILD / "ane-llama-run", "-m", path, *flags], capture_output=True, check=True)
+        done = subprocess.run(
+            [BUILD / "ane-llama-run", "-m", path, *flags], capture_output=True, check=True
+        )
         if not loops((result := SimpleNamespace(**json.loads(done.stdout))).token_ids):
-            tokens, calls, ours = tokens + decoded(result), calls + result.decode_calls, ours + result.decode_seconds
+            tokens, calls, ours = (
+                tokens + decoded(result),
+                calls + result.decode_calls,
+                ours + result.decode_seconds,
+            )
             theirs += cpu.peer_decode(peer, result.prompt_token_ids, decoded(result))
     print(f"{tokens / calls:.2f} tokens per call", file=sys.stderr)
     return tokens / ours, tokens / theirs
@@ -46,12 +63,25 @@ def decode_rates(path: Path) -> tuple[float, float]:
 
 def spare_megabytes(path: Path) -> float:
     """GNU time measures it: a child of this process would start with our own peak."""
-    flags = ["--prompt", PROMPTS[0] * 8, "--n_steps", "500", "--max_seq_length", "999", "--seed", "0"]
+    flags = [
+        "--prompt",
+        PROMPTS[0] * 8,
+        "--n_steps",
+        "500",
+        "--max_seq_length",
+        "999",
+        "--seed",
+        "0",
+    ]
     done = subprocess.run(
-        ["time", "-f", "%M", BUILD / "ane-llama-run", "-m", path, *flags], capture_output=True, check=True
+        ["time", "-f", "%M", BUILD / "ane-llama-run", "-m", path, *flags],
+        capture_output=True,
+        check=True,
     )
     caches = sum(
-        4 * np.prod(shape) for name, shape in read_contents(path).signature.inputs().items() if "cache" in name
+        4 * np.prod(shape)
+        for name, shape in read_contents(path).signature.inputs().items()
+        if "cache" in name
     )
     return (1024 * int(done.stderr.split()[-1]) - path.stat().st_size - caches) / 1e6
 

@@ -60,20 +60,28 @@ def coremltools_gptq(text: Path) -> dict:
     """Its GPTQ, per channel with activation order, on as many of the model's own samples as we use."""
     from coremltools.optimize.torch.layerwise_compression.algorithms import GPTQ, ModuleGPTQConfig
 
-    settings = ModuleGPTQConfig(weight_dtype="uint4", granularity="per_channel", use_activation_order_heuristic=True)
+    settings = ModuleGPTQConfig(
+        weight_dtype="uint4", granularity="per_channel", use_activation_order_heuristic=True
+    )
 
     def compress(matrix: Matrix, inputs: torch.Tensor) -> Matrix:
         linear = torch.nn.Linear(*reversed(matrix.values.shape), bias=False)
         linear.weight.data = matrix.dense().clone()
         gptq = GPTQ(linear, settings)
         gptq.add_batch(inputs, inputs)
-        gptq._inp1, gptq._out1 = inputs[:1], linear(inputs[:1])  # only for its debug message; the head's are 3 GB
+        gptq._inp1, gptq._out1 = (
+            inputs[:1],
+            linear(inputs[:1]),
+        )  # only for its debug message; the head's are 3 GB
         gptq.compress()
         return Matrix(linear.weight.data)
 
     checkpoint = open_checkpoint(hub("135M"))
     tokens = sample(
-        read_weights(checkpoint), openings(checkpoint.config, open_tokenizer(hub("135M")), 64, 0), 256, 0
+        read_weights(checkpoint),
+        openings(checkpoint.config, open_tokenizer(hub("135M")), 64, 0),
+        256,
+        0,
     ).tokens
     reference, weights, layers = Reference(checkpoint.config), read_weights(checkpoint), []
     x = embed(weights.embedding, tokens)
@@ -116,16 +124,25 @@ def plot(found: dict[str, dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(6.4, 4), layout="constrained").subplots()
-    curves = {label: [name for name in found if name.startswith(label)] for label in ("c4w", "lut4")}
+    curves = {
+        label: [name for name in found if name.startswith(label)] for label in ("c4w", "lut4")
+    }
     for label, names in (curves | {"llama.cpp with an importance matrix": PEERS}).items():
-        points = sorted((found[name]["bytes"] / 1e6, found[name]["kl"], name) for name in names if name in found)
+        points = sorted(
+            (found[name]["bytes"] / 1e6, found[name]["kl"], name) for name in names if name in found
+        )
         axes.plot(
-            [point[0] for point in points], [point[1] for point in points], "s" if names is PEERS else "o-", label=label
+            [point[0] for point in points],
+            [point[1] for point in points],
+            "s" if names is PEERS else "o-",
+            label=label,
         )
         for size, kl, name in points if names is PEERS else ():
             axes.annotate(name, (size, kl), (4, 4), textcoords="offset points", fontsize=8)
     axes.margins(0.1)
-    axes.set(xlabel="File size, MB", ylabel="KL to float32", title="SmolLM2-135M on WikiText-2", ylim=0)
+    axes.set(
+        xlabel="File size, MB", ylabel="KL to float32", title="SmolLM2-135M on WikiText-2", ylim=0
+    )
     axes.legend()
     axes.figure.savefig(path, dpi=100)
 
@@ -133,13 +150,21 @@ def plot(found: dict[str, dict], path: Path) -> None:
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     found = {
-        name: remembered(f"quality-{name}", partial(ROWS[name], Path(sys.argv[1]))) for name in sys.argv[2:] or ROWS
+        name: remembered(f"quality-{name}", partial(ROWS[name], Path(sys.argv[1])))
+        for name in sys.argv[2:] or ROWS
     }
     rows = []
     for name, row in found.items():
         size = f"{row['bytes'] / 1e6:.1f}" if "bytes" in row else "-"
         rows.append(
-            [name, size, f"{row['perplexity']:.2f}", f"{row['kl']:.5f}", f"{row['top1']:.1%}", row.get("own_kl")]
+            [
+                name,
+                size,
+                f"{row['perplexity']:.2f}",
+                f"{row['kl']:.5f}",
+                f"{row['top1']:.1%}",
+                row.get("own_kl"),
+            ]
         )
     table("Method | MB | Perplexity | KL | Top-1 | The export's own KL", rows)
     plot(found, scratch("quality.png"))

@@ -12,7 +12,12 @@ TEXT, WHOLE, NUMBER, FLAG = ({"type": kind} for kind in ("string", "integer", "n
 
 
 def record(**properties: dict) -> dict:
-    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
 
 
 def several(item: dict, most: int) -> dict:
@@ -27,13 +32,19 @@ POINT = {"$ref": "#/$defs/point"}
 CASES = {
     "Invent a person.": record(first_name=TEXT, last_name=TEXT, age=WHOLE, is_student=FLAG),
     "Classify this review: The soup was cold, but the waiter was kind.": record(
-        sentiment=one_of("positive negative mixed"), confidence={"type": "number", "minimum": 0, "maximum": 1}
+        sentiment=one_of("positive negative mixed"),
+        confidence={"type": "number", "minimum": 0, "maximum": 1},
     ),
     "Give a forecast for Oslo.": record(
-        city=TEXT, temperature=NUMBER, unit=one_of("celsius fahrenheit"), conditions=one_of("sunny cloudy rain snow")
+        city=TEXT,
+        temperature=NUMBER,
+        unit=one_of("celsius fahrenheit"),
+        conditions=one_of("sunny cloudy rain snow"),
     ),
     "List three fruits.": several(TEXT, 3),
-    "Write an order for a bakery.": record(order_id=WHOLE, items=several(record(product=TEXT, quantity=WHOLE), 3)),
+    "Write an order for a bakery.": record(
+        order_id=WHOLE, items=several(record(product=TEXT, quantity=WHOLE), 3)
+    ),
     "Put a dentist's visit on 3 May 2027 in my calendar.": record(
         title=TEXT,
         date={"type": "string", "format": "date"},
@@ -41,7 +52,10 @@ CASES = {
         location={"type": ["string", "null"]},
     ),
     "Give an address in the United States.": record(
-        name=TEXT, address=record(street=TEXT, city=TEXT, zip_code={"type": "string", "pattern": "^[0-9]{5}$"})
+        name=TEXT,
+        address=record(
+            street=TEXT, city=TEXT, zip_code={"type": "string", "pattern": "^[0-9]{5}$"}
+        ),
     ),
     "Describe a line between two points.": record(start=POINT, end=POINT)
     | {"$defs": {"point": record(x=WHOLE, y=WHOLE)}},
@@ -51,22 +65,37 @@ CASES = {
             record(action={"const": "ask"}, question=TEXT),
         ]
     },
-    "Summarize the story of Cinderella in one sentence.": record(title=TEXT, summary=TEXT, keywords=several(TEXT, 3)),
+    "Summarize the story of Cinderella in one sentence.": record(
+        title=TEXT, summary=TEXT, keywords=several(TEXT, 3)
+    ),
 }
 
 if __name__ == "__main__":
     flags = "--coreml-quantize c4w --backend xnnpack --max_seq_length 256"
-    model, rows = ane_llama.load(sys.argv[1] if sys.argv[1:] else exported("135M-Instruct", flags)[0]), []
+    model, rows = (
+        ane_llama.load(sys.argv[1] if sys.argv[1:] else exported("135M-Instruct", flags)[0]),
+        [],
+    )
     for prompt, schema in CASES.items():
-        validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+        validator = jsonschema.Draft202012Validator(
+            schema, format_checker=jsonschema.FormatChecker()
+        )
         finished = valid = tokens = calls = 0
         for seed in range(10):
             text = model.chat(
-                [{"role": "user", "content": f"{prompt} Answer in JSON."}], json_schema=schema, seed=seed, n_steps=128
+                [{"role": "user", "content": f"{prompt} Answer in JSON."}],
+                json_schema=schema,
+                seed=seed,
+                n_steps=128,
             )
-            if model.last.stop_reason == "stop_token":  # an answer that runs on is easy to guess, and is not counted
+            if (
+                model.last.stop_reason == "stop_token"
+            ):  # an answer that runs on is easy to guess, and is not counted
                 finished, valid = finished + 1, valid + validator.is_valid(json.loads(text))
-                tokens, calls = tokens + len(model.last.token_ids) - 1, calls + model.last.decode_calls
+                tokens, calls = (
+                    tokens + len(model.last.token_ids) - 1,
+                    calls + model.last.decode_calls,
+                )
         rows.append([prompt, finished, valid, tokens, calls])
     rows.append(["All", *map(sum, list(zip(*rows, strict=True))[1:])])
     table(

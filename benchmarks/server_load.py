@@ -15,7 +15,11 @@ PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()[:20]
 
 
 def ask(client: openai.OpenAI, index: int) -> str | None:
-    request = {"model": "any", "messages": [{"role": "user", "content": PROMPTS[index]}], "seed": index}
+    request = {
+        "model": "any",
+        "messages": [{"role": "user", "content": PROMPTS[index]}],
+        "seed": index,
+    }
     if index % 5 == 0:
         try:
             client.chat.completions.create(**request, n=2)
@@ -38,7 +42,9 @@ if __name__ == "__main__":
             for wave in range(int(sys.argv[2]) if sys.argv[2:] else 5):
                 with ThreadPoolExecutor(20) as pool:
                     same = sum(a == b for a, b in zip(pool.map(one, range(20)), alone, strict=True))
-                rows.append([wave + 1, same, f"{psutil.Process(server.pid).memory_info().rss / 1e6:.0f}"])
+                rows.append(
+                    [wave + 1, same, f"{psutil.Process(server.pid).memory_info().rss / 1e6:.0f}"]
+                )
         finally:
             server.terminate()
     table("Wave | Of 20, the same as alone | Server's MB", rows)

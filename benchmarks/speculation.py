@@ -19,7 +19,9 @@ def answers(path: Path, temperature: float) -> Iterator[Generation]:
     model = load(path)
     for seed, prompt in enumerate(PROMPTS):
         model.session.manager.reset()
-        model.chat([{"role": "user", "content": prompt}], temperature=temperature, seed=seed, n_steps=128)
+        model.chat(
+            [{"role": "user", "content": prompt}], temperature=temperature, seed=seed, n_steps=128
+        )
         yield model.last
 
 
@@ -39,14 +41,30 @@ def tokens_per_call(model: str, rows: str, temperature: float) -> dict:
     path = shaped(model, f"--seq_length {rows} --max_seq_length 256")
     kept = [result for result in answers(path, temperature) if not loops(result.token_ids)]
     share = len(read_contents(path).ngram_table) / path.stat().st_size
-    return {"kept": len(kept), "per_call": sum(map(decoded, kept)) / sum(r.decode_calls for r in kept), "share": share}
+    return {
+        "kept": len(kept),
+        "per_call": sum(map(decoded, kept)) / sum(r.decode_calls for r in kept),
+        "share": share,
+    }
 
 
 if __name__ == "__main__":
     lines = []
-    for case in sys.argv[1:] or ("135M-Instruct,32,0", "135M-Instruct,64,0", "135M-Instruct,32,0.6", "granite,32,0"):
+    for case in sys.argv[1:] or (
+        "135M-Instruct,32,0",
+        "135M-Instruct,64,0",
+        "135M-Instruct,32,0.6",
+        "granite,32,0",
+    ):
         model, rows, temperature = case.split(",")
-        found = remembered(f"speculation-{case}", partial(tokens_per_call, model, rows, float(temperature)))
+        found = remembered(
+            f"speculation-{case}", partial(tokens_per_call, model, rows, float(temperature))
+        )
         kept = f"{found['kept']} of {len(PROMPTS)}"
-        lines.append([model, rows, temperature, kept, f"{found['per_call']:.2f}", f"{found['share']:.1%}"])
-    table("Model | Rows | Temperature | Answers that do not loop | Tokens per call | Drafter's share", lines)
+        lines.append(
+            [model, rows, temperature, kept, f"{found['per_call']:.2f}", f"{found['share']:.1%}"]
+        )
+    table(
+        "Model | Rows | Temperature | Answers that do not loop | Tokens per call | Drafter's share",
+        lines,
+    )

@@ -66,13 +66,17 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def fp32_pte(tiny, tmp_path_factory):
-    return ane_llama.export(tiny.folder, tmp_path_factory.mktemp("pte") / "fp32.pte", dtype="fp32", **SMALL).path
+    return ane_llama.export(
+        tiny.folder, tmp_path_factory.mktemp("pte") / "fp32.pte", dtype="fp32", **SMALL
+    ).path
 
 
 @pytest.fixture(scope="session")
 def c4w_pte(tiny, tmp_path_factory):
     path = tmp_path_factory.mktemp("pte") / "c4w.pte"
-    return ane_llama.export(tiny.folder, path, coreml_quantize="c4w", calibration_tokens=1024, **SMALL).path
+    return ane_llama.export(
+        tiny.folder, path, coreml_quantize="c4w", calibration_tokens=1024, **SMALL
+    ).path
 
 
 @pytest.fixture(scope="session")
@@ -118,7 +122,9 @@ def unlowered(monkeypatch):
 
     def record(quantized, shapes, path):
         signature = lowering._signature(quantized, shapes)
-        calls.append(SimpleNamespace(**vars(quantized) | vars(signature), splitting=shapes.splitting))
+        calls.append(
+            SimpleNamespace(**vars(quantized) | vars(signature), splitting=shapes.splitting)
+        )
         calls[-1].weights = replace(quantized.weights, layers=tuple(quantized.weights.layers))
         path.touch()
         return signature

@@ -29,12 +29,19 @@ def add_tokenizer(writer, folder, rows, pre):
         writer.add_tokenizer_model("llama")
         writer.add_token_list([model.id_to_piece(i) for i in ids])
         writer.add_token_scores([model.get_score(i) for i in ids])
-        writer.add_token_types([1 + model.is_unknown(i) + 2 * model.is_control(i) + 5 * model.is_byte(i) for i in ids])
+        writer.add_token_types(
+            [1 + model.is_unknown(i) + 2 * model.is_control(i) + 5 * model.is_byte(i) for i in ids]
+        )
     elif (folder / "tokenizer.json").exists():
         spec = json.loads((folder / "tokenizer.json").read_text())
         tokens = {id_: (token, 1) for token, id_ in spec["model"]["vocab"].items()}
-        tokens |= {token["id"]: (token["content"], 3 if token["special"] else 4) for token in spec["added_tokens"]}
-        names, kinds = zip(*(tokens.get(id_, (f"[PAD{id_}]", 5)) for id_ in range(rows)), strict=True)
+        tokens |= {
+            token["id"]: (token["content"], 3 if token["special"] else 4)
+            for token in spec["added_tokens"]
+        }
+        names, kinds = zip(
+            *(tokens.get(id_, (f"[PAD{id_}]", 5)) for id_ in range(rows)), strict=True
+        )
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(pre)
         writer.add_token_list(names)

@@ -19,7 +19,11 @@ from executorch.exir._serialize._program import PTEFile, serialize_pte_binary
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.scalar_type import ScalarType
 
-SCALAR_TYPES = {types.fp16: ScalarType.HALF, types.fp32: ScalarType.FLOAT, types.int32: ScalarType.INT}
+SCALAR_TYPES = {
+    types.fp16: ScalarType.HALF,
+    types.fp32: ScalarType.FLOAT,
+    types.int32: ScalarType.INT,
+}
 FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -53,12 +57,17 @@ def write_pte(path, build, *specs, methods=("forward",), shared=False, host_op=N
         pass_pipeline=ct.PassPipeline.EMPTY,
         skip_model_load=True,
     )
-    payload, named = (CoreMLBackend.preprocess_model(model, CoreMLBackend.MODEL_TYPE.MODEL).processed_bytes, None)
+    payload, named = (
+        CoreMLBackend.preprocess_model(model, CoreMLBackend.MODEL_TYPE.MODEL).processed_bytes,
+        None,
+    )
     if shared:
         store = NamedDataStore()
         store.add_named_data("model", payload)
         named = store.get_named_data_store_output()
-        payload = b"CMJR" + json.dumps({"version": 1, "key": "model", "functionName": "main"}).encode()
+        payload = (
+            b"CMJR" + json.dumps({"version": 1, "key": "model", "functionName": "main"}).encode()
+        )
     ids = list(range(len(values)))
     calls = [schema.DelegateCall(0, ids)] + [schema.KernelCall(0, ids)] * bool(host_op)
 
@@ -73,15 +82,21 @@ def write_pte(path, build, *specs, methods=("forward",), shared=False, host_op=N
             chains=[schema.Chain([], [], [schema.Instruction(call) for call in calls], None)],
             operators=[schema.Operator(host_op, "out")] if host_op else [],
             delegates=[
-                schema.BackendDelegate("CoreMLBackend", reference, [CompileSpec("compute_units", b"cpu_and_ne")])
+                schema.BackendDelegate(
+                    "CoreMLBackend", reference, [CompileSpec("compute_units", b"cpu_and_ne")]
+                )
             ],
             non_const_buffer_sizes=[0],
         )
 
     plans = [plan(index, name) for index, name in enumerate(methods)]
     payloads = [schema.BackendDelegateInlineData(payload) for _ in methods]
-    whole = schema.Program(0, plans, [schema.Buffer(b"")], payloads, [], schema.SubsegmentOffsets(0, []))
-    data = serialize_pte_binary(PTEFile(whole, named_data=named), extract_delegate_segments=segments)
+    whole = schema.Program(
+        0, plans, [schema.Buffer(b"")], payloads, [], schema.SubsegmentOffsets(0, [])
+    )
+    data = serialize_pte_binary(
+        PTEFile(whole, named_data=named), extract_delegate_segments=segments
+    )
     path.write_bytes(bytes(data))
     return path
 
@@ -90,7 +105,9 @@ def _tensor(var):
     shape = [int(length) if isinstance(length, int | np.integer) else 64 for length in var.shape]
     order = list(range(len(shape)))
     static = schema.TensorShapeDynamism.STATIC
-    return schema.EValue(schema.Tensor(SCALAR_TYPES[var.dtype], 0, shape, order, False, 0, 0, None, static))
+    return schema.EValue(
+        schema.Tensor(SCALAR_TYPES[var.dtype], 0, shape, order, False, 0, 0, None, static)
+    )
 
 
 @functools.cache
@@ -99,12 +116,25 @@ def example_export(*flags):
     from executorch.examples.apple.coreml.llama import export, llama_transformer
 
     folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
-    params = {"dim": 64, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "vocab_size": 96, "hidden_dim": 128}
+    params = {
+        "dim": 64,
+        "n_layers": 1,
+        "n_heads": 4,
+        "n_kv_heads": 2,
+        "vocab_size": 96,
+        "hidden_dim": 128,
+    }
     (folder / "params.json").write_text(json.dumps(params))
     torch.manual_seed(0)
-    torch.save(llama_transformer.Transformer(llama_transformer.ModelArgs(**params)).state_dict(), folder / "m.pth")
+    torch.save(
+        llama_transformer.Transformer(llama_transformer.ModelArgs(**params)).state_dict(),
+        folder / "m.pth",
+    )
     files = ["-n", folder / "m.pte", "-p", folder / "params.json", "-c", folder / "m.pth"]
     argv = ["export", *map(str, files), "--seq_length", "8", "--max_seq_length", "32", *flags]
-    with mock.patch.object(sys, "argv", argv), mock.patch("torch.export.export", wraps=torch.export.export) as spy:
+    with (
+        mock.patch.object(sys, "argv", argv),
+        mock.patch("torch.export.export", wraps=torch.export.export) as spy,
+    ):
         export.main()
     return folder / "m.pte", spy.call_args_list[0].args[0]

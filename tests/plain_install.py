@@ -25,10 +25,25 @@ layer |= {f"self_attn.{x}_proj": (32 if x in "kv" else 64, 64) for x in "qkvo"}
 layer |= {f"mlp.{x}_proj": (96, 64) for x in ("gate", "up")}
 shapes |= {f"layers.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
 torch.manual_seed(0)
-save_file({f"model.{name}.weight": torch.randn(shape) / 8 for name, shape in shapes.items()}, "model/model.safetensors")
-Path("model/config.json").write_text(json.dumps(DEFAULTS | {"model_type": "llama", "tie_word_embeddings": True}))
+save_file(
+    {f"model.{name}.weight": torch.randn(shape) / 8 for name, shape in shapes.items()},
+    "model/model.safetensors",
+)
+Path("model/config.json").write_text(
+    json.dumps(DEFAULTS | {"model_type": "llama", "tie_word_embeddings": True})
+)
 
-ane_llama("export", "-c", "model", "-n", "m.pte", "--coreml-quantize", "c8w", "--compute_units", "cpu_only")
+ane_llama(
+    "export",
+    "-c",
+    "model",
+    "-n",
+    "m.pte",
+    "--coreml-quantize",
+    "c8w",
+    "--compute_units",
+    "cpu_only",
+)
 result = ane_llama("run", "-m", "m.pte", "--prompt", "the tin", "--n_steps", "8", "--seed", "0")
 assert result["prompt_token_ids"] == tokenizer.encode("the tin").ids
 assert result["text"] == tokenizer.decode(result["token_ids"]) != ""

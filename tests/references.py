@@ -31,7 +31,9 @@ def hf_step(model, tokens, start, past):
     for index, (k, v) in enumerate(past):
         cache.update(k, v, index)
     positions = torch.arange(start, start + len(tokens))[None]
-    logits = model(torch.tensor([tokens]), position_ids=positions, past_key_values=cache, use_cache=True).logits
+    logits = model(
+        torch.tensor([tokens]), position_ids=positions, past_key_values=cache, use_cache=True
+    ).logits
     return logits[0], [(layer.keys, layer.values) for layer in cache.layers]
 
 
@@ -41,7 +43,10 @@ def moved_sinks_logits(model, ids, cache_size, n_sinks, stride):
     for position in range(cache_size, len(ids)):
         sinks = hf_step(model, ids[:n_sinks], (position - cache_size) // stride * stride, [])[1]
         past = [
-            [torch.cat([sink, kept[:, :, n_sinks - cache_size :]], 2) for sink, kept in zip(*layer, strict=True)]
+            [
+                torch.cat([sink, kept[:, :, n_sinks - cache_size :]], 2)
+                for sink, kept in zip(*layer, strict=True)
+            ]
             for layer in zip(sinks, past, strict=True)
         ]
         last, past = hf_step(model, ids[position : position + 1], position, past)
@@ -50,7 +55,9 @@ def moved_sinks_logits(model, ids, cache_size, n_sinks, stride):
 
 
 def random_ids(count, seed=0, vocab_size=320):
-    return torch.randint(4, vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
+    return torch.randint(
+        4, vocab_size, (count,), generator=torch.Generator().manual_seed(seed)
+    ).tolist()
 
 
 def kl(reference, logits):
@@ -60,18 +67,25 @@ def kl(reference, logits):
 
 
 def bare_signature(seq_length, cache_size, trained_length=None, vocab_size=50, frequencies=(0.0,)):
-    config = ModelConfig(2, 2, 1, 1, 1, 2 * len(frequencies), vocab_size, 1e-5, Rope(frequencies), trained_length)
-    return Signature(config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager", (vocab_size,))
+    config = ModelConfig(
+        2, 2, 1, 1, 1, 2 * len(frequencies), vocab_size, 1e-5, Rope(frequencies), trained_length
+    )
+    return Signature(
+        config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager", (vocab_size,)
+    )
 
 
 def eager_session(source, seq_length, cache_size, n_sinks=None, eviction=None):
     """The static network on a checkpoint or on weights, with no tokenizer."""
     weights = source if isinstance(source, Weights) else read_weights(source)
-    signature = Signature(weights.config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager")
+    signature = Signature(
+        weights.config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager"
+    )
     return Session(EagerEngine(weights, signature), n_sinks, eviction=eviction)
 
 
 def first_turn(template, system, user):
     return template.encode(
-        [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": user}]
+        [{"role": "system", "content": system}] * (system is not None)
+        + [{"role": "user", "content": user}]
     )

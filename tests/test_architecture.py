@@ -37,7 +37,9 @@ def test_imports_point_downward_and_only_the_cli_prints():
             if isinstance(node, ast.ImportFrom):
                 assert not node.module.startswith("executorch.examples"), path
                 if node.module.startswith("ane_llama."):
-                    assert rank(node.module.split(".")[1]) >= rank(own), f"{path} imports {node.module}"
+                    assert rank(node.module.split(".")[1]) >= rank(own), (
+                        f"{path} imports {node.module}"
+                    )
                     assert own != "exporting" or ".runtime" not in node.module, path
             if isinstance(node, ast.Call) and own != "cli":
                 assert ast.unparse(node.func) not in ("print", "sys.exit"), path
@@ -49,23 +51,38 @@ def test_only_the_command_layer_spells_flags(refused, fp32_pte):
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
         for node in nodes:
             if isinstance(node, ast.Constant) and node not in docstrings:
-                assert not re.search(r"(^| )--[a-z]| -[cEmpt]\b", str(node.value)), f"{path}: {node.value}"
+                assert not re.search(r"(^| )--[a-z]| -[cEmpt]\b", str(node.value)), (
+                    f"{path}: {node.value}"
+                )
     with pytest.raises(ane_llama.AneLlamaError, match=r"^`top_p` must"):
         ane_llama.load(fp32_pte).generate("a", top_p=0)
     assert "error: --top_p must" in refused("run", "-m", fp32_pte, "--top_p", 0)
-    assert "needs --backend coreml" in refused("export", "-c", "x", "--backend", "xnnpack", "--compute_units", "all")
+    assert "needs --backend coreml" in refused(
+        "export", "-c", "x", "--backend", "xnnpack", "--compute_units", "all"
+    )
 
 
 def test_four_modules_lie_outside_the_packages():
-    assert {path.stem for path in PACKAGE.glob("*.py")} == {"__init__", "config", "errors", "files", "progress"}
+    assert {path.stem for path in PACKAGE.glob("*.py")} == {
+        "__init__",
+        "config",
+        "errors",
+        "files",
+        "progress",
+    }
 
 
 @pytest.mark.parametrize(
     ("arguments", "absent"),
-    [(["--help"], {"torch"}), (["run", "--n_steps", "2", "-m"], {"coremltools", "executorch.exir", "transformers"})],
+    [
+        (["--help"], {"torch"}),
+        (["run", "--n_steps", "2", "-m"], {"coremltools", "executorch.exir", "transformers"}),
+    ],
 )
 def test_what_a_command_leaves_unimported(c4w_pte, arguments, absent):
     code = "import atexit, sys, ane_llama.cli as c; atexit.register(lambda: print(*sys.modules)); sys.exit(c.main())"
-    done = subprocess.run([sys.executable, "-c", code, *arguments, c4w_pte], capture_output=True, errors="replace")
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments, c4w_pte], capture_output=True, errors="replace"
+    )
     assert done.returncode == 0 and "ane_llama.cli.run" in done.stdout
     assert not absent & set(done.stdout.split())

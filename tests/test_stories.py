@@ -19,7 +19,14 @@ def stories(shared):
 
 
 def source(stories):
-    return ["-c", stories / "stories260K.pt", "-p", stories / "params.json", "-t", stories / "tok512.model"]
+    return [
+        "-c",
+        stories / "stories260K.pt",
+        "-p",
+        stories / "params.json",
+        "-t",
+        stories / "tok512.model",
+    ]
 
 
 @pytest.mark.parametrize("engine", ["eager", "emulator", "executorch"])
@@ -27,39 +34,75 @@ def test_the_golden_story(cli, stories, tmp_path, request, engine):
     model = source(stories)
     if engine != "eager":
         backend = "coreml" if engine == "emulator" else "xnnpack"
-        assert cli("export", *model, "-n", tmp_path / "m.pte", "--dtype", "fp32", "--backend", backend).status == 0
+        assert (
+            cli(
+                "export", *model, "-n", tmp_path / "m.pte", "--dtype", "fp32", "--backend", backend
+            ).status
+            == 0
+        )
         model = ["-m", tmp_path / "m.pte"]
-    result = cli("run", *model, "--engine", engine, "--prompt", "", "--temperature", 0, "--n_steps", 200)
+    result = cli(
+        "run", *model, "--engine", engine, "--prompt", "", "--temperature", 0, "--n_steps", 200
+    )
     assert result.out == (stories / "greedy_200.txt").read_text() + "\n"
     assert float(result.err.split(" per call")[0].split()[-1]) > 1.2  # speculation was at work
     if engine == "executorch":
         request.getfixturevalue("probe")
-        native = [BUILD / "ane-llama-run", *model, "--prompt", "", "--temperature", "0", "--n_steps", "200"]
+        native = [
+            BUILD / "ane-llama-run",
+            *model,
+            "--prompt",
+            "",
+            "--temperature",
+            "0",
+            "--n_steps",
+            "200",
+        ]
         assert subprocess.run(native, capture_output=True, text=True).stdout == result.out
 
 
 def test_the_two_commands_of_the_readme(stories, tmp_path):
-    for name, copy in (("stories260K.pt", "model.pth"), ("params.json",) * 2, ("tok512.model", "tokenizer.model")):
+    for name, copy in (
+        ("stories260K.pt", "model.pth"),
+        ("params.json",) * 2,
+        ("tok512.model", "tokenizer.model"),
+    ):
         shutil.copy(stories / name, tmp_path / copy)
 
     def script(line):
         name, *words = line.split()
-        done = subprocess.run([sys.executable, ROOT / name, *words], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0 and "warning" not in done.stderr.lower() and "torch" not in done.stderr, done.stderr
+        done = subprocess.run(
+            [sys.executable, ROOT / name, *words], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert (
+            done.returncode == 0
+            and "warning" not in done.stderr.lower()
+            and "torch" not in done.stderr
+        ), done.stderr
         return done
 
     shapes = "-p params.json --seq_length 64 --max_seq_length 1024"
-    done = script(f"export.py -n model.pte -c model.pth {shapes} --coreml-quantize c4w --calibration_tokens 4096")
-    assert float(done.stderr.split("KL ")[1].split(",")[0]) < 0.2  # mostly on prose, far from its stories
-    done = script(f"run.py -m model.pte -t tokenizer.model {shapes} --n_steps 40 --temperature 0 --engine emulator")
+    done = script(
+        f"export.py -n model.pte -c model.pth {shapes} --coreml-quantize c4w --calibration_tokens 4096"
+    )
+    assert (
+        float(done.stderr.split("KL ")[1].split(",")[0]) < 0.2
+    )  # mostly on prose, far from its stories
+    done = script(
+        f"run.py -m model.pte -t tokenizer.model {shapes} --n_steps 40 --temperature 0 --engine emulator"
+    )
     assert done.stdout.startswith("Once upon a time, there was a little")
 
 
 def test_calibration_beats_rounding_to_nearest(stories, tmp_path, monkeypatch):
-    monkeypatch.setattr("ane_llama.exporting.pipeline.lower", lambda quantized, _, path: path.touch() or quantized)
+    monkeypatch.setattr(
+        "ane_llama.exporting.pipeline.lower", lambda quantized, _, path: path.touch() or quantized
+    )
     options = {"tokenizer": stories / "tok512.model", "coreml_quantize": "c4w"}
     nearest, calibrated = (
-        ane_llama.export(stories / "stories260K.pt", tmp_path / "m.pte", **options, **more).signature.quality.kl
+        ane_llama.export(
+            stories / "stories260K.pt", tmp_path / "m.pte", **options, **more
+        ).signature.quality.kl
         for more in ({"rounding": "nearest"}, {"calibration_tokens": 4096})
     )
     assert calibrated < nearest / 2
@@ -73,17 +116,26 @@ def test_the_wrong_qk_order_is_named_by_export_and_by_verify(cli, stories, tmp_p
     torch.save(state, tmp_path / "model.pth")
     shutil.copy(stories / "params.json", tmp_path)
     model, pte = ["-c", tmp_path / "model.pth", "-t", stories / "tok512.model"], tmp_path / "m.pte"
-    assert '"use_hf_rope": true' in cli("export", *model, "-n", pte, "--compute_units", "cpu_only").err
+    assert (
+        '"use_hf_rope": true' in cli("export", *model, "-n", pte, "--compute_units", "cpu_only").err
+    )
 
     failed = cli("verify", "-m", pte, *model, "--json").json["stages"][-1]
-    assert (failed["name"], failed["ok"]) == ("checkpoint", False) and '"use_hf_rope": true' in failed["detail"]
+    assert (failed["name"], failed["ok"]) == (
+        "checkpoint",
+        False,
+    ) and '"use_hf_rope": true' in failed["detail"]
 
     params = tmp_path / "fixed.json"
-    params.write_text(json.dumps(json.loads((stories / "params.json").read_text()) | {"use_hf_rope": True}))
+    params.write_text(
+        json.dumps(json.loads((stories / "params.json").read_text()) | {"use_hf_rope": True})
+    )
     assert "another row order" in cli("verify", "-m", pte, *model, "-p", params).out
 
 
-def test_a_wrong_tokenizer_of_the_right_size_is_found_with_nothing_to_compare_it_to(cli, stories, tmp_path):
+def test_a_wrong_tokenizer_of_the_right_size_is_found_with_nothing_to_compare_it_to(
+    cli, stories, tmp_path
+):
     from tiny_models import save_tokenizer
 
     model, pte = ["-c", stories / "stories260K.pt"], tmp_path / "m.pte"

@@ -27,7 +27,12 @@ DEFAULTS = {
     "eos_token_id": 0,
     "tie_word_embeddings": False,
 }
-GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 2.0,
+}
 HYBRID = {"num_local_experts": 0, "layer_types": ["attention"] * 2, "shared_intermediate_size": 32}
 FAMILY_DEFAULTS = {
     "mistral": {"sliding_window": None},
@@ -60,7 +65,9 @@ def hf_model(folder, family="llama", seed=0, **config_overrides):
     transformers.logging.disable_progress_bar()
     settings = DEFAULTS | FAMILY_DEFAULTS.get(family, {}) | config_overrides
     config = transformers.AutoConfig.for_model(family, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager"
+    ).eval()
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.requires_grad_(False).named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
@@ -120,7 +127,9 @@ def save_tokenizer(folder, vocab_size=VOCAB_SIZE, bos=False, chat_template=CHAT_
     letters = "etaoinsĠhrdlcumwfgypbvkjxqz"
     merges = list(itertools.product(letters, repeat=2))[: vocab_size - 256 - len(SPECIALS)]
     pieces = [*SPECIALS, *sorted(byte_level.alphabet()), *map("".join, merges)]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, merges))
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, merges)
+    )
     tokenizer.pre_tokenizer = byte_level(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(SPECIALS)
@@ -132,7 +141,9 @@ def save_tokenizer(folder, vocab_size=VOCAB_SIZE, bos=False, chat_template=CHAT_
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|begin|>",
         "eos_token": "<|endoftext|>",
-        "chat_template": "{{ bos_token }}" + chat_template if bos and chat_template else chat_template,
+        "chat_template": "{{ bos_token }}" + chat_template
+        if bos and chat_template
+        else chat_template,
     }
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -39,8 +39,15 @@ def write_vocabulary(folder, rng, spm):
             model.model.save(str(folder))
             return ["GPT2Tokenizer", "Qwen2Tokenizer"], None
         if rng.random() < 0.5:
-            model.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), model.pre_tokenizer])
-        return ["GPT2Tokenizer", "Qwen2TokenizerFast", "PreTrainedTokenizerFast", "LlamaTokenizerFast"], model
+            model.pre_tokenizer = pre_tokenizers.Sequence(
+                [pre_tokenizers.Digits(True), model.pre_tokenizer]
+            )
+        return [
+            "GPT2Tokenizer",
+            "Qwen2TokenizerFast",
+            "PreTrainedTokenizerFast",
+            "LlamaTokenizerFast",
+        ], model
     classes = ["LlamaTokenizer", "LlamaTokenizerFast", "PreTrainedTokenizerFast"]
     (folder / "tokenizer.model").write_bytes(spm)
     if form == "model":
@@ -48,32 +55,44 @@ def write_vocabulary(folder, rng, spm):
     model = transformers.LlamaTokenizer.from_pretrained(folder).backend_tokenizer
     if form == "prepend":
         model.pre_tokenizer = None
-        model.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        model.normalizer = normalizers.Sequence(
+            [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        )
     return classes, model
 
 
 def write_folder(folder, rng, spm):
     classes, model = write_vocabulary(folder, rng, spm)
     config = {"tokenizer_class": rng.choice(classes), "chat_template": TEMPLATE}
-    config |= {key: rng.random() < 0.5 for key in ("legacy", "add_prefix_space") if rng.random() < 0.6}
+    config |= {
+        key: rng.random() < 0.5 for key in ("legacy", "add_prefix_space") if rng.random() < 0.6
+    }
     families = ["llama", "mistral"] if "Llama" in classes[0] else ["llama", "qwen2", "qwen3"]
     (folder / "config.json").write_text(json.dumps({"model_type": rng.choice(families)}))
     added = {}
     for word in rng.sample(WORDS[:-1], rng.randrange(5)):
-        flags = {flag: rng.random() < 0.25 for flag in ("lstrip", "rstrip", "single_word", "special")}
+        flags = {
+            flag: rng.random() < 0.25 for flag in ("lstrip", "rstrip", "single_word", "special")
+        }
         added[word] = {
             "content": word,
             "normalized": not flags["special"] and word != "<|im_end|>" and rng.random() < 0.5,
         } | flags
     ids = dict(zip(added, itertools.count(400 if "Llama" in classes[0] else 700)))
-    named = {"eos_token": rng.choice(["<|im_end|>", "</s>"]), "pad_token": "<pad>", "unk_token": "<unk>"}
+    named = {
+        "eos_token": rng.choice(["<|im_end|>", "</s>"]),
+        "pad_token": "<pad>",
+        "unk_token": "<unk>",
+    }
     if model:
         model.add_tokens([AddedToken(**fields) for fields in added.values()])
         model.save(str(folder / "tokenizer.json"))
         ids = {word: model.token_to_id(word) for word in added}
     if rng.random() < 0.5:
         own = model.get_added_tokens_decoder() if model else {}
-        listed = {i: token.__getstate__() for i, token in own.items()} | {ids[word]: added[word] for word in added}
+        listed = {i: token.__getstate__() for i, token in own.items()} | {
+            ids[word]: added[word] for word in added
+        }
         config |= named | {"added_tokens_decoder": listed}
         (folder / "special_tokens_map.json").write_text('{"eos_token": "<stale>"}')
     else:
@@ -81,5 +100,9 @@ def write_folder(folder, rng, spm):
         (folder / "special_tokens_map.json").write_text(json.dumps(named))
         config |= {"eos_token": "<stale>"}
     if rng.random() < 0.3:
-        config["additional_special_tokens"] = ["<tool>", "<s>", "</s>"]  # transformers forgets those that it lacks
+        config["additional_special_tokens"] = [
+            "<tool>",
+            "<s>",
+            "</s>",
+        ]  # transformers forgets those that it lacks
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

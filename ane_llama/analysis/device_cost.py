@@ -50,7 +50,9 @@ def find_chip(name: str) -> Chip:
 
     if chip := next((chip for chip in CHIPS if plain(chip.name) == plain(name)), None):
         return chip
-    raise AneLlamaError(f"there are no figures for `chip` {name!r}. Choose from {', '.join(c.name for c in CHIPS)}.")
+    raise AneLlamaError(
+        f"there are no figures for `chip` {name!r}. Choose from {', '.join(c.name for c in CHIPS)}."
+    )
 
 
 @dataclass(frozen=True)
@@ -84,26 +86,44 @@ def _weight_bytes(signature: Signature, at_least_bits: int) -> float:
     usual = {None: 16, "c8w": 8}.get(made.linears, 4)
     bits = dict.fromkeys(made.six_bit, 6) | dict.fromkeys(made.eight_bit, 8)
     shapes = matrix_shapes(signature.config).items()
-    return sum(math.prod(shape) * max(bits.get(name, usual), at_least_bits) / 8 for name, shape in shapes)
+    return sum(
+        math.prod(shape) * max(bits.get(name, usual), at_least_bits) / 8 for name, shape in shapes
+    )
 
 
 def estimate(signature: Signature, chip: Chip) -> Estimate:
     config, rows, made = signature.config, signature.seq_length, signature.quantization
     if made.linears == "b4w" or made.group_size:
-        raise AneLlamaError("weights in groups do not run on the Neural Engine, so leave out `chip`, or use c4w.")
+        raise AneLlamaError(
+            "weights in groups do not run on the Neural Engine, so leave out `chip`, or use c4w."
+        )
     weights = (_weight_bytes(signature, chip.widened_bits), _weight_bytes(signature, 0))
     cache, logits = cache_bytes(signature, signature.cache_size + rows), rows * config.vocab_size
-    attention = 2 * config.n_layers * config.n_heads * config.head_dim * (signature.cache_size + rows)
+    attention = (
+        2 * config.n_layers * config.n_heads * config.head_dim * (signature.cache_size + rows)
+    )
     operations = 2 * rows * (_weight_bytes(signature, 16) / 2 + attention)
     pieces = 2 + math.ceil(weights[1] / PIECE_BYTES)
     calls = [
-        pieces * piece + max(read / bandwidth / 1e9, operations / compute / 1e12) + 2 * cache / bandwidth / 1e9
-        for piece, read, bandwidth, compute in zip(_PIECE_SECONDS, weights, chip.bandwidth, chip.compute, strict=True)
+        pieces * piece
+        + max(read / bandwidth / 1e9, operations / compute / 1e12)
+        + 2 * cache / bandwidth / 1e9
+        for piece, read, bandwidth, compute in zip(
+            _PIECE_SECONDS, weights, chip.bandwidth, chip.compute, strict=True
+        )
     ]
     few, many = (1 + gain * math.log2(rows) for gain in _GAIN_PER_DOUBLING)
-    slow, fast = (call + logits * host for call, host in zip(calls, _HOST_SECONDS_PER_LOGIT, strict=True))
+    slow, fast = (
+        call + logits * host for call, host in zip(calls, _HOST_SECONDS_PER_LOGIT, strict=True)
+    )
     embedding = config.vocab_size * config.dim * int((made.embedding or "16").partition(",")[0]) / 8
     # At the worst, Core ML holds the weights widened, and a copy of its own of the inputs and outputs.
     step = cache + 2 * logits
     memory = (int(weights[1] + embedding + step), int(weights[0] + embedding + 2 * step))
-    return Estimate(chip.name, (1000 * calls[1], 1000 * calls[0]), (few, many), (few / slow, many / fast), memory)
+    return Estimate(
+        chip.name,
+        (1000 * calls[1], 1000 * calls[0]),
+        (few, many),
+        (few / slow, many / fast),
+        memory,
+    )

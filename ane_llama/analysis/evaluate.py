@@ -18,11 +18,15 @@ log = logging.getLogger(__name__)
 
 def _session(model: Model, size: int) -> Session:
     if model.signature.backend == "eager":
-        model = model.resized(min(128, size), min(size, model.signature.config.sliding_window or size) - 1, n_sinks=0)
+        model = model.resized(
+            min(128, size), min(size, model.signature.config.sliding_window or size) - 1, n_sinks=0
+        )
     return model.session
 
 
-def evaluate(model: Model, reference: Model | None, text: Path, count: int, size: int) -> tuple[Score, str]:
+def evaluate(
+    model: Model, reference: Model | None, text: Path, count: int, size: int
+) -> tuple[Score, str]:
     """Score the second half of each window, every window from an empty cache. Also names the engine."""
     ours, theirs = (m.signature.config.vocab_size for m in (model, reference or model))
     if ours != theirs:
@@ -34,7 +38,11 @@ def evaluate(model: Model, reference: Model | None, text: Path, count: int, size
     first = next(later)  # refuse a bad text before loading weights
     session, exact = _session(model, size), reference and _session(reference, size)
     if (cache_size := session.manager.cache_size) < size - 2:
-        log.warning("cache_size %d is shorter than a window of %d: the score includes eviction.", cache_size, size)
+        log.warning(
+            "cache_size %d is shorter than a window of %d: the score includes eviction.",
+            cache_size,
+            size,
+        )
     score, done = Score(), 0
     for window in track(chain([first], later), "Evaluating", count):
         logits = session.logits_after(window[:-1], size // 2)

@@ -50,14 +50,21 @@ def inspect(path: Path, signature: Signature | None = None) -> Inspection:
             try:
                 placed = counts = placement(program)
                 if off := off_neural_engine(program, counts):
-                    message = "Pieces of layers that ask for the Neural Engine and have no op there."
+                    message = (
+                        "Pieces of layers that ask for the Neural Engine and have no op there."
+                    )
                     fix = "Mend the other findings, or try a smaller cache_size, and report it."
                     findings.insert(
-                        0, Finding("off-neural-engine", "error", len(off), "seen on this Mac", message, fix)
+                        0,
+                        Finding(
+                            "off-neural-engine", "error", len(off), "seen on this Mac", message, fix
+                        ),
                     )
             except AneLlamaError as error:
                 fix = "Use macOS 15 or later, or open the pieces from `extract` in Xcode."
-                findings.append(Finding("no-placement", "note", 1, "seen on this Mac", str(error), fix))
+                findings.append(
+                    Finding("no-placement", "note", 1, "seen on this Mac", str(error), fix)
+                )
         for index, piece in enumerate(program.pieces):
             pieces.append(_summarize(program.method, index, piece, placed[index]))
     return Inspection(pieces, findings)
@@ -66,24 +73,31 @@ def inspect(path: Path, signature: Signature | None = None) -> Inspection:
 def extract(path: Path, folder: Path) -> list[Path]:
     """Writes each piece as a model that Xcode opens."""
     pieces = {
-        folder / (re.sub(r"\W", "_", f"{program.method}_{index}") + model_suffix(piece.files)): piece
+        folder
+        / (re.sub(r"\W", "_", f"{program.method}_{index}") + model_suffix(piece.files)): piece
         for program in read_programs(path)
         for index, piece in enumerate(program.pieces)
     }
     for target in pieces:
         if path.resolve().is_relative_to(target.resolve()):
-            raise AneLlamaError(f"writing {target} would replace the input {path}. Choose another folder.")
+            raise AneLlamaError(
+                f"writing {target} would replace the input {path}. Choose another folder."
+            )
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise AneLlamaError(f"Cannot write to {folder}: {error.strerror}. Choose another folder.") from error
+        raise AneLlamaError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another folder."
+        ) from error
     for target, piece in pieces.items():
         with replacing(target) as partial_folder:
             write_model(piece.files, partial_folder)
     return list(pieces)
 
 
-def _summarize(method: str, index: int, piece: Piece, placed: dict[str, int] | None) -> PieceSummary:
+def _summarize(
+    method: str, index: int, piece: Piece, placed: dict[str, int] | None
+) -> PieceSummary:
     computing = [op for op in piece.ops if not op.is_weight]
     stored = {
         value.name: (value.dtype, value.nbytes)
@@ -104,7 +118,14 @@ def _summarize(method: str, index: int, piece: Piece, placed: dict[str, int] | N
     ops = Counter(op.type for op in computing)
     units = piece.compile_specs.get("compute_units", "all")
     return PieceSummary(
-        method, index, piece.nbytes, units, dict(weights.most_common()), dict(ops.most_common()), moved, placed
+        method,
+        index,
+        piece.nbytes,
+        units,
+        dict(weights.most_common()),
+        dict(ops.most_common()),
+        moved,
+        placed,
     )
 
 

@@ -13,7 +13,14 @@ from ane_llama.coreml.program import Piece, Program
 
 MAX_PIECE_BYTES = 10**9
 _PRODUCTS = {"linear", "matmul", "conv", "einsum", "scaled_dot_product_attention"}
-_MASK_READERS = {"add", "select", "fill", "slice_by_index", "gather", "scaled_dot_product_attention"}
+_MASK_READERS = {
+    "add",
+    "select",
+    "fill",
+    "slice_by_index",
+    "gather",
+    "scaled_dot_product_attention",
+}
 _LARGEST_MASK = 4096 * 4096  # larger constants are taken for weights, and never decoded
 
 Severity = Literal["error", "warning", "note"]
@@ -50,7 +57,9 @@ def lint(*programs: Program) -> list[Finding]:
     return sorted(found, key=lambda finding: ("error", "warning", "note").index(finding.severity))
 
 
-def _rule(rule: str, severity: Severity, *, basis: str, message: str, fix: str) -> Callable[[Check], None]:
+def _rule(
+    rule: str, severity: Severity, *, basis: str, message: str, fix: str
+) -> Callable[[Check], None]:
     return lambda check: _RULES.append((Finding(rule, severity, 0, basis, message, fix), check))
 
 
@@ -75,7 +84,10 @@ def _activations(piece: Piece) -> list[Value]:
     fix="Export with `dtype=fp16`, and keep constants within 65504.",
 )
 def _fp32(piece: Piece) -> int:
-    return sum(op.type != "cast" and any(out.dtype == "fp32" for out in op.outputs) for op in _layer_ops(piece))
+    return sum(
+        op.type != "cast" and any(out.dtype == "fp32" for out in op.outputs)
+        for op in _layer_ops(piece)
+    )
 
 
 @_rule(
@@ -89,7 +101,9 @@ def _integer_ops(piece: Piece) -> int:
     weights = {op.name for op in piece.ops if op.is_weight}
     return sum(
         any(
-            value.dtype.endswith(("int32", "int16")) and not value.load and value.name not in weights
+            value.dtype.endswith(("int32", "int16"))
+            and not value.load
+            and value.name not in weights
             for value in (*op.operands, *op.outputs)
         )
         for op in _layer_ops(piece)
@@ -115,7 +129,9 @@ def _rank_5(piece: Piece) -> int:
     fix=f"Split wide linears and the head, and keep cache_size + seq_length within {MAX_AXIS}.",
 )
 def _long_axis(piece: Piece) -> int:
-    return sum(any((length or 0) > MAX_AXIS for length in value.shape) for value in _activations(piece))
+    return sum(
+        any((length or 0) > MAX_AXIS for length in value.shape) for value in _activations(piece)
+    )
 
 
 @_rule(
@@ -127,7 +143,9 @@ def _long_axis(piece: Piece) -> int:
 )
 def _unaligned_axis(piece: Piece) -> int:
     # No norm can avoid the last axis of 1 that its reduction leaves.
-    lengths = (value.shape[-1] for value in _activations(piece) if value.shape and value.dtype == "fp16")
+    lengths = (
+        value.shape[-1] for value in _activations(piece) if value.shape and value.dtype == "fp16"
+    )
     return sum(length != 1 and length % 32 != 0 for length in lengths if length)
 
 

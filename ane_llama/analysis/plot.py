@@ -12,7 +12,9 @@ from ane_llama.analysis.sweep import Row
 from ane_llama.files import replacing
 
 
-def _draw(axes: Axes, key: str, form: str, rows: Sequence[Row], baseline: Row, baseline_label: str) -> None:
+def _draw(
+    axes: Axes, key: str, form: str, rows: Sequence[Row], baseline: Row, baseline_label: str
+) -> None:
     curves: dict[str, dict[int, float]] = defaultdict(dict)
     for row in rows:
         policy = f"{row.eviction}, " if row.eviction else ""
@@ -21,7 +23,9 @@ def _draw(axes: Axes, key: str, form: str, rows: Sequence[Row], baseline: Row, b
         points = sorted(values.items())
         axes.plot(*zip(*points, strict=True), marker="o", label=label)
         for size, value in points:
-            axes.annotate(f"{value:{form}}", (size, value), (0, 7), textcoords="offset points", ha="center")
+            axes.annotate(
+                f"{value:{form}}", (size, value), (0, 7), textcoords="offset points", ha="center"
+            )
     level = getattr(baseline, key)
     axes.axhline(level, color="grey", linestyle="--", label=f"{baseline_label}: {level:{form}}")
     axes.set(xlabel="cache_size (tokens)", xscale="log")

@@ -41,7 +41,9 @@ def plant(text: Sequence[int], tokenizer: Tokenizer) -> Quiz:
         sentences.append(tokenizer.encode(f"\n{cue} {answer}.\n"))
     longest = max(map(len, sentences))
     if (count := min(len(FACTS), len(text) // longest - 2)) < 2:
-        raise AneLlamaError(f"`recall` needs room for its facts. Set `tokens` to {4 * longest} or more.")
+        raise AneLlamaError(
+            f"`recall` needs room for its facts. Set `tokens` to {4 * longest} or more."
+        )
     filler, ids, done = len(text) - longest - sum(map(len, sentences[:count])), [], 0
     for number, sentence in enumerate(sentences[:count]):
         end = max(int((number + 0.5) * filler / count), 1)

@@ -57,18 +57,31 @@ def measure(session: Session, case: Case, ids: Sequence[int], scored: int) -> Ro
                 logits, end = step.logits(), session.manager.position + 1
                 score.add(logits, targets=torch.tensor(ids[end - len(logits) : end]))
             start = time.perf_counter()
-    size, step_ms = cache_bytes(session.signature, case.cache_size), 1000 * statistics.median(seconds)
-    return Row(**vars(case), perplexity=score.perplexity, cache_bytes=size, step_ms=step_ms, engine=session.engine.name)
+    size, step_ms = (
+        cache_bytes(session.signature, case.cache_size),
+        1000 * statistics.median(seconds),
+    )
+    return Row(
+        **vars(case),
+        perplexity=score.perplexity,
+        cache_bytes=size,
+        step_ms=step_ms,
+        engine=session.engine.name,
+    )
 
 
-def sweep(model: Model, cases: Sequence[Case], text: Path, tokens: int, with_recall: bool = False) -> list[Row]:
+def sweep(
+    model: Model, cases: Sequence[Case], text: Path, tokens: int, with_recall: bool = False
+) -> list[Row]:
     """One row per case. Every row scores the second half of the same ids, and is asked for the same facts."""
     for case in cases:
         check_window(model.signature.config, case.cache_size)
     ids = next(windows(text, model.tokenizer, tokens))
     quiz, rows = plant(ids, model.tokenizer) if with_recall else None, []
     for case in track(cases, "Sweeping", len(cases)):
-        session = model.resized(case.seq_length, case.cache_size, case.n_sinks, case.eviction).session
+        session = model.resized(
+            case.seq_length, case.cache_size, case.n_sinks, case.eviction
+        ).session
         row = measure(session, case, ids, tokens // 2)
         rows.append(replace(row, recall=recall(session, quiz)) if quiz else row)
     return rows
@@ -77,7 +90,9 @@ def sweep(model: Model, cases: Sequence[Case], text: Path, tokens: int, with_rec
 def with_estimate(row: Row, signature: Signature, chip: Chip) -> Row:
     """For a file exported in the row's shapes."""
     found = estimate(replace(signature, seq_length=row.seq_length, cache_size=row.cache_size), chip)
-    return replace(row, estimated_tokens_per_s=found.tokens_per_s, estimated_memory_bytes=found.memory_bytes)
+    return replace(
+        row, estimated_tokens_per_s=found.tokens_per_s, estimated_memory_bytes=found.memory_bytes
+    )
 
 
 def recalls_at_all(rows: Sequence[Row]) -> bool:
@@ -92,4 +107,11 @@ def recommend(rows: Sequence[Row], tolerance: float, by_recall: bool) -> Row:
         rows = [row for row in rows if (row.recall or 0) >= least]
     best = min(row.perplexity for row in rows)
     good = [row for row in rows if row.perplexity <= best * (1 + tolerance)]
-    return min(good, key=lambda row: (-math.prod(row.estimated_tokens_per_s or ()), row.cache_size, row.perplexity))
+    return min(
+        good,
+        key=lambda row: (
+            -math.prod(row.estimated_tokens_per_s or ()),
+            row.cache_size,
+            row.perplexity,
+        ),
+    )

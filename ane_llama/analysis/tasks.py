@@ -46,7 +46,9 @@ class _Harnessed(TemplateLM):
     def prefix_token_id(self) -> int:
         return self.eot_token_id if (bos := self._tokenizer.named_id("bos_token")) is None else bos
 
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
         if add_special_tokens is False:
             return self._tokenizer.encode(string, special=True)
         return self._tokenizer.encode_prompt(string)
@@ -55,19 +57,30 @@ class _Harnessed(TemplateLM):
         """A checkpoint gets a cache that holds every request. A .pte has its own, and is scored as it would run."""
         model = self._model
         if model.signature.backend == "eager":
-            return model.resized(_EAGER_ROWS, max(min(longest, self.max_length) - 1, 1), n_sinks=0).session
+            return model.resized(
+                _EAGER_ROWS, max(min(longest, self.max_length) - 1, 1), n_sinks=0
+            ).session
         if longest > (size := model.signature.cache_size) + 1:
-            log.warning("cache_size %d is shorter than a request of %d: the scores include eviction.", size, longest)
+            log.warning(
+                "cache_size %d is shorter than a request of %d: the scores include eviction.",
+                size,
+                longest,
+            )
         return model.session
 
     def _loglikelihood_tokens(self, requests: Sequence[Any], **_: Any) -> list[tuple[float, bool]]:
-        pairs = [((context + ending)[-self.max_length - 1 :], len(ending)) for _, context, ending in requests]
+        pairs = [
+            ((context + ending)[-self.max_length - 1 :], len(ending))
+            for _, context, ending in requests
+        ]
         session, results = self._session(max((len(ids) - 1 for ids, _ in pairs), default=1)), {}
         # In this order the choices of one question follow each other, and share its place in the cache.
         for index in track(sorted(range(len(pairs)), key=pairs.__getitem__), "Scoring", len(pairs)):
             ids, count = pairs[index]
             first = max(len(ids) - count, 1)
-            for _step in session.feed(ids[session.manager.reuse(ids[:first], session.manager.n_sinks) : first - 1]):
+            for _step in session.feed(
+                ids[session.manager.reuse(ids[:first], session.manager.n_sinks) : first - 1]
+            ):
                 pass
             total, greedy = 0.0, True
             for step in session.feed(ids[first - 1 : -1]):
@@ -78,43 +91,73 @@ class _Harnessed(TemplateLM):
             results[index] = total, greedy
         return [results[index] for index in range(len(pairs))]
 
-    def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
+    def loglikelihood_rolling(
+        self, requests: Sequence[Any], disable_tqdm: bool = False
+    ) -> list[float]:
         texts = (self.tok_encode(request.args[0]) for request in requests)
-        windows = [list(get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1)) for ids in texts]
-        scores = iter(self._loglikelihood_tokens([(None, *make_disjoint_window(w)) for own in windows for w in own]))
+        windows = [
+            list(get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, 1))
+            for ids in texts
+        ]
+        scores = iter(
+            self._loglikelihood_tokens(
+                [(None, *make_disjoint_window(w)) for own in windows for w in own]
+            )
+        )
         return [sum(next(scores)[0] for _ in own) for own in windows]
 
     def generate_until(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[str]:
-        jobs = [self._job(request.args[0], request.args[1], seed) for seed, request in enumerate(requests)]
-        session = self._session(max((len(ids) + (options.n_steps or 0) for ids, options in jobs), default=1))
+        jobs = [
+            self._job(request.args[0], request.args[1], seed)
+            for seed, request in enumerate(requests)
+        ]
+        session = self._session(
+            max((len(ids) + (options.n_steps or 0) for ids, options in jobs), default=1)
+        )
         texts = []
         for ids, options in track(jobs, "Generating", len(jobs)):
-            result = Generation("", ids, reused_tokens=session.manager.reuse(ids, session.manager.n_sinks))
+            result = Generation(
+                "", ids, reused_tokens=session.manager.reuse(ids, session.manager.n_sinks)
+            )
             sampler = Sampler(options, self._tokenizer.vocab_size, ids)
             reply = Reply(TextStream(self._tokenizer, ()), options.stop, ())
-            made = decode(session, result, sampler, self._model.drafter(), self._stop_ids, reply.push)
-            texts.append(postprocess_generated_text(self._tokenizer.decode(made), list(options.stop), None))
+            made = decode(
+                session, result, sampler, self._model.drafter(), self._stop_ids, reply.push
+            )
+            texts.append(
+                postprocess_generated_text(self._tokenizer.decode(made), list(options.stop), None)
+            )
         return texts
 
-    def _job(self, prompt: str, settings: dict[str, Any], seed: int) -> tuple[list[int], DecodingOptions]:
+    def _job(
+        self, prompt: str, settings: dict[str, Any], seed: int
+    ) -> tuple[list[int], DecodingOptions]:
         given = dict(normalize_gen_kwargs(settings))
         stop, count, _ = (given.pop(key) for key in ("until", "max_gen_toks", "do_sample"))
-        if unknown := sorted(key for key in given.keys() - _SAMPLING if (key, given[key]) != ("num_beams", 1)):
-            raise AneLlamaError(f'a task sets "{unknown[0]}" in its generation_kwargs, which is not built. Remove it.')
+        if unknown := sorted(
+            key for key in given.keys() - _SAMPLING if (key, given[key]) != ("num_beams", 1)
+        ):
+            raise AneLlamaError(
+                f'a task sets "{unknown[0]}" in its generation_kwargs, which is not built. Remove it.'
+            )
         if count >= self.max_length:
             raise AneLlamaError(
                 f"a task generates {count} tokens, and the model takes {self.max_length}. Lower its max_gen_toks."
             )
         sampling: dict[str, Any] = {"top_p": 1.0, "temperature": 0.0}
         sampling |= {key: given[key] for key in given.keys() & _SAMPLING}
-        options = DecodingOptions(seed=seed, n_steps=count, stop=list(filter(None, stop)), **sampling)
+        options = DecodingOptions(
+            seed=seed, n_steps=count, stop=list(filter(None, stop)), **sampling
+        )
         return self.tok_encode(prompt)[count - self.max_length :] or [self.prefix_token_id], options
 
 
 def find_tasks(names: Sequence[str], include_path: Path | None) -> tuple[TaskManager, list[str]]:
     """The names may hold wildcards."""
     if include_path and not include_path.is_dir():
-        raise AneLlamaError(f"{include_path} is not a folder. Give `include_path` the one with the tasks' YAML files.")
+        raise AneLlamaError(
+            f"{include_path} is not a folder. Give `include_path` the one with the tasks' YAML files."
+        )
     with quiet_libraries():
         manager = TaskManager(include_path=include_path)
     matches = {name: manager.match_tasks([name]) for listed in names for name in listed.split(",")}
@@ -126,16 +169,24 @@ def find_tasks(names: Sequence[str], include_path: Path | None) -> tuple[TaskMan
     return manager, list(dict.fromkeys(name for found in matches.values() for name in found))
 
 
-def run_tasks(model: Model, manager: TaskManager, names: Sequence[str], limit: int | None) -> dict[str, dict[str, Any]]:
+def run_tasks(
+    model: Model, manager: TaskManager, names: Sequence[str], limit: int | None
+) -> dict[str, dict[str, Any]]:
     """The harness's results: by task, a value for each "metric,filter"."""
     try:
         with redirect_stdout(io.StringIO()):  # the harness prints its progress there
             report = simple_evaluate(
-                _Harnessed(model), tasks=list(names), task_manager=manager, limit=limit, log_samples=False
+                _Harnessed(model),
+                tasks=list(names),
+                task_manager=manager,
+                limit=limit,
+                log_samples=False,
             )
     except AneLlamaError:
         raise
-    except Exception as error:  # a task is a program, with data to download, and can fail in any way
+    except (
+        Exception
+    ) as error:  # a task is a program, with data to download, and can fail in any way
         raise AneLlamaError(
             f"lm-evaluation-harness failed ({type(error).__name__}: {' '.join(str(error).split())[:400]}). Check the "
             "task's file, and that its data set can be reached."

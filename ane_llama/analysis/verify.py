@@ -40,7 +40,16 @@ from ane_llama.tokenizers.text import PASSAGE, tokenizer_difference
 _EXACT_KL = 1e-4  # two float32 computations of one model
 _DEVICE_KL = 0.02  # a device also flushes subnormals and approximates activations
 _ROUNDED_INPUTS_KL = 0.1
-_ARCHITECTURE = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size", "norm_eps")
+_ARCHITECTURE = (
+    "dim",
+    "hidden_dim",
+    "n_layers",
+    "n_heads",
+    "n_kv_heads",
+    "head_dim",
+    "vocab_size",
+    "norm_eps",
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,9 @@ class _Lost(Exception):
     """A stage's failure: its figures, and the fix to try."""
 
 
-def _compare(ours: Tensor, reference: Tensor, against: str, limit: float, fix: str, upsets: float = 1) -> str:
+def _compare(
+    ours: Tensor, reference: Tensor, against: str, limit: float, fix: str, upsets: float = 1
+) -> str:
     score = Score().add(ours, reference=reference)
     figures = f"KL {score.kl:.2g} to {against} (limit {limit:g}), top-1 agreement {score.top1:.0%}"
     if not score.kl <= limit or score.upsets > upsets:
@@ -65,7 +76,9 @@ def _compare(ours: Tensor, reference: Tensor, against: str, limit: float, fix: s
 def _in_transformers(checkpoint: Checkpoint) -> Any:
     from transformers import AutoModelForCausalLM
 
-    with tempfile.TemporaryDirectory() as base:  # apart from any adapter, which transformers would load its own way
+    with (
+        tempfile.TemporaryDirectory() as base
+    ):  # apart from any adapter, which transformers would load its own way
         for file in checkpoint.folder.absolute().iterdir():
             if not file.name.lower().startswith("adapter_"):
                 Path(base, file.name).symlink_to(file)
@@ -79,7 +92,9 @@ def _in_transformers(checkpoint: Checkpoint) -> Any:
 
 
 class Verification:
-    def __init__(self, path: Path, checkpoint: Checkpoint | Quantized, tokenizer: str | Path | None):
+    def __init__(
+        self, path: Path, checkpoint: Checkpoint | Quantized, tokenizer: str | Path | None
+    ):
         contents = read_contents(path)
         self._path, self._checkpoint, self._signature = path, checkpoint, contents.signature
         found = {
@@ -92,7 +107,13 @@ class Verification:
 
     def stages(self) -> Iterator[Stage]:
         """Run the stages in order, up to the first that fails."""
-        checks = [self.tokenizer, self.checkpoint, self.static_graph, self.quantized_weights, self.lowered_program]
+        checks = [
+            self.tokenizer,
+            self.checkpoint,
+            self.static_graph,
+            self.quantized_weights,
+            self.lowered_program,
+        ]
         if self._signature.backend == "coreml" and not coreml_problem():
             checks.append(self.device)
         for check in checks:
@@ -141,15 +162,23 @@ class Verification:
     def tokenizer(self) -> str:
         if self._tokenizer is None:
             return "not checked: there is none in the .pte or beside the checkpoint. Name one with `tokenizer`."
-        origin, fix = next(iter(self._tokenizers)), "Export and run with the model's own tokenizer (`tokenizer`)."
+        origin, fix = (
+            next(iter(self._tokenizers)),
+            "Export and run with the model's own tokenizer (`tokenizer`).",
+        )
         try:
             self._tokenizer.fit_to(self._signature.config.vocab_size)
         except AneLlamaError as error:
             raise _Lost(str(error)) from error
         for other, tokenizer in self._tokenizers.items():
             if difference := tokenizer_difference(self._tokenizer, tokenizer):
-                raise _Lost(f"the tokenizers from {origin} and from {other} differ: {difference}. {fix}")
-        if not self._passage or self._checkpoint.config.vocab_size != self._signature.config.vocab_size:
+                raise _Lost(
+                    f"the tokenizers from {origin} and from {other} differ: {difference}. {fix}"
+                )
+        if (
+            not self._passage
+            or self._checkpoint.config.vocab_size != self._signature.config.vocab_size
+        ):
             return f"from {origin}; it fits the .pte"
         loss, chance = text_loss(self._weights, self._passage), math.log(self._tokenizer.vocab_size)
         own = Score()
@@ -158,7 +187,9 @@ class Verification:
         figures = f"perplexity {math.exp(loss):.1f} on a test passage, {own.perplexity:.1f} on the model's own text"
         # A trained model is sure of its own text. If plain English is noise to it, the ids are not its ids.
         if loss > 0.8 * chance and own.loss < 0.5 * chance and not self._qk_advice:
-            raise _Lost(f"the model cannot read the ids of the tokenizer from {origin}: {figures}. {fix}")
+            raise _Lost(
+                f"the model cannot read the ids of the tokenizer from {origin}: {figures}. {fix}"
+            )
         return f"from {origin}; {figures}"
 
     def checkpoint(self) -> str:
@@ -167,8 +198,13 @@ class Verification:
         ours, theirs = asdict(checkpoint.config), asdict(exported)
         for key in _ARCHITECTURE:
             if not math.isclose(ours[key], theirs[key], rel_tol=1e-6):
-                raise _Lost(f"{key} is {ours[key]} in the checkpoint and {theirs[key]} in the .pte. {fix}")
-        ropes = [(*config.rope.frequencies, config.rope.amplitude) for config in (checkpoint.config, exported)]
+                raise _Lost(
+                    f"{key} is {ours[key]} in the checkpoint and {theirs[key]} in the .pte. {fix}"
+                )
+        ropes = [
+            (*config.rope.frequencies, config.rope.amplitude)
+            for config in (checkpoint.config, exported)
+        ]
         if not np.allclose(ropes[0], ropes[1], rtol=1e-6, atol=0):
             raise _Lost(
                 f"RoPE's slowest frequency is {ropes[0][-2]:.3g} in the checkpoint and {ropes[1][-2]:.3g} in the "
@@ -178,16 +214,30 @@ class Verification:
             raise _Lost(f"other layers have RoPE in the checkpoint than in the .pte. {fix}")
         if self._qk_advice:
             raise _Lost(self._qk_advice)
-        prints = checkpoint.fingerprint if isinstance(checkpoint, Quantized) else fingerprint(checkpoint)
+        prints = (
+            checkpoint.fingerprint if isinstance(checkpoint, Quantized) else fingerprint(checkpoint)
+        )
         distance = np.abs(np.subtract(prints, self._signature.fingerprint))
-        if isinstance(checkpoint, Checkpoint) and checkpoint.adapter:  # which may change the weights very little
-            base = np.subtract(fingerprint(replace(checkpoint, adapter=None)), self._signature.fingerprint)
+        if (
+            isinstance(checkpoint, Checkpoint) and checkpoint.adapter
+        ):  # which may change the weights very little
+            base = np.subtract(
+                fingerprint(replace(checkpoint, adapter=None)), self._signature.fingerprint
+            )
             if np.abs(base).max() < distance.max() / 2:
-                raise _Lost(f"the .pte was made from the base alone, without {checkpoint.adapter.folder}. {fix}")
+                raise _Lost(
+                    f"the .pte was made from the base alone, without {checkpoint.adapter.folder}. {fix}"
+                )
         if distance.max() > 0.02:
             only_qk = np.delete(distance, [1, 2]).max() <= 0.02
-            cause = "Q and K in another row order (use_hf_rope)" if only_qk else "a different checkpoint"
-            raise _Lost(f"the .pte was made from {cause}: fingerprints differ by {distance.max():.2f}. {fix}")
+            cause = (
+                "Q and K in another row order (use_hf_rope)"
+                if only_qk
+                else "a different checkpoint"
+            )
+            raise _Lost(
+                f"the .pte was made from {cause}: fingerprints differ by {distance.max():.2f}. {fix}"
+            )
         if isinstance(checkpoint, Quantized):
             return "the weights folder and the .pte were made from the same checkpoint, which is not compared here"
         libraries = ["transformers", "peft"] if checkpoint.adapter else ["transformers"]
@@ -198,7 +248,9 @@ class Verification:
         with quiet_libraries():
             model = _in_transformers(checkpoint)
             expected = torch.cat([model(torch.tensor([text])).logits[0] for text in self._texts])
-        return _compare(self._float, expected, peer, _EXACT_KL, "Please report this with the config.json.")
+        return _compare(
+            self._float, expected, peer, _EXACT_KL, "Please report this with the config.json."
+        )
 
     def static_graph(self) -> str:
         """The static network against the reference, on a cache small enough to wrap several times."""
@@ -214,11 +266,16 @@ class Verification:
         for layer in weights.layers:
             x = reference.layer(layer, x)
         shapes = replace(
-            self._signature, seq_length=min(self._signature.seq_length, 7), cache_size=cache_size, dtype="fp32"
+            self._signature,
+            seq_length=min(self._signature.seq_length, 7),
+            cache_size=cache_size,
+            dtype="fp32",
         )
         session = Session(EagerEngine(weights, shapes), n_sinks)
         ours, expected = session.logits(ids[0].tolist()), reference.logits(weights.head, x)[0]
-        return _compare(ours, expected, "the reference network, with eviction", _EXACT_KL, "Please report this.")
+        return _compare(
+            ours, expected, "the reference network, with eviction", _EXACT_KL, "Please report this."
+        )
 
     def quantized_weights(self) -> str:
         signature = self._signature
@@ -228,18 +285,30 @@ class Verification:
             self._stored = self._run(ExecuTorchEngine(self._path, signature))
         if not isinstance(self._checkpoint, Quantized):
             if signature.quality:
-                return _compare(self._stored, self._float, "the float model", POOR_KL, advice(signature.quantization))
+                return _compare(
+                    self._stored,
+                    self._float,
+                    "the float model",
+                    POOR_KL,
+                    advice(signature.quantization),
+                )
             fix = "The .pte holds other weights. Give the `checkpoint` and `adapter` that it was exported from."
             return _compare(self._stored, self._float, "the float model", FP16_KL, fix)
         # XNNPACK also rounds the activations, and a Core ML file its gains and biases.
-        limit = FP16_KL if signature.backend == "coreml" or not signature.quantization.linears else _ROUNDED_INPUTS_KL
-        fix = (
-            "The .pte holds other weights. Give `checkpoint` the folder that it was exported from, or the float model."
+        limit = (
+            FP16_KL
+            if signature.backend == "coreml" or not signature.quantization.linears
+            else _ROUNDED_INPUTS_KL
         )
+        fix = "The .pte holds other weights. Give `checkpoint` the folder that it was exported from, or the float model."
         figures = _compare(self._stored, self._float, "the weights folder", limit, fix)
         if (quality := self._checkpoint.quality) and quality.kl > POOR_KL:
-            raise _Lost(f"against the float model, the export measured {quality}. {advice(signature.quantization)}")
-        return figures + (f"; against the float model, the export measured {quality}" if quality else "")
+            raise _Lost(
+                f"against the float model, the export measured {quality}. {advice(signature.quantization)}"
+            )
+        return figures + (
+            f"; against the float model, the export measured {quality}" if quality else ""
+        )
 
     def lowered_program(self) -> str:
         if self._signature.backend != "coreml":
@@ -256,12 +325,16 @@ class Verification:
         try:
             logits = self._run(engine := ExecuTorchEngine(self._path, self._signature))
             if engine.compile_failed:
-                raise _Lost(f"Core ML could not compile for the Neural Engine, and uses the CPU. {INSPECT_ADVICE}")
+                raise _Lost(
+                    f"Core ML could not compile for the Neural Engine, and uses the CPU. {INSPECT_ADVICE}"
+                )
             program = read_program(self._path)
             if self._signature.compute_units == "cpu_and_ne" and (
                 off := off_neural_engine(program, placement(program))
             ):
-                raise _Lost(f"piece {off[0]} asks for the Neural Engine, and has no op there. {INSPECT_ADVICE}")
+                raise _Lost(
+                    f"piece {off[0]} asks for the Neural Engine, and has no op there. {INSPECT_ADVICE}"
+                )
         except AneLlamaError as error:
             raise _Lost(str(error)) from error
         return _compare(logits, self._emulated, "the emulator", _DEVICE_KL, fix)

@@ -6,4 +6,11 @@ from ane_llama.checkpoints.opening import open_checkpoint
 from ane_llama.checkpoints.params import check_params
 from ane_llama.checkpoints.tensors import LINEARS
 
-__all__ = ["LINEARS", "Checkpoint", "check_params", "fingerprint", "open_checkpoint", "open_tokenizer"]
+__all__ = [
+    "LINEARS",
+    "Checkpoint",
+    "check_params",
+    "fingerprint",
+    "open_checkpoint",
+    "open_tokenizer",
+]

@@ -18,7 +18,10 @@ from ane_llama.files import named, read_json
 
 log = logging.getLogger(__name__)
 
-ADAPTER_CONFIG, ADAPTER_FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_CONFIG, ADAPTER_FILES = (
+    "adapter_config.json",
+    ("adapter_model.safetensors", "adapter_model.bin"),
+)
 
 _ONLY: dict[str, tuple] = {
     "peft_type": ("LORA",),
@@ -27,7 +30,14 @@ _ONLY: dict[str, tuple] = {
     "target_parameters": ([],),
     "use_qalora": (False,),
     **dict.fromkeys(
-        ("layer_replication", "alora_invocation_tokens", "arrow_config", "use_bdlora", "kasa_config"), (False,)
+        (
+            "layer_replication",
+            "alora_invocation_tokens",
+            "arrow_config",
+            "use_bdlora",
+            "kasa_config",
+        ),
+        (False,),
     ),
 }
 _READ = (
@@ -41,7 +51,13 @@ _READ = (
         "base_model_name_or_path",
         "revision",
     ),
-    *("target_modules", "exclude_modules", "layers_to_transform", "modules_to_save", "trainable_token_indices"),
+    *(
+        "target_modules",
+        "exclude_modules",
+        "layers_to_transform",
+        "modules_to_save",
+        "trainable_token_indices",
+    ),
 )
 # For training only, or plain to see from the tensors.
 _HARMLESS = re.compile(
@@ -76,7 +92,10 @@ def _matches(patterns: Any, path: str) -> bool:
 
 
 def adapter_files(folder: Path) -> tuple[Path, Path]:
-    config, weights = named(folder, ADAPTER_CONFIG), next(filter(None, (named(folder, n) for n in ADAPTER_FILES)), None)
+    config, weights = (
+        named(folder, ADAPTER_CONFIG),
+        next(filter(None, (named(folder, n) for n in ADAPTER_FILES)), None),
+    )
     if not (config and weights):
         lacking = ADAPTER_FILES[0] if config else ADAPTER_CONFIG
         raise AneLlamaError(
@@ -96,7 +115,9 @@ class Adapter:
                 "model after merge_and_unload(), and give that."
             )
         if unknown := [key for key in keys.unread((*_READ, *_ONLY), _HARMLESS) if keys.values[key]]:
-            log.warning("%s sets %s, which is not applied here.", keys.source, " and ".join(unknown))
+            log.warning(
+                "%s sets %s, which is not applied here.", keys.source, " and ".join(unknown)
+            )
         self._modules: dict[str, _Module] = {}
         for tensor in list_file(self.files[1])[0]:
             self._add(tensor)
@@ -113,7 +134,9 @@ class Adapter:
 
     @property
     def base(self) -> str | None:
-        name, revision = (self._keys.values.get(key) for key in ("base_model_name_or_path", "revision"))
+        name, revision = (
+            self._keys.values.get(key) for key in ("base_model_name_or_path", "revision")
+        )
         if not isinstance(name, str) or not name:
             return None
         return f"{name}@{revision}" if revision and not Path(name).exists() else name
@@ -136,13 +159,17 @@ class Adapter:
         self._modules |= dict.fromkeys(roles, module)
         part = key["whole"] or key["lora"] + (key["bias"] or "")
         # A module in `modules_to_save` is a copy. The original stays, and a tied head goes on reading that.
-        copied = _matches(self._keys.values.get("modules_to_save"), module.path) and key["wrapper"] != "original_module"
+        copied = (
+            _matches(self._keys.values.get("modules_to_save"), module.path)
+            and key["wrapper"] != "original_module"
+        )
         module.parts[f"copy.{part}" if copied and key["whole"] else part] = tensor
 
     def _setting(self, key: str, patterns: str, path: str) -> Keys:
         by_pattern = (self._keys.values.get(patterns) or {}).items()
         value = next(
-            (x for pattern, x in by_pattern if re.match(rf"(.*\.)?({pattern})$", path)), self._keys.values.get(key)
+            (x for pattern, x in by_pattern if re.match(rf"(.*\.)?({pattern})$", path)),
+            self._keys.values.get(key),
         )
         return Keys(self._keys.source, {key: 8 if value is None else value})
 
@@ -152,15 +179,27 @@ class Adapter:
             "trainable_tokens_delta" in parts
             and len(self._trained_rows(module)) != parts["trainable_tokens_delta"].shape[0]
         ):
-            raise self._unused(parts["trainable_tokens_delta"], '"trainable_token_indices" does not list its rows')
-        if not (lora := [parts[part] for part in ("A", "B", "B.bias", "magnitude_vector", "A.bias") if part in parts]):
+            raise self._unused(
+                parts["trainable_tokens_delta"], '"trainable_token_indices" does not list its rows'
+            )
+        if not (
+            lora := [
+                parts[part]
+                for part in ("A", "B", "B.bias", "magnitude_vector", "A.bias")
+                if part in parts
+            ]
+        ):
             return
         if "A" not in parts or "B" not in parts or "A.bias" in parts:
             raise self._unused(lora[0], "LoRA is a matrix A and a matrix B")
         if ("magnitude_vector" in parts) != self._keys.flag("use_dora"):
-            raise self._unused(lora[-1], f"its module's tensors do not go with {self._keys.show('use_dora')}")
+            raise self._unused(
+                lora[-1], f"its module's tensors do not go with {self._keys.show('use_dora')}"
+            )
         layer, chosen = re.search(r"layers\.(\d+)", module.path), values.get("layers_to_transform")
-        targeted = not values.get("target_modules") or _matches(values["target_modules"], module.path)
+        targeted = not values.get("target_modules") or _matches(
+            values["target_modules"], module.path
+        )
         if (
             layer
             and chosen not in (None, [])
@@ -173,7 +212,8 @@ class Adapter:
         rank = self._setting("r", "rank_pattern", module.path).size("r")
         if parts["A"].shape[:1] != (rank,) or parts["B"].shape[1:] != (rank,):
             raise self._unused(
-                lora[0], f"{ADAPTER_CONFIG} gives its module rank {rank}, and its shape is {list(lora[0].shape)}"
+                lora[0],
+                f"{ADAPTER_CONFIG} gives its module rank {rank}, and its shape is {list(lora[0].shape)}",
             )
         alpha = self._setting("lora_alpha", "alpha_pattern", module.path).number("lora_alpha")
         module.scaling = alpha / (rank**0.5 if self._keys.flag("use_rslora") else rank)
@@ -181,13 +221,20 @@ class Adapter:
     def _trained_rows(self, module: _Module) -> tuple[int, ...]:
         rows = self._keys.values.get("trainable_token_indices")
         if isinstance(rows, dict):
-            rows = next((x for name, x in rows.items() if _matches([name], module.path)), rows.get("embed_tokens"))
-        return Keys(self._keys.source, {"trainable_token_indices": rows}).ids("trainable_token_indices")
+            rows = next(
+                (x for name, x in rows.items() if _matches([name], module.path)),
+                rows.get("embed_tokens"),
+            )
+        return Keys(self._keys.source, {"trainable_token_indices": rows}).ids(
+            "trainable_token_indices"
+        )
 
     def fit(self, tensors: Mapping[str, StoredTensor], tied: bool) -> int:
         """Hold every tensor against the base's. Returns the size of the vocabulary, which may have grown."""
         embedding = self._modules.get("embedding")
-        if tied and embedding:  # the head is the embedding's own tensor, and follows whatever changes that
+        if (
+            tied and embedding
+        ):  # the head is the embedding's own tensor, and follows whatever changes that
             head = self._modules.setdefault("head", _Module("lm_head", ("head",)))
             for part in embedding.parts.keys() & {"weight", "trainable_tokens_delta"}:
                 head.parts.setdefault(part, embedding.parts[part])
@@ -208,10 +255,22 @@ class Adapter:
     def _check_shapes(self, module: _Module, tensors: Mapping[str, StoredTensor]) -> None:
         for part, tensor in module.parts.items():
             if not all(role + ".bias" * part.endswith("bias") in tensors for role in module.roles):
-                raise self._unused(tensor, "the base has no such " + ("bias" if part.endswith("bias") else "module"))
-            shape = (sum(self._rows[role] for role in module.roles), *tensors[module.roles[0]].shape[1:])
-            outputs, inputs = shape[::-1] if module.roles == ("embedding",) else (shape[0], shape[-1])
-            wanted = {"A": (tensor.shape[0], inputs), "B": (outputs, tensor.shape[-1]), "weight": shape}
+                raise self._unused(
+                    tensor,
+                    "the base has no such " + ("bias" if part.endswith("bias") else "module"),
+                )
+            shape = (
+                sum(self._rows[role] for role in module.roles),
+                *tensors[module.roles[0]].shape[1:],
+            )
+            outputs, inputs = (
+                shape[::-1] if module.roles == ("embedding",) else (shape[0], shape[-1])
+            )
+            wanted = {
+                "A": (tensor.shape[0], inputs),
+                "B": (outputs, tensor.shape[-1]),
+                "weight": shape,
+            }
             wanted["trainable_tokens_delta"] = (tensor.shape[0], *shape[1:])
             expected = wanted.get(part.removeprefix("copy."), (outputs,))
             if tensor.shape != expected or (
@@ -228,14 +287,25 @@ class Adapter:
         if (module := self._modules.get(owner)) is None:
             return base(name)
         whole = next(
-            (part for part in (f"copy{suffix or '.weight'}", suffix[1:] or "weight") if part in module.parts), None
+            (
+                part
+                for part in (f"copy{suffix or '.weight'}", suffix[1:] or "weight")
+                if part in module.parts
+            ),
+            None,
         )
-        tensor = module.load(whole) if whole else torch.cat([base(role + suffix) for role in module.roles]).float()
+        tensor = (
+            module.load(whole)
+            if whole
+            else torch.cat([base(role + suffix) for role in module.roles]).float()
+        )
         if not suffix:
             self._merge_into(module, tensor)
         elif "B.bias" in module.parts:
             tensor += module.scaling * module.load("B.bias")
-        return tensor.split([self._rows[role] for role in module.roles])[module.roles.index(owner)].contiguous()
+        return tensor.split([self._rows[role] for role in module.roles])[
+            module.roles.index(owner)
+        ].contiguous()
 
     def _merge_into(self, module: _Module, weight: Tensor) -> None:
         if "trainable_tokens_delta" in module.parts:  # despite the name, these replace the rows
@@ -243,15 +313,20 @@ class Adapter:
         if "A" not in module.parts:
             return
         outputs_first = weight.T if module.roles == ("embedding",) else weight
-        if (start := self._keys.values.get("init_lora_weights")) in ("pissa", "olora") and module.roles != (
-            "embedding",
-        ):
+        if (start := self._keys.values.get("init_lora_weights")) in (
+            "pissa",
+            "olora",
+        ) and module.roles != ("embedding",):
             weight.addmm_(*self._taken_from_base(module, weight, start), alpha=-1)
         outputs_first.addmm_(module.load("B"), module.load("A"), alpha=module.scaling)
         if "magnitude_vector" in module.parts:  # DoRA gives each output a length of its own
-            outputs_first.mul_((module.load("magnitude_vector") / outputs_first.norm(dim=1))[:, None])
+            outputs_first.mul_(
+                (module.load("magnitude_vector") / outputs_first.norm(dim=1))[:, None]
+            )
 
-    def _taken_from_base(self, module: _Module, weight: Tensor, start: str) -> tuple[Tensor, Tensor]:
+    def _taken_from_base(
+        self, module: _Module, weight: Tensor, start: str
+    ) -> tuple[Tensor, Tensor]:
         """PiSSA and OLoRA begin as a part of the base, and peft takes that part off it again at every load."""
         if module.path not in self._initial:
             rank = module.parts["A"].shape[0]

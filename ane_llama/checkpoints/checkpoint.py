@@ -35,7 +35,9 @@ class Checkpoint:
     named_tokenizer: Tokenizer | None = None
     adapter: Adapter | None = None
     hf_folder: Path | None = None  # set when transformers could load these very weights
-    qk_layout_fix: str | None = None  # the setting that selects the other Q/K order; None when the order is certain
+    qk_layout_fix: str | None = (
+        None  # the setting that selects the other Q/K order; None when the order is certain
+    )
     quantized_as: str | None = None  # a GGUF's type, unless that is a float
 
     @property
@@ -44,7 +46,9 @@ class Checkpoint:
 
     @property
     def description(self) -> str:
-        return describe(self.weight_files) + (f" with the adapter {self.adapter.folder}" if self.adapter else "")
+        return describe(self.weight_files) + (
+            f" with the adapter {self.adapter.folder}" if self.adapter else ""
+        )
 
     @property
     def deciding_files(self) -> tuple[Path, ...]:
@@ -76,7 +80,9 @@ class Checkpoint:
 
     def required_tokenizer(self) -> Tokenizer:
         if (tokenizer := self.named_tokenizer or self.own_tokenizer()) is None:
-            raise AneLlamaError(f"there is no tokenizer in {self.folder}. Name one with `tokenizer`.")
+            raise AneLlamaError(
+                f"there is no tokenizer in {self.folder}. Name one with `tokenizer`."
+            )
         tokenizer.fit_to(self.config.vocab_size)
         return tokenizer
 
@@ -85,10 +91,15 @@ class Checkpoint:
 
     def read(self, name: str) -> torch.Tensor:
         """A fresh copy, as a plain Llama has it. Matrices are [out, in]; Q and K rows are in half-split order."""
-        tensor = self.folding.apply(name, self.adapter.merged(name, self._base) if self.adapter else self._base(name))
+        tensor = self.folding.apply(
+            name, self.adapter.merged(name, self._base) if self.adapter else self._base(name)
+        )
         peak = torch.stack(tensor.aminmax()).abs().max().item()
         if not peak <= _FP16_MAX:
-            stored, merged = self.tensors[name], f", merged with {self.adapter.folder}," if self.adapter else ""
+            stored, merged = (
+                self.tensors[name],
+                f", merged with {self.adapter.folder}," if self.adapter else "",
+            )
             raise AneLlamaError(
                 f"Tensor {stored.name} in {stored.file}{merged} holds a value of size {peak:g}; weights must be "
                 f"finite and within fp16's {_FP16_MAX:g}. The file is damaged, or training diverged."
@@ -121,12 +132,15 @@ def fingerprint(checkpoint: Checkpoint) -> tuple[float, ...]:
     def project(name: str) -> float:
         blocks = checkpoint.read(name).split(2048)
         rows, columns = (
-            torch.arange(n, dtype=torch.float64).square().sin().float() for n in (2048, blocks[0].shape[1])
+            torch.arange(n, dtype=torch.float64).square().sin().float()
+            for n in (2048, blocks[0].shape[1])
         )
         total = sum((rows[: len(block)] @ block.float() @ columns).item() for block in blocks)
         size = math.hypot(*(block.float().norm().item() for block in blocks))
         return 2 * total / (size or 1)
 
     layers = range(checkpoint.config.n_layers)
-    kinds = [sum(project(f"layers.{i}.{name}") for i in layers) / len(layers) ** 0.5 for name in LINEARS]
+    kinds = [
+        sum(project(f"layers.{i}.{name}") for i in layers) / len(layers) ** 0.5 for name in LINEARS
+    ]
     return tuple(round(value, 4) for value in (project("embedding"), *kinds, project("head")))

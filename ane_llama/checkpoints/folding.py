@@ -44,6 +44,7 @@ class Folding:
         # The network pairs channel i with i + head_dim / 2, so each half gets half of both kinds of channel.
         heads = tensor.float().unflatten(0, (-1, self.head_dim))
         turning, still = (
-            part.unflatten(1, (2, -1)) for part in heads.split([self.turning, self.head_dim - self.turning], 1)
+            part.unflatten(1, (2, -1))
+            for part in heads.split([self.turning, self.head_dim - self.turning], 1)
         )
         return torch.cat([turning * self.amplitude, still], 2).flatten(0, 2)

@@ -32,7 +32,13 @@ def _list_safetensors(path: Path) -> list[StoredTensor]:
         with safe_open(path, "pt") as file:
             views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
             return [
-                StoredTensor(name, path, tuple(view.get_shape()), view.get_dtype(), partial(_load, path, name))
+                StoredTensor(
+                    name,
+                    path,
+                    tuple(view.get_shape()),
+                    view.get_dtype(),
+                    partial(_load, path, name),
+                )
                 for name, view in views.items()
             ]
     except SafetensorError as error:
@@ -52,7 +58,9 @@ def _list_torch(path: Path) -> tuple[list[StoredTensor], dict[str, Any] | None]:
     """The tensors, and llama2.c's `model_args` if the file has them."""
     saved = _unpickle(path)
     if not isinstance(saved, dict):
-        raise AneLlamaError(f"{path} holds a {type(saved).__name__}. Save the model's state_dict() instead.")
+        raise AneLlamaError(
+            f"{path} holds a {type(saved).__name__}. Save the model's state_dict() instead."
+        )
     model_args = saved.pop("model_args", None)
     state = next((saved[key] for key in _WRAPPERS if isinstance(saved.get(key), dict)), saved)
     tensors = []
@@ -68,9 +76,13 @@ def _list_torch(path: Path) -> tuple[list[StoredTensor], dict[str, Any] | None]:
 
 def _unpickle(path: Path) -> object:
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(
+            path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
+        )
     except Exception as error:  # a damaged pickle can raise almost anything
-        if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+        if isinstance(error, pickle.UnpicklingError) and (
+            code := re.search(r"GLOBAL (\S+)", str(error))
+        ):
             raise AneLlamaError(
                 f"{path} is a pickle that needs to run code ({code[1]}), which is never allowed. "
                 "Save only its state dict, or convert it to safetensors."

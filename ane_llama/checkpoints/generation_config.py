@@ -28,7 +28,9 @@ def find_generation_config(folder: Path) -> Keys:
 
 
 def read_generation_defaults(keys: Keys) -> GenerationDefaults:
-    unused = [key for key, off in _OTHER_SAMPLERS.items() if keys.values.get(key) not in (None, off)]
+    unused = [
+        key for key, off in _OTHER_SAMPLERS.items() if keys.values.get(key) not in (None, off)
+    ]
     if unused:
         log.info("%s: not used by our sampler: %s.", keys.source, ", ".join(unused))
     greedy = keys.optional_flag("do_sample") is False

@@ -22,7 +22,14 @@ from ane_llama.files import CUT_OFF, read_bytes
 log = logging.getLogger(__name__)
 
 # By architecture, which is also the "model_type": whether the converter interleaved the rows of Q and K.
-_INTERLEAVED = {"llama": True, "granite": True, "smollm3": True, "qwen2": False, "qwen3": False, "phi3": False}
+_INTERLEAVED = {
+    "llama": True,
+    "granite": True,
+    "smollm3": True,
+    "qwen2": False,
+    "qwen3": False,
+    "phi3": False,
+}
 _MODULES = {
     "token_embd": "embed_tokens",
     "output_norm": "norm",
@@ -69,7 +76,9 @@ _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors
 
 
 class _Reader(gguf.GGUFReader):
-    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
+    def _get(
+        self, offset: int, dtype: Any, count: int = 1, override_order: Any = None
+    ) -> np.ndarray:
         """The library slices a memmap for every token, which takes many seconds, and reads on past a file's end."""
         return np.frombuffer(self._bytes, dtype, int(count), int(offset))
 
@@ -91,7 +100,9 @@ class Gguf:
         tensors = {}
         for path in files:
             if read_bytes(path, 8)[4:] not in (b"\2\0\0\0", b"\3\0\0\0"):
-                raise AneLlamaError(f"{path} is not a little-endian GGUF of version 2 or 3. Convert the model again.")
+                raise AneLlamaError(
+                    f"{path} is not a little-endian GGUF of version 2 or 3. Convert the model again."
+                )
             try:
                 reader = _Reader(path)
                 values = {name: field.contents() for name, field in reader.fields.items()} | values
@@ -99,7 +110,9 @@ class Gguf:
                 raise AneLlamaError(f"Cannot read {path} as GGUF ({error}): {CUT_OFF}.") from error
             for tensor in reader.tensors:
                 shape, kind = tuple(reversed(tensor.shape.tolist())), tensor.tensor_type
-                load = partial(_load, path, tensor.name, kind, tensor.data_offset, tensor.n_bytes, shape)
+                load = partial(
+                    _load, path, tensor.name, kind, tensor.data_offset, tensor.n_bytes, shape
+                )
                 tensors[tensor.name] = StoredTensor(tensor.name, path, shape, kind.name, load)
         if (count := values.get("split.count") or 1) != len(files):
             raise AneLlamaError(
@@ -112,7 +125,11 @@ class Gguf:
     @property
     def architecture(self) -> str:
         name = self.values.get("general.architecture")
-        if self.values.get("general.type", "model") != "model" or not isinstance(name, str) or name not in _INTERLEAVED:
+        if (
+            self.values.get("general.type", "model") != "model"
+            or not isinstance(name, str)
+            or name not in _INTERLEAVED
+        ):
             raise AneLlamaError(
                 f"{self.path} holds a {self.values.get('general.type', 'model')} of architecture {name}. "
                 f"Give a model that is one of: {', '.join(_INTERLEAVED)}."
@@ -126,7 +143,9 @@ class Gguf:
     @property
     def quantized_as(self) -> str | None:
         """The type of most of its quantized tensors."""
-        kinds = Counter(tensor.dtype for tensor in self.tensors.values() if tensor.dtype not in _FLOATS)
+        kinds = Counter(
+            tensor.dtype for tensor in self.tensors.values() if tensor.dtype not in _FLOATS
+        )
         return kinds.most_common(1)[0][0] if kinds else None
 
     def hf_tensors(self) -> list[tuple[str, StoredTensor]]:
@@ -140,7 +159,9 @@ class Gguf:
             return f"{f'layers.{match[1]}.' if match[1] else ''}{modules[match[2]]}.{match[3]}"
 
         return [
-            (renamed(name), replace(t, dtype="F32")) for name, t in self.tensors.items() if name not in _ROPE_TENSORS
+            (renamed(name), replace(t, dtype="F32"))
+            for name, t in self.tensors.items()
+            if name not in _ROPE_TENSORS
         ]
 
     def settings(self) -> Settings:
@@ -153,7 +174,9 @@ class Gguf:
             for key, value in self.values.items()
             if key.startswith(f"{kind}.")
         }
-        own |= {key: value for key, value in self.values.items() if "hadamard" in key}  # its weights are rotated
+        own |= {
+            key: value for key, value in self.values.items() if "hadamard" in key
+        }  # its weights are rotated
         keys = Keys(str(self.path), own)
         keys.screen(
             {},
@@ -180,7 +203,9 @@ class Gguf:
         ids = [self.values.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
         config |= {
             "model_type": kind,
-            "num_key_value_heads": config.get("num_key_value_heads", config.get("num_attention_heads")),
+            "num_key_value_heads": config.get(
+                "num_key_value_heads", config.get("num_attention_heads")
+            ),
             "tie_word_embeddings": "output.weight" not in self.tensors,
             "rope_scaling": self._scaling(own),
             "bos_token_id": self.values.get("tokenizer.ggml.bos_token_id"),
@@ -190,12 +215,20 @@ class Gguf:
             config["no_rope_layers"] = self.values.get("smollm3.attention.rope_pattern")
         found = read_hf_config(self.path, config, alone=True)
         if worked_out := self.tensors.get("rope_freqs.weight"):  # Llama 3's scaling
-            divisors = Keys(str(self.path), {worked_out.name: worked_out.load().tolist()}).numbers(worked_out.name)
+            divisors = Keys(str(self.path), {worked_out.name: worked_out.load().tolist()}).numbers(
+                worked_out.name
+            )
             found = replace(found, rope=replace(found.rope, divisors=divisors))
-        if kind == "granite" and own.get("rope.scaling.finetuned") is False:  # llama.cpp's switch for Granite's RoPE
+        if (
+            kind == "granite" and own.get("rope.scaling.finetuned") is False
+        ):  # llama.cpp's switch for Granite's RoPE
             found = replace(found, has_rope=lambda layer: False)
         # No key says which biases there are, so the tensors do.
-        return replace(found, files=(), extras={name: x for name, x in found.extras.items() if ".bias" not in name})
+        return replace(
+            found,
+            files=(),
+            extras={name: x for name, x in found.extras.items() if ".bias" not in name},
+        )
 
     def _scaling(self, own: dict[str, Any]) -> dict[str, Any] | None:
         rope = {ours: own[key] for key, ours in _ROPE_KEYS.items() if key in own}
@@ -209,7 +242,9 @@ class Gguf:
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
 
-def _load(path: Path, name: str, kind: Any, offset: int, size: int, shape: tuple[int, ...]) -> torch.Tensor:
+def _load(
+    path: Path, name: str, kind: Any, offset: int, size: int, shape: tuple[int, ...]
+) -> torch.Tensor:
     data = np.fromfile(path, np.uint8, size, offset=offset)
     if kind.name in _FLOATS:
         return torch.from_numpy(data).view(_FLOATS[kind.name]).view(shape)

@@ -30,10 +30,22 @@ _SCALING_KEYS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    "yarn": (
+        "factor",
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "mscale_all_dim",
+        "truncate",
+    ),
     "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
 }
-_ROPE_KEYS = ("rope_theta", "original_max_position_embeddings", "partial_rotary_factor")  # at the top, or nested
+_ROPE_KEYS = (
+    "rope_theta",
+    "original_max_position_embeddings",
+    "partial_rotary_factor",
+)  # at the top, or nested
 _READ = (
     *_SIZES.values(),
     *("rms_norm_eps", "tie_word_embeddings", "use_hf_rope", "sliding_window", "layer_types"),
@@ -67,21 +79,32 @@ def read_hf_config(path: Path, values: dict[str, Any], *, alone: bool = False) -
     family = FAMILIES.get(str(values.get("model_type")), llama.FAMILY)
     rope = Keys(str(path), _rope_keys(path, values, family))
     values = values | {
-        key: value for key, value in family.defaults.items() if values.get(key) is None and key not in _ROPE_KEYS
+        key: value
+        for key, value in family.defaults.items()
+        if values.get(key) is None and key not in _ROPE_KEYS
     }
     keys, scaling = Keys(str(path), values), rope.values.get("rope_type") or "default"
     # Elsewhere only the scalings read a partial factor, and with it they do not fit the heads.
     scaled = {} if scaling == "default" or family.partial_rope else {"partial_rotary_factor": (1,)}
     both = {key: rope.values.get(key) for key in ("rope_type", *scaled)}
-    Keys(str(path), values | both).screen(_ONLY | scaled | {"rope_type": tuple(_SCALING_KEYS), **family.only})
+    Keys(str(path), values | both).screen(
+        _ONLY | scaled | {"rope_type": tuple(_SCALING_KEYS), **family.only}
+    )
     if "model_type" not in keys:
         raise AneLlamaError(f'{path} lacks "model_type". Add one of: {", ".join(FAMILIES)}.')
     stated = {size: key for size, key in _SIZES.items() if key in keys or size == "n_heads"}
     ignored = keys.unread((*_READ, *_ONLY, *family.keys, *family.only), _HARMLESS)
-    ignored += rope.unread(("rope_type", *_ROPE_KEYS[:2], *_SCALING_KEYS[scaling], *family.keys), _HARMLESS)
+    ignored += rope.unread(
+        ("rope_type", *_ROPE_KEYS[:2], *_SCALING_KEYS[scaling], *family.keys), _HARMLESS
+    )
     # A key that is switched off is not worth a note either.
     if ignored := [key for key in dict.fromkeys(ignored) if values.get(key) is not False]:
-        log.info("%s: not used, as in transformers for a %s: %s.", path, values["model_type"], ", ".join(ignored))
+        log.info(
+            "%s: not used, as in transformers for a %s: %s.",
+            path,
+            values["model_type"],
+            ", ".join(ignored),
+        )
     generation = Keys(str(path), {}) if alone else find_generation_config(path.parent)
     settings = Settings(
         source=str(path),
@@ -114,7 +137,9 @@ def _rope_keys(path: Path, values: dict[str, Any], family: Family) -> dict[str, 
             raise AneLlamaError(f'{path} has "{group}": {nested}. It must be an object or null.')
         for spelling, value in nested.items():
             if isinstance(value, dict):
-                raise AneLlamaError(f'{path} sets RoPE by layer type ("{spelling}"), which is not implemented.')
+                raise AneLlamaError(
+                    f'{path} sets RoPE by layer type ("{spelling}"), which is not implemented.'
+                )
             key = "rope_type" if spelling == "type" else spelling
             value = family.scalings.get(str(value), value) if key == "rope_type" else value
             if flat.get(key) is None:
@@ -133,20 +158,38 @@ def _rope(keys: Keys, kind: str, model: Keys) -> RopeSettings:
         return RopeSettings(theta)
     if kind == "linear":
         return RopeSettings(theta, kind, keys.number("factor", low=1e-3))
-    length = keys.optional_size("original_max_position_embeddings") or model.size("max_position_embeddings")
-    implied = model.size("max_position_embeddings") / length if kind != "llama3" and "factor" not in keys else None
+    length = keys.optional_size("original_max_position_embeddings") or model.size(
+        "max_position_embeddings"
+    )
+    implied = (
+        model.size("max_position_embeddings") / length
+        if kind != "llama3" and "factor" not in keys
+        else None
+    )
     factor = keys.number("factor", implied, low=1e-3)
     if kind == "llama3":
         slow, fast = keys.number("low_freq_factor"), keys.number("high_freq_factor")
-        return RopeSettings(theta, kind, factor, original_length=length, slow_turns=slow, fast_turns=fast)
+        return RopeSettings(
+            theta, kind, factor, original_length=length, slow_turns=slow, fast_turns=fast
+        )
     if kind == "longrope":
         short, long = keys.numbers("short_factor"), keys.numbers("long_factor")
-        amplitude = keys.number("attention_factor", math.sqrt(1 + math.log(max(factor, 1), max(length, 2))), high=100)
-        return RopeSettings(theta, kind, amplitude=amplitude, divisors=short, limit=None if short == long else length)
+        amplitude = keys.number(
+            "attention_factor", math.sqrt(1 + math.log(max(factor, 1), max(length, 2))), high=100
+        )
+        return RopeSettings(
+            theta,
+            kind,
+            amplitude=amplitude,
+            divisors=short,
+            limit=None if short == long else length,
+        )
     growth = 0.1 * math.log(max(factor, 1))
     amplitude = 1 + growth
     if keys.values.get("mscale") and keys.values.get("mscale_all_dim"):
-        amplitude = (1 + growth * keys.number("mscale")) / (1 + growth * keys.number("mscale_all_dim"))
+        amplitude = (1 + growth * keys.number("mscale")) / (
+            1 + growth * keys.number("mscale_all_dim")
+        )
     return RopeSettings(
         theta,
         kind,
@@ -161,7 +204,9 @@ def _rope(keys: Keys, kind: str, model: Keys) -> RopeSettings:
 
 def _sliding_window(keys: Keys, family: Family) -> int | None:
     kinds = keys.values.get("layer_types") or []
-    if not isinstance(kinds, list) or any(k not in ("attention", "full_attention", "sliding_attention") for k in kinds):
+    if not isinstance(kinds, list) or any(
+        k not in ("attention", "full_attention", "sliding_attention") for k in kinds
+    ):
         raise AneLlamaError(
             f"{keys.source} has {keys.show('layer_types')}. Only full and sliding attention are implemented, "
             "and not Mamba or linear attention."

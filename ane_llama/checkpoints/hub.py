@@ -13,7 +13,18 @@ from ane_llama.errors import AneLlamaError
 log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/\w[^/@]*)*)/?(?:@(\w[\w./-]*))?")
-_FILE_SUFFIXES = {".bin", ".ckpt", ".gguf", ".json", ".model", ".pt", ".pte", ".pth", ".safetensors", ".txt"}
+_FILE_SUFFIXES = {
+    ".bin",
+    ".ckpt",
+    ".gguf",
+    ".json",
+    ".model",
+    ".pt",
+    ".pte",
+    ".pth",
+    ".safetensors",
+    ".txt",
+}
 
 # Given a folder's file names, the one that the id names if any, and a way to download one.
 Fetch = Callable[[list[str], str | None, Callable[[str], Path]], None]
@@ -26,7 +37,9 @@ def locate(source: str | Path, fetch: Fetch) -> Path:
         return path
     match = _HUB_ID.fullmatch(str(source))
     if not match or Path(match[1]).suffix.lower() in _FILE_SUFFIXES or Path(path.parts[0]).is_dir():
-        raise AneLlamaError(f"{source} does not exist. Give a file, a folder or a Hugging Face id (owner/name).")
+        raise AneLlamaError(
+            f"{source} does not exist. Give a file, a folder or a Hugging Face id (owner/name)."
+        )
     repo, inside, revision = match[1], PurePosixPath(match[2].lstrip("/")), match[3]
     try:
         found = _download(repo, inside, revision, fetch)
@@ -35,7 +48,9 @@ def locate(source: str | Path, fetch: Fetch) -> Path:
     except Exception as error:  # the HTTP client's errors share no base class with the hub's
         raise AneLlamaError(_explain(repo, revision, error)) from error
     if not found.exists():
-        raise AneLlamaError(f"{repo} has no usable {inside}, or it is not in the local cache. Check the name.")
+        raise AneLlamaError(
+            f"{repo} has no usable {inside}, or it is not in the local cache. Check the name."
+        )
     return found
 
 
@@ -46,11 +61,14 @@ def _download(repo: str, inside: PurePosixPath, revision: str | None, fetch: Fet
         commit = hub.resolve_revision(repo, revision=revision)
         # list_repo_files retries for half a minute, which a user with no connection would wait out.
         files = [
-            PurePosixPath(file.rfilename) for file in hub.model_info(repo, revision=commit.resolved).siblings or ()
+            PurePosixPath(file.rfilename)
+            for file in hub.model_info(repo, revision=commit.resolved).siblings or ()
         ]
     except Exception as error:
         try:
-            cached = hub.snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[])
+            cached = hub.snapshot_download(
+                repo, revision=revision, local_files_only=True, allow_patterns=[]
+            )
         except hub.errors.LocalEntryNotFoundError:
             raise error from None
         log.info("Hugging Face did not list %s, so the cached copy is used.", repo)
@@ -79,7 +97,10 @@ def _explain(repo: str, revision: str | None, error: Exception) -> str:
         return f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then run `hf auth login`."
     if isinstance(error, errors.RevisionNotFoundError) or (revision and status == 404):
         return f"{repo} has no revision {revision}. Check the name, and give a branch, a tag or a commit."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or status == 404:
+    if (
+        isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError)
+        or status == 404
+    ):
         return (
             f"{repo} is neither a local path nor a model on Hugging Face. Check the spelling; "
             "for a private model, run `hf auth login`."

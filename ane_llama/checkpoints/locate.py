@@ -20,11 +20,22 @@ from ane_llama.tokenizers.gguf_vocabulary import gguf_tokenizer
 log = logging.getLogger(__name__)
 
 # In the order in which transformers looks for them.
-_HF_SETS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_OTHER_SETS = ("model-*.safetensors", "pytorch_model-*.bin", "consolidated.*.pth", "consolidated.safetensors")
+_HF_SETS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_OTHER_SETS = (
+    "model-*.safetensors",
+    "pytorch_model-*.bin",
+    "consolidated.*.pth",
+    "consolidated.safetensors",
+)
 _ANY_SET = ("*.safetensors", "*.pth", "*.pt", "*.ckpt", "*.bin", "*.gguf")
 _NOT_WEIGHTS = re.compile(
-    r"\.|tok|adapter_model|mmproj|training_args|optimizer|scheduler|scaler|rng_state|recipe_state", re.IGNORECASE
+    r"\.|tok|adapter_model|mmproj|training_args|optimizer|scheduler|scaler|rng_state|recipe_state",
+    re.IGNORECASE,
 )
 _HF_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 _SMALL_FILES = ("generation_config.json", "params.json", ADAPTER_CONFIG, *TOKENIZER_FILES)
@@ -44,9 +55,14 @@ def find_model(source: str | Path, adapter: str | Path | None) -> tuple[list[Pat
             else [path / name for name in _choose(path, names, path.joinpath)]
         )
         if unused := [name for name in _weight_files(names, _ANY_SET) if path / name not in files]:
-            log.warning("Using %s, not %s.", ", ".join(file.name for file in files), ", ".join(unused))
+            log.warning(
+                "Using %s, not %s.", ", ".join(file.name for file in files), ", ".join(unused)
+            )
     else:
-        files = [path.with_name(name) for name in _whole_set(path.name, _names(path.parent), path.with_name)]
+        files = [
+            path.with_name(name)
+            for name in _whole_set(path.name, _names(path.parent), path.with_name)
+        ]
         if not adapter and named(path.parent, ADAPTER_CONFIG):
             log.warning("%s is used alone, without the LoRA adapter beside it.", path)
     for file in files:
@@ -86,7 +102,9 @@ def open_tokenizer(source: str | Path) -> Tokenizer:
 
     def fetch(names: list[str], file: str | None, download: Callable[[str], Path]) -> None:
         if not (wanted := _among(names, [file or "", *TOKENIZER_FILES])):
-            raise AneLlamaError(f"{source} has no tokenizer.json or tokenizer.model. Give the tokenizer's file.")
+            raise AneLlamaError(
+                f"{source} has no tokenizer.json or tokenizer.model. Give the tokenizer's file."
+            )
         for name in wanted:
             download(name)
 
@@ -104,7 +122,11 @@ def _names(folder: Path) -> list[str]:
 
 
 def _among(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
-    return [name for name in names if any(fnmatch(name.lower(), pattern.lower()) for pattern in patterns)]
+    return [
+        name
+        for name in names
+        if any(fnmatch(name.lower(), pattern.lower()) for pattern in patterns)
+    ]
 
 
 def _weight_files(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
@@ -113,10 +135,14 @@ def _weight_files(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 def _choose(where: str | Path, names: list[str], path_of: Callable[[str], Path]) -> list[str]:
     for kind in (*_HF_SETS, *_OTHER_SETS, *_ANY_SET):
-        sets = sorted({tuple(_whole_set(name, names, path_of)) for name in _weight_files(names, [kind])})
+        sets = sorted(
+            {tuple(_whole_set(name, names, path_of)) for name in _weight_files(names, [kind])}
+        )
         if len(sets) > 1:
             found = ", ".join(files[0] for files in sets)
-            raise AneLlamaError(f"{where} holds several checkpoints ({found}). Give the file to use.")
+            raise AneLlamaError(
+                f"{where} holds several checkpoints ({found}). Give the file to use."
+            )
         if sets:
             return list(sets[0])
     raise AneLlamaError(f"{where} holds no weights ({', '.join(_ANY_SET[:-1])}). Check the path.")
@@ -131,14 +157,23 @@ def _whole_set(name: str, names: list[str], path_of: Callable[[str], Path]) -> l
         return sorted({Path(str(shard)).name or "?" for shard in shards.values()})
     if match := _HF_SHARD.fullmatch(name):
         stem, number, count, suffix = match.groups()
-        return [f"{stem}-{i:0{len(number)}}-of-{count}{suffix}" for i in range(1, max(int(count), 1) + 1)]
+        return [
+            f"{stem}-{i:0{len(number)}}-of-{count}{suffix}"
+            for i in range(1, max(int(count), 1) + 1)
+        ]
     if META_SHARD.fullmatch(name):
-        present = {int(match[1]): other for other in (name, *names) if (match := META_SHARD.fullmatch(other))}
+        present = {
+            int(match[1]): other
+            for other in (name, *names)
+            if (match := META_SHARD.fullmatch(other))
+        }
         return [present.get(i, f"consolidated.{i:02}.pth") for i in range(max(present) + 1)]
     return [name]
 
 
-def _fetch_weights(source: str, names: list[str], file: str | None, download: Callable[[str], Path]) -> None:
+def _fetch_weights(
+    source: str, names: list[str], file: str | None, download: Callable[[str], Path]
+) -> None:
     if _has_adapter([file] if file else names):
         _fetch_adapter(names, None, download)
         if file or not _weight_files(names, _ANY_SET):

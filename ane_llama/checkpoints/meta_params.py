@@ -13,7 +13,14 @@ _READ = (
     *_SIZES,
     *("multiple_of", "ffn_dim_multiplier", "norm_eps", "tie_word_embeddings", "sliding_window"),
     *("rope_theta", "rope_freq_base", "use_scaled_rope", "rope_scale_factor", "high_freq_factor"),
-    *("use_hf_rope", "attention_qkv_bias", "use_qk_norm", "qk_norm_before_rope", "bos_idx", "eos_idx"),
+    *(
+        "use_hf_rope",
+        "attention_qkv_bias",
+        "use_qk_norm",
+        "qk_norm_before_rope",
+        "bos_idx",
+        "eos_idx",
+    ),
     *("max_position_embeddings", "no_rope_layer_interval"),
     *("embedding_scale_factor", "attention_multiplier", "residual_multiplier", "logits_scaling"),
 )
@@ -37,7 +44,9 @@ _LLAMA_3_1 = ((4096, 32), (8192, 80), (16384, 126))
 
 
 def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
-    keys = Keys(source, {key: value for key, value in values.items() if (key, value) != ("vocab_size", -1)})
+    keys = Keys(
+        source, {key: value for key, value in values.items() if (key, value) != ("vocab_size", -1)}
+    )
     keys.screen(_ONLY, keys.unread((*_READ, *_ONLY), _HARMLESS))
     sizes = {key: keys.size(key) for key in _SIZES if key in keys or key == "n_heads"}
     quotes = {key: keys.show(key) for key in sizes}
@@ -60,7 +69,10 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
     shape = (sizes.get("dim"), sizes.get("n_layers"))
     rope = _rope(keys, shape)
     tied = keys.optional_flag("tie_word_embeddings")
-    interval, factor = keys.optional_size("no_rope_layer_interval"), partial(keys.number, default=1, low=1e-6, high=1e4)
+    interval, factor = (
+        keys.optional_size("no_rope_layer_interval"),
+        partial(keys.number, default=1, low=1e-6, high=1e4),
+    )
     return Settings(
         source=source,
         sizes=sizes,
@@ -87,13 +99,17 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
 def read_model_args(source: str, values: dict[str, Any]) -> Settings:
     """llama2.c always ties its embeddings, and its training text has BOS between stories and no EOS."""
     length = Keys(source, values).optional_size("max_seq_len")
-    return replace(read_meta_params(source, values), tied=True, trained_length=length, bos_id=1, stop_ids=(1,))
+    return replace(
+        read_meta_params(source, values), tied=True, trained_length=length, bos_id=1, stop_ids=(1,)
+    )
 
 
 def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeSettings:
     theta = keys.number("rope_theta", keys.number("rope_freq_base", 10000, low=1), low=1)
     if "rope_scale_factor" in keys and "use_scaled_rope" not in keys:
-        raise AneLlamaError(f'{keys.source} has "rope_scale_factor" but no "use_scaled_rope". Add that key.')
+        raise AneLlamaError(
+            f'{keys.source} has "rope_scale_factor" but no "use_scaled_rope". Add that key.'
+        )
     if not keys.flag("use_scaled_rope"):
         return RopeSettings(theta)
     known = 32 if shape in _LLAMA_3_2 else 8 if shape in _LLAMA_3_1 else 1

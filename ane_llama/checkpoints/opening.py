@@ -34,7 +34,9 @@ from ane_llama.tokenizers.gguf_vocabulary import gguf_tokenizer
 
 log = logging.getLogger(__name__)
 
-_QUANTIZED_COPY = re.compile(r"(-unsloth)?[-_](bnb[-_])?([48]-?bit|int[48]|nf4|gptq|awq)\b.*", re.IGNORECASE)
+_QUANTIZED_COPY = re.compile(
+    r"(-unsloth)?[-_](bnb[-_])?([48]-?bit|int[48]|nf4|gptq|awq)\b.*", re.IGNORECASE
+)
 
 
 def open_checkpoint(
@@ -53,14 +55,18 @@ def open_checkpoint(
     else:
         checkpoint = _open(files, params, rope_scale_factor)
     checkpoint = _with_adapter(checkpoint, lora) if lora else checkpoint
-    return replace(checkpoint, named_tokenizer=None if tokenizer is None else open_tokenizer(tokenizer))
+    return replace(
+        checkpoint, named_tokenizer=None if tokenizer is None else open_tokenizer(tokenizer)
+    )
 
 
 def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None) -> Checkpoint:
     way_out = f"Give the float base as `checkpoint`, and {adapter.folder} as `adapter`."
     if (base := adapter.base) is None:
         raise AneLlamaError(f"{adapter.files[0]} names no base model. {way_out}")
-    if not Path(base).exists() and (suffix := _QUANTIZED_COPY.search(base)):  # before gigabytes are downloaded
+    if not Path(base).exists() and (
+        suffix := _QUANTIZED_COPY.search(base)
+    ):  # before gigabytes are downloaded
         raise AneLlamaError(
             f"the adapter's base, {base}, is a quantized copy, most likely of {base[: suffix.start()]}. {way_out}"
         )
@@ -70,20 +76,28 @@ def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None
             raise AneLlamaError(f"{other} holds a LoRA adapter itself.")
         return _open(files, params, factor)
     except AneLlamaError as error:
-        raise AneLlamaError(f"the adapter's base, {base}, cannot be used: {error} {way_out}") from error
+        raise AneLlamaError(
+            f"the adapter's base, {base}, cannot be used: {error} {way_out}"
+        ) from error
 
 
 def _with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     vocab_size = adapter.fit(base.tensors, tied=base.tensors["head"] is base.tensors["embedding"])
     generation = named(adapter.folder, "generation_config.json")
-    stop_ids = Keys(str(generation), read_json(generation) if generation else {}).ids("eos_token_id")
+    stop_ids = Keys(str(generation), read_json(generation) if generation else {}).ids(
+        "eos_token_id"
+    )
 
     def tokenizer() -> Tokenizer | None:
         if is_gguf(base.weight_files[0]):
             return find_tokenizer(adapter.folder) or base.own_tokenizer()
         return find_tokenizer(base.folder, adapter.folder)
 
-    config = replace(base.config, vocab_size=vocab_size, stop_ids=tuple(dict.fromkeys(base.config.stop_ids + stop_ids)))
+    config = replace(
+        base.config,
+        vocab_size=vocab_size,
+        stop_ids=tuple(dict.fromkeys(base.config.stop_ids + stop_ids)),
+    )
     return replace(base, config=config, adapter=adapter, own_tokenizer=tokenizer)
 
 
@@ -104,16 +118,28 @@ def _open(files: list[Path], params: str | Path | None, factor: float | None) ->
     checkpoint = _settled(files, tensors, settings, style)
     if style != HF:
         interleaved = not settings.half_split
-        return replace(checkpoint, interleaved=interleaved, qk_layout_fix=layout_setting(interleaved=not interleaved))
+        return replace(
+            checkpoint,
+            interleaved=interleaved,
+            qk_layout_fix=layout_setting(interleaved=not interleaved),
+        )
     if settings.half_split is False:
-        log.info('Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.')
+        log.info(
+            'Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.'
+        )
     own_config = Path(settings.source).resolve() == (folder / "config.json").resolve()
-    return replace(checkpoint, hf_folder=folder if own_config and transformers_set(folder) == files else None)
+    return replace(
+        checkpoint, hf_folder=folder if own_config and transformers_set(folder) == files else None
+    )
 
 
-def _open_gguf(gguf: Gguf, files: list[Path], params: str | Path | None, factor: float | None) -> Checkpoint:
+def _open_gguf(
+    gguf: Gguf, files: list[Path], params: str | Path | None, factor: float | None
+) -> Checkpoint:
     if factor is not None:
-        raise AneLlamaError(f"`rope_scale_factor` would have no effect: {gguf.path} states its RoPE. Leave it out.")
+        raise AneLlamaError(
+            f"`rope_scale_factor` would have no effect: {gguf.path} states its RoPE. Leave it out."
+        )
     checkpoint = _settled(files, by_canonical_name(gguf.hf_tensors(), HF), gguf.settings(), HF)
     if params is not None:
         check_params(params, checkpoint.config)
@@ -125,7 +151,9 @@ def _open_gguf(gguf: Gguf, files: list[Path], params: str | Path | None, factor:
     )
 
 
-def _settled(files: list[Path], tensors: dict[str, StoredTensor], settings: Settings, style: int) -> Checkpoint:
+def _settled(
+    files: list[Path], tensors: dict[str, StoredTensor], settings: Settings, style: int
+) -> Checkpoint:
     tensors = split_fused(tensors, settings)
     if settings.tied and (shared := tensors.get("embedding") or tensors.get("head")):
         tensors = {"embedding": shared, "head": shared} | tensors
@@ -140,11 +168,19 @@ def _settled(files: list[Path], tensors: dict[str, StoredTensor], settings: Sett
         sliding_window=settings.sliding_window,
         bos_id=settings.bos_id,
         stop_ids=settings.stop_ids,
-        layers_without_rope=tuple(index for index in range(n_layers) if not settings.has_rope(index)),
+        layers_without_rope=tuple(
+            index for index in range(n_layers) if not settings.has_rope(index)
+        ),
         rope_limit=settings.rope.limit,
         generation=settings.generation,
     )
     folding = Folding.of(settings, config.head_dim)
     return Checkpoint(
-        config, tuple(files), settings.files, False, tensors, folding, partial(find_tokenizer, files[0].parent)
+        config,
+        tuple(files),
+        settings.files,
+        False,
+        tensors,
+        folding,
+        partial(find_tokenizer, files[0].parent),
     )

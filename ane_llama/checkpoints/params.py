@@ -21,7 +21,9 @@ def read_settings(path: Path) -> Settings:
         return read_hf_config(path, values)
     if values.keys() & {"dim", "n_heads"}:
         return replace(read_meta_params(str(path), values), files=(path,))
-    raise AneLlamaError(f'{path} has neither "n_heads" nor "num_attention_heads". Give the params.json or config.json.')
+    raise AneLlamaError(
+        f'{path} has neither "n_heads" nor "num_attention_heads". Give the params.json or config.json.'
+    )
 
 
 def check_params(path: str | Path, config: ModelConfig) -> None:
@@ -40,9 +42,15 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
     if not math.isclose(settings.norm_eps, config.norm_eps, rel_tol=1e-6):
         raise mismatch(f"norm_eps {settings.norm_eps:g}", f"norm_eps {config.norm_eps:g}")
 
-    rope = settings.rope if settings.rope.factor_stated else _with_exported_factor(settings.rope, config)
+    rope = (
+        settings.rope
+        if settings.rope.factor_stated
+        else _with_exported_factor(settings.rope, config)
+    )
     stated, exported = rope.build(config.head_dim), config.rope
-    if not np.allclose((*stated.frequencies, stated.amplitude), (*exported.frequencies, exported.amplitude), atol=0):
+    if not np.allclose(
+        (*stated.frequencies, stated.amplitude), (*exported.frequencies, exported.amplitude), atol=0
+    ):
         # Scaling leaves the ratio of the two fastest channels alone.
         turning = [frequency for frequency in exported.frequencies if frequency]
         theta = (turning[0] / turning[:2][-1]) ** len(turning)
@@ -56,24 +64,37 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
 
 def _with_exported_factor(rope: RopeSettings, config: ModelConfig) -> RopeSettings:
     """Recover `rope_scale_factor` from the slowest frequency, which is linear in 1 / factor."""
-    unscaled, floor = (replace(rope, factor=factor).build(config.head_dim).frequencies[-1] for factor in (1, math.inf))
+    unscaled, floor = (
+        replace(rope, factor=factor).build(config.head_dim).frequencies[-1]
+        for factor in (1, math.inf)
+    )
     slowest = config.rope.frequencies[-1]
     if floor < slowest < unscaled * (1 - 1e-9):
         return replace(rope, factor=(unscaled - floor) / (slowest - floor))
     return replace(rope, factor=8)  # the export is not scaled this way, so any real factor shows it
 
 
-def find_settings(params: str | Path | None, folder: Path, style: int, own: Settings | None) -> Settings:
+def find_settings(
+    params: str | Path | None, folder: Path, style: int, own: Settings | None
+) -> Settings:
     """The params file, held against and completed by what the weights say of themselves."""
     names = ("config.json", "params.json") if style == HF else ("params.json", "config.json")
     beside = next(filter(None, (named(folder, name) for name in names)), None)
     path = beside if params is None else Path(params).expanduser()
     if path is None:
         if own is None:
-            raise AneLlamaError(f"{folder} has no params.json or config.json. Give one with `params`.")
+            raise AneLlamaError(
+                f"{folder} has no params.json or config.json. Give one with `params`."
+            )
         return own
     settings = read_settings(path)
-    if style == HF and beside and beside.name.lower() == "config.json" and path != beside and settings.tied is None:
+    if (
+        style == HF
+        and beside
+        and beside.name.lower() == "config.json"
+        and path != beside
+        and settings.tied is None
+    ):
         own = read_settings(beside)
     if own is None:
         return settings
@@ -103,7 +124,11 @@ def apply_factor(settings: Settings, factor: float | None) -> RopeSettings:
             )
         return rope
     if rope.factor_stated:
-        reason = "has no RoPE scaling" if rope.kind == "default" else f"states the factor {rope.factor:g}"
+        reason = (
+            "has no RoPE scaling"
+            if rope.kind == "default"
+            else f"states the factor {rope.factor:g}"
+        )
         raise AneLlamaError(
             f"`rope_scale_factor` {factor:g} would have no effect: {settings.source} {reason}. Leave it out."
         )

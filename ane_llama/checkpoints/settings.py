@@ -33,7 +33,8 @@ class Keys:
         refused = [
             key
             for key in self.values
-            if key in self and (key in unknown or self.values[key] not in only.get(key, (self.values[key],)))
+            if key in self
+            and (key in unknown or self.values[key] not in only.get(key, (self.values[key],)))
         ]
         if refused:
             raise AneLlamaError(
@@ -43,7 +44,11 @@ class Keys:
             )
 
     def unread(self, read: Collection[str], harmless: re.Pattern[str]) -> list[str]:
-        return [key for key in self.values if key in self and key not in read and not harmless.fullmatch(key)]
+        return [
+            key
+            for key in self.values
+            if key in self and key not in read and not harmless.fullmatch(key)
+        ]
 
     def size(self, key: str) -> int:
         value = self.number(key)
@@ -54,10 +59,14 @@ class Keys:
     def optional_size(self, key: str) -> int | None:
         return self.size(key) if key in self else None
 
-    def number(self, key: str, default: float | None = None, low: float = 1e-30, high: float = 1e18) -> float:
+    def number(
+        self, key: str, default: float | None = None, low: float = 1e-30, high: float = 1e18
+    ) -> float:
         if key not in self:
             if default is None:
-                raise AneLlamaError(f'{self.source} lacks "{key}". Add it, or give the model\'s own file.')
+                raise AneLlamaError(
+                    f'{self.source} lacks "{key}". Add it, or give the model\'s own file.'
+                )
             return default
         value = self.values[key]
         if type(value) not in (int, float) or not value > 0:
@@ -100,11 +109,15 @@ class RopeSettings:
     factor: float = 1.0
     factor_stated: bool = True  # Meta's params omit it
     original_length: float = 8192
-    slow_turns: float = 1.0  # a channel that turns less often than this in `original_length` is fully scaled
+    slow_turns: float = (
+        1.0  # a channel that turns less often than this in `original_length` is fully scaled
+    )
     fast_turns: float = 4.0  # one that turns more often than this is left alone
     whole_channels: bool = True  # YaRN's "truncate"
     amplitude: float = 1.0
-    divisors: tuple[float, ...] = ()  # one more for each channel: longrope's, or any scaling that a GGUF has worked out
+    divisors: tuple[
+        float, ...
+    ] = ()  # one more for each channel: longrope's, or any scaling that a GGUF has worked out
     share: float = 1.0  # of a head's channels, that turn
     limit: int | None = None  # tokens up to which the divisors hold
 
@@ -124,7 +137,8 @@ class RopeSettings:
         spared = self._spared(base)
         turning = base * (spared + (1 - spared) / self.factor) / np.array(self.divisors or 1.0)
         return Rope(
-            (*turning.tolist(), *[0.0] * ((head_dim - width) // 2)), self.amplitude if width == head_dim else 1.0
+            (*turning.tolist(), *[0.0] * ((head_dim - width) // 2)),
+            self.amplitude if width == head_dim else 1.0,
         )
 
     def _spared(self, base: np.ndarray) -> np.ndarray:
@@ -134,7 +148,8 @@ class RopeSettings:
             return np.interp(base * turns_of_first, (self.slow_turns, self.fast_turns), (0, 1))
         if self.kind == "yarn":
             start, end = (
-                len(base) * math.log(turns_of_first / turns, self.theta) for turns in (self.fast_turns, self.slow_turns)
+                len(base) * math.log(turns_of_first / turns, self.theta)
+                for turns in (self.fast_turns, self.slow_turns)
             )
             if self.whole_channels:
                 start, end = math.floor(start), math.ceil(end)
@@ -156,11 +171,15 @@ class Multipliers:
 @dataclass(frozen=True)
 class Settings:
     source: str
-    sizes: dict[str, int]  # by ModelConfig field; always has n_heads, and the tensors supply the rest
+    sizes: dict[
+        str, int
+    ]  # by ModelConfig field; always has n_heads, and the tensors supply the rest
     quotes: dict[str, str]  # the file's own words for each size
     norm_eps: float
     rope: RopeSettings
-    extras: dict[str, bool]  # whether layers have `q.bias`, `q_norm` and so on; the tensors decide the rest
+    extras: dict[
+        str, bool
+    ]  # whether layers have `q.bias`, `q_norm` and so on; the tensors decide the rest
     tied: bool | None
     half_split: bool | None  # "use_hf_rope"
     trained_length: int | None = None

@@ -40,13 +40,19 @@ class _Parser(argparse.ArgumentParser):
         """Every long flag takes `_` or `-`."""
         flag, equals, value = word.partition("=")
         flags = {known.replace("_", "-"): known for known in self._option_string_actions}
-        return flags.get(flag.replace("_", "-"), flag) + equals + value if flag.startswith("--") else word
+        return (
+            flags.get(flag.replace("_", "-"), flag) + equals + value
+            if flag.startswith("--")
+            else word
+        )
 
 
 @cache
 def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
     version = f"ane-llama {ane_llama.__version__}"
-    parser = _Parser(prog="ane-llama", description="Static-shape Llama models for Apple's Neural Engine.")
+    parser = _Parser(
+        prog="ane-llama", description="Static-shape Llama models for Apple's Neural Engine."
+    )
     parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -54,8 +60,12 @@ def _parsers() -> tuple[_Parser, dict[str, _Parser]]:
         module = import_module(f"{__name__}.{name}")
         module.add_arguments(command)
         if name not in ("chat", "serve"):
-            command.add_argument("--json", action="store_true", help="print the result as one JSON object")
-        command.add_argument("--verbose", action="store_true", help="show the libraries' own output")
+            command.add_argument(
+                "--json", action="store_true", help="print the result as one JSON object"
+            )
+        command.add_argument(
+            "--verbose", action="store_true", help="show the libraries' own output"
+        )
         command.add_argument("--version", action="version", version=version)
         command.set_defaults(main=module.main)
     return parser, commands.choices
@@ -73,7 +83,9 @@ def with_flags(message: str) -> str:
     actions = (action for command in _parsers()[1].values() for action in command._actions)
     flags = {action.dest: action.option_strings[-1] for action in actions}
     pattern = rf"`({'|'.join(flags)})(?:=([\w,]+))?`"
-    return re.sub(pattern, lambda match: " ".join(filter(None, (flags[match[1]], match[2]))), message)
+    return re.sub(
+        pattern, lambda match: " ".join(filter(None, (flags[match[1]], match[2]))), message
+    )
 
 
 def _terminate(number: int, _: object) -> NoReturn:
@@ -85,7 +97,13 @@ def _run(args: argparse.Namespace) -> int:
 
     for name, value in vars(args).items():
         if name in OPTIONS and name not in ("engine", "stop"):
-            setattr(args, name, [checked(name, v) for v in value] if isinstance(value, list) else optional(name, value))
+            setattr(
+                args,
+                name,
+                [checked(name, v) for v in value]
+                if isinstance(value, list)
+                else optional(name, value),
+            )
     with reporting(args.verbose):
         return args.main(args)
 

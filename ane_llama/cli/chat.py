@@ -15,15 +15,17 @@ from ane_llama.files import parse_json
 
 log = logging.getLogger(__name__)
 
-_HELP = (
-    "/reset starts again, /exit or Ctrl-D ends, and /help shows this. Ctrl-C stops a reply, and Alt-Enter adds a line."
-)
+_HELP = "/reset starts again, /exit or Ctrl-D ends, and /help shows this. Ctrl-C stops a reply, and Alt-Enter adds a line."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     generating.add_arguments(parser)
     parser.add_argument("--system", help="a system prompt; it is never evicted")
-    parser.add_argument("--chat_template_kwargs", metavar="JSON", help='for the template: {"enable_thinking": false}')
+    parser.add_argument(
+        "--chat_template_kwargs",
+        metavar="JSON",
+        help='for the template: {"enable_thinking": false}',
+    )
 
 
 def _typed_lines() -> Iterator[str]:
@@ -59,13 +61,21 @@ def _piped_lines() -> Iterator[str]:
 
 
 def main(args: argparse.Namespace) -> int:
-    options, model, typed = generating.decoding_options(args), generating.open_model(args), sys.stdin.isatty()
+    options, model, typed = (
+        generating.decoding_options(args),
+        generating.open_model(args),
+        sys.stdin.isatty(),
+    )
     options.setdefault("n_steps", model.signature.max_seq_length)
     if args.chat_template_kwargs is not None:
-        options["chat_template_kwargs"] = parse_json(os.fsencode(args.chat_template_kwargs), "--chat_template_kwargs")
+        options["chat_template_kwargs"] = parse_json(
+            os.fsencode(args.chat_template_kwargs), "--chat_template_kwargs"
+        )
     start = [] if args.system is None else [{"role": "system", "content": args.system}]
     # What no turn could mend is refused before the first.
-    model.chat_request([*start, {"role": "user", "content": "Hello"}], **options | {"max_seq_length": None})
+    model.chat_request(
+        [*start, {"role": "user", "content": "Hello"}], **options | {"max_seq_length": None}
+    )
     model.session.manager.reset()
     # One run of random numbers serves the whole conversation.
     messages, numbers, status = start, random.Random(args.seed), 0
@@ -80,7 +90,9 @@ def main(args: argparse.Namespace) -> int:
         elif command:
             asked, earlier = [*messages, {"role": "user", "content": turn}], model.last
             try:
-                if not generating.print_reply(model.run(model.chat_request(asked, **options), numbers)):
+                if not generating.print_reply(
+                    model.run(model.chat_request(asked, **options), numbers)
+                ):
                     break
                 generating.report(model)
             except KeyboardInterrupt:

@@ -24,10 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--text", type=flags.path, metavar="FILE", help="a UTF-8 text")
     add(
-        "--reference", metavar="CHECKPOINT", help="the float model, for KL and top-1 agreement, and for its task scores"
+        "--reference",
+        metavar="CHECKPOINT",
+        help="the float model, for KL and top-1 agreement, and for its task scores",
     )
     add("--windows", type=int, metavar="N", help=f"default: {_WINDOWS}")
-    add("--window_size", type=int, help=f"tokens; the second half is scored (default: {_WINDOW_SIZE})")
+    add(
+        "--window_size",
+        type=int,
+        help=f"tokens; the second half is scored (default: {_WINDOW_SIZE})",
+    )
     add("--tasks", nargs="+", metavar="NAME", help="tasks of lm-evaluation-harness")
     add("--include_path", type=flags.path, metavar="DIR", help="a folder of your own tasks")
     add("--limit", type=int, metavar="N", help="examples of each task (default: all)")
@@ -57,11 +63,18 @@ def _reference(args: argparse.Namespace, model: "Model") -> "Model":
     # These describe -c, or else the reference.
     described = args.model or args.reference == args.checkpoint
     params, factor = (args.params, args.rope_scale_factor) if described else (None, None)
-    source = open_source(args.reference, params, rope_scale_factor=factor, adapter=args.adapter if args.model else None)
+    source = open_source(
+        args.reference,
+        params,
+        rope_scale_factor=factor,
+        adapter=args.adapter if args.model else None,
+    )
     return from_checkpoint(source, tokenizer=model.tokenizer, device=choose_device(args.device))
 
 
-def _task_lines(ours: dict[str, dict[str, Any]], theirs: dict[str, dict[str, Any]] | None) -> Iterator[str]:
+def _task_lines(
+    ours: dict[str, dict[str, Any]], theirs: dict[str, dict[str, Any]] | None
+) -> Iterator[str]:
     for task, scores in ours.items():
         for key, value in scores.items():
             metric, comma, filtered = key.partition(",")
@@ -79,7 +92,9 @@ def main(args: argparse.Namespace) -> int:
     model = flags.open_model(args, eager=not args.model)
     reference = _reference(args, model) if args.reference else None
     if args.tasks:
-        os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or even a local data file is reported to a server
+        os.environ.setdefault(
+            "HF_UPDATE_DOWNLOAD_COUNTS", "0"
+        )  # or even a local data file is reported to a server
         from ane_llama.analysis.tasks import find_tasks, run_tasks
 
         tasks = (*find_tasks(args.tasks, args.include_path and Path(args.include_path)), args.limit)
@@ -92,7 +107,9 @@ def main(args: argparse.Namespace) -> int:
         figures |= {"perplexity": score.perplexity, "tokens": score.tokens, "engine": engine}
         figures |= {"kl": score.kl, "top1": score.top1} if reference else {}
         against = f", KL {score.kl:.4f}, top-1 agreement {score.top1:.1%}" if reference else ""
-        lines.append(f"perplexity {score.perplexity:.2f}{against} ({score.tokens} tokens, {engine} engine)")
+        lines.append(
+            f"perplexity {score.perplexity:.2f}{against} ({score.tokens} tokens, {engine} engine)"
+        )
     if args.tasks:
         figures["tasks"] = run_tasks(model, *tasks)
         figures["engine"] = model.session.engine.name if args.model else "eager"

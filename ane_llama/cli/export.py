@@ -19,8 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--output_name", default="model.pte", help="the file to write (default: %(default)s)")
     add("--seq_length", type=int, help="tokens per model call (default: %(default)s)")
-    add("--max_seq_length", type=int, help="the default limit on prompt plus output (default: %(default)s)")
-    add("--cache_size", type=int, help="tokens in the KV cache (default: max_seq_length - seq_length)")
+    add(
+        "--max_seq_length",
+        type=int,
+        help="the default limit on prompt plus output (default: %(default)s)",
+    )
+    add(
+        "--cache_size",
+        type=int,
+        help="tokens in the KV cache (default: max_seq_length - seq_length)",
+    )
     add(
         "--coreml-quantize",
         choices=CHOICES["coreml_quantize"],
@@ -32,10 +40,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BITS,GROUP",
         help="group 0 is per row (default: 8,0, or 4,0 where calibration finds a better use for the bytes)",
     )
-    add("--rounding", choices=CHOICES["rounding"], help="default: calibrated for 4 bits, nearest for 8")
-    add("--calibration", metavar="FILE", help="calibrate on this text, not on the model's own samples")
     add(
-        "--calibration_tokens", type=int, metavar="N", help=f"more is slower and better (default: {CALIBRATION_TOKENS})"
+        "--rounding",
+        choices=CHOICES["rounding"],
+        help="default: calibrated for 4 bits, nearest for 8",
+    )
+    add(
+        "--calibration",
+        metavar="FILE",
+        help="calibrate on this text, not on the model's own samples",
+    )
+    add(
+        "--calibration_tokens",
+        type=int,
+        metavar="N",
+        help=f"more is slower and better (default: {CALIBRATION_TOKENS})",
     )
     add(
         "--max_size",
@@ -46,15 +65,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--group_size", type=int, help="weights per scale, for b4w (default: 32) and for xnnpack")
     add("--zero_points", action="store_true", help="asymmetric integer grids, for Core ML")
     add("--seed", type=int, help="for the samples and rotations (default: 0)")
-    add("--weights_dir", metavar="DIR", help="keep the quantized weights here (default: in the cache folder)")
+    add(
+        "--weights_dir",
+        metavar="DIR",
+        help="keep the quantized weights here (default: in the cache folder)",
+    )
     add("--no_cache", action="store_true", help="reuse no stored weights, and keep none")
     flags.add_device(parser, "sampling and calibration")
-    add("--target_split_size", type=int, help="outputs per part of a split linear (default: %(default)s)")
+    add(
+        "--target_split_size",
+        type=int,
+        help="outputs per part of a split linear (default: %(default)s)",
+    )
     add("--max_splits", type=int, help="parts per linear at most (default: %(default)s)")
     add("--backend", choices=CHOICES["backend"], help="default: %(default)s")
     add("--dtype", choices=CHOICES["dtype"], help="default: fp16 for coreml, fp32 for xnnpack")
-    add("--compute_units", choices=CHOICES["compute_units"], type=str.lower, help="default: cpu_and_ne")
-    add("--use_cache_list", action="store_true", help="accepted; the caches are always one tensor per layer")
+    add(
+        "--compute_units",
+        choices=CHOICES["compute_units"],
+        type=str.lower,
+        help="default: cpu_and_ne",
+    )
+    add(
+        "--use_cache_list",
+        action="store_true",
+        help="accepted; the caches are always one tensor per layer",
+    )
     parser.set_defaults(**asdict(ExportOptions()))
 
 
@@ -80,7 +116,10 @@ def main(args: argparse.Namespace) -> int:
         log.info("Against the float model: %s.", quality)
     if args.json:
         figures = {"path": str(result.path), "bytes": result.bytes, "seconds": result.seconds}
-        kept = {"weights_dir": result.weights_dir and str(result.weights_dir), "reused": result.reused}
+        kept = {
+            "weights_dir": result.weights_dir and str(result.weights_dir),
+            "reused": result.reused,
+        }
         show(json.dumps(figures | {"quality": quality and asdict(quality)} | kept))
     else:
         show(f"Wrote {result.path}: {result.bytes / 1e6:.1f} MB in {result.seconds:.0f} s")

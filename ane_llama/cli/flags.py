@@ -24,12 +24,27 @@ def add_model(parser: argparse.ArgumentParser, *, required: bool = False) -> Non
 
 def add_checkpoint(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     parser.add_argument(
-        "-c", "--checkpoint", required=required, help="a file, a folder, a Hugging Face id or a weights folder"
+        "-c",
+        "--checkpoint",
+        required=required,
+        help="a file, a folder, a Hugging Face id or a weights folder",
     )
-    parser.add_argument("-p", "--params", help="params.json or config.json (default: the one beside the weights)")
-    parser.add_argument("-t", "--tokenizer", help="a tokenizer file, folder or Hugging Face id (default: the model's)")
-    parser.add_argument("--rope_scale_factor", type=float, help="for params that say use_scaled_rope and omit it")
-    parser.add_argument("--adapter", metavar="DIR", help="a LoRA adapter's folder or Hugging Face id, to merge into -c")
+    parser.add_argument(
+        "-p", "--params", help="params.json or config.json (default: the one beside the weights)"
+    )
+    parser.add_argument(
+        "-t",
+        "--tokenizer",
+        help="a tokenizer file, folder or Hugging Face id (default: the model's)",
+    )
+    parser.add_argument(
+        "--rope_scale_factor", type=float, help="for params that say use_scaled_rope and omit it"
+    )
+    parser.add_argument(
+        "--adapter",
+        metavar="DIR",
+        help="a LoRA adapter's folder or Hugging Face id, to merge into -c",
+    )
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -45,13 +60,17 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 def add_device(parser: argparse.ArgumentParser, work: str) -> None:
     parser.add_argument(
-        "--device", choices=CHOICES["device"], help=f"for {work} (default: auto, a GPU if there is one)"
+        "--device",
+        choices=CHOICES["device"],
+        help=f"for {work} (default: auto, a GPU if there is one)",
     )
 
 
 def add_chip(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--chip", metavar="NAME", help='estimate speed and memory on this chip, such as M4 or "A17 Pro"'
+        "--chip",
+        metavar="NAME",
+        help='estimate speed and memory on this chip, such as M4 or "A17 Pro"',
     )
 
 
@@ -82,9 +101,15 @@ def open_model(
     from ane_llama.runtime.model import from_checkpoint, from_file
 
     if eager:
-        named = {"tokenizer": args.tokenizer, "rope_scale_factor": args.rope_scale_factor, "adapter": args.adapter}
+        named = {
+            "tokenizer": args.tokenizer,
+            "rope_scale_factor": args.rope_scale_factor,
+            "adapter": args.adapter,
+        }
         device = choose_device(getattr(args, "device", "cpu"))
-        return from_checkpoint(open_source(args.checkpoint, args.params, **named), dtype or "fp32", device=device)
+        return from_checkpoint(
+            open_source(args.checkpoint, args.params, **named), dtype or "fp32", device=device
+        )
     model = from_file(args.model, args.tokenizer, args.engine, n_sinks, eviction)
     if args.params:
         check_params(args.params, model.signature.config)

@@ -20,14 +20,26 @@ log = logging.getLogger(__name__)
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_source(parser)
     add = parser.add_argument
-    add("--use_eager", action="store_true", help="run -c in PyTorch, with no export; the same as --engine eager")
+    add(
+        "--use_eager",
+        action="store_true",
+        help="run -c in PyTorch, with no export; the same as --engine eager",
+    )
     add("--dtype", choices=("fp16", "fp32"), help="for --use_eager (default: fp32)")
     add("--seq_length", type=int, help="checked against a .pte; sets it for --use_eager")
     add("--cache_size", type=int, help="checked against a .pte; sets it for --use_eager")
     add("--max_seq_length", type=int, help="limit on prompt plus output; may exceed the cache")
     add("--n_sinks", type=int, help="first tokens that are never evicted (default: 4)")
-    add("--eviction", choices=CHOICES["eviction"], help="what a full cache drops (default: sinks, the oldest)")
-    add("--no_speculation", action="store_true", help="one token per model call; the text is the same")
+    add(
+        "--eviction",
+        choices=CHOICES["eviction"],
+        help="what a full cache drops (default: sinks, the oldest)",
+    )
+    add(
+        "--no_speculation",
+        action="store_true",
+        help="one token per model call; the text is the same",
+    )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +49,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--temperature", type=float, help="0 is greedy (default: 0.6)")
     add("--top_p", type=float, help="default: 0.9")
     add("--top_k", type=int, help="default: 0, no limit")
-    add("--min_p", type=float, help="leave out tokens under this share of the likeliest (default: 0)")
-    add("--repetition_penalty", type=float, help="over 1 weighs against tokens that were seen (default: 1)")
+    add(
+        "--min_p",
+        type=float,
+        help="leave out tokens under this share of the likeliest (default: 0)",
+    )
+    add(
+        "--repetition_penalty",
+        type=float,
+        help="over 1 weighs against tokens that were seen (default: 1)",
+    )
     add("--seed", type=int, help="default: random")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
-    add("--json_schema", type=flags.path, metavar="FILE", help="write only JSON that this schema accepts")
+    add(
+        "--json_schema",
+        type=flags.path,
+        metavar="FILE",
+        help="write only JSON that this schema accepts",
+    )
 
 
 def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -76,8 +101,12 @@ def open_model(args: argparse.Namespace) -> "Model":
         if args.model:
             log.warning("the eager engine runs -c, so -m %s is not used.", args.model)
         seq_length = SEQ_LENGTH if args.seq_length is None else args.seq_length
-        cache_size = settle_cache_size(seq_length, args.max_seq_length or MAX_SEQ_LENGTH, args.cache_size)
-        return flags.open_model(args, True, args.dtype).resized(seq_length, cache_size, args.n_sinks, args.eviction)
+        cache_size = settle_cache_size(
+            seq_length, args.max_seq_length or MAX_SEQ_LENGTH, args.cache_size
+        )
+        return flags.open_model(args, True, args.dtype).resized(
+            seq_length, cache_size, args.n_sinks, args.eviction
+        )
 
     if args.model is None:
         raise AneLlamaError("name a .pte with -m, or a checkpoint with -c and --use_eager.")

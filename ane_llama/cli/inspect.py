@@ -22,9 +22,15 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "-m", "--model", type=flags.path, required=True, help="any Core ML .pte, or one of ours for XNNPACK"
+        "-m",
+        "--model",
+        type=flags.path,
+        required=True,
+        help="any Core ML .pte, or one of ours for XNNPACK",
     )
-    parser.add_argument("--extract", type=flags.path, metavar="DIR", help="write the .mlpackages here, for Xcode")
+    parser.add_argument(
+        "--extract", type=flags.path, metavar="DIR", help="write the .mlpackages here, for Xcode"
+    )
     flags.add_chip(parser)
 
 
@@ -41,7 +47,10 @@ def _estimate(signature: "Signature | None", chip: str) -> "Estimate":
             "Leave it out, or export for Core ML in fp16."
         )
     if signature.compute_units not in ("cpu_and_ne", "all"):
-        log.warning("the estimate is for the Neural Engine, which this file's %s leaves out.", signature.compute_units)
+        log.warning(
+            "the estimate is for the Neural Engine, which this file's %s leaves out.",
+            signature.compute_units,
+        )
     return estimate(signature, find_chip(chip))
 
 
@@ -52,16 +61,27 @@ def main(args: argparse.Namespace) -> int:
     signature = contents.signature if (contents := find_contents(args.model)) else None
     estimated = None if args.chip is None else _estimate(signature, args.chip)
     report = inspect(args.model, signature)
-    report.findings[:] = [dataclasses.replace(found, fix=with_flags(found.fix)) for found in report.findings]
+    report.findings[:] = [
+        dataclasses.replace(found, fix=with_flags(found.fix)) for found in report.findings
+    ]
     extracted = [str(path) for path in extract(args.model, args.extract)] if args.extract else []
     if args.json:
-        rest: dict[str, Any] = {"signature": signature and dataclasses.asdict(signature), "extracted": extracted}
+        rest: dict[str, Any] = {
+            "signature": signature and dataclasses.asdict(signature),
+            "extracted": extracted,
+        }
         rest |= {"estimate": dataclasses.asdict(estimated)} if estimated else {}
         show(json.dumps({"ok": report.ok} | dataclasses.asdict(report) | rest))
     else:
-        _section(str(args.model), signature.summary() if signature else {"signature": "none (another exporter)"})
+        _section(
+            str(args.model),
+            signature.summary() if signature else {"signature": "none (another exporter)"},
+        )
         if estimated:
-            _section(f"Estimate for the {estimated.chip}, by a roofline; no device was measured", estimated.summary())
+            _section(
+                f"Estimate for the {estimated.chip}, by a roofline; no device was measured",
+                estimated.summary(),
+            )
         _show(report)
         for path in extracted:
             show(f"Wrote {path}")
@@ -76,7 +96,10 @@ def _show(report: "Inspection") -> None:
             "ops": _listing(piece.ops),
             "placement": _listing(piece.placement or {}),
         }
-        _section(f"{piece.method}, piece {piece.index}: {_size(piece.bytes)}, {piece.compute_units}", rows)
+        _section(
+            f"{piece.method}, piece {piece.index}: {_size(piece.bytes)}, {piece.compute_units}",
+            rows,
+        )
     for finding in report.findings:
         rows = {"found": finding.message, "fix": finding.fix, "basis": finding.basis}
         _section(f"{finding.severity}: {finding.rule} ({finding.count})", rows)
@@ -91,7 +114,11 @@ def _section(title: str, rows: dict[str, str]) -> None:
     show(title)
     for label, text in rows.items():
         if text:
-            show(textwrap.fill(text, 100, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13))
+            show(
+                textwrap.fill(
+                    text, 100, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13
+                )
+            )
     show()
 
 

@@ -32,9 +32,13 @@ def show(text: str = "", end: str = "\n", *, verbatim: bool = False) -> bool:
     A `verbatim` text, the model's or the user's, is escaped only for a terminal.
     """
     try:
-        print(text if verbatim and not sys.stdout.isatty() else printable(text), end=end, flush=True)
+        print(
+            text if verbatim and not sys.stdout.isatty() else printable(text), end=end, flush=True
+        )
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the last flush must not fail again
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # the last flush must not fail again
         if not isinstance(error, BrokenPipeError):
             raise AneLlamaError(f"cannot write the result to stdout: {error.strerror}.") from error
         return False

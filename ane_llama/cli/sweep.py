@@ -31,7 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_source(parser)
     add = parser.add_argument
     add("--text", type=flags.path, required=True, metavar="FILE", help="a UTF-8 text")
-    add("--tokens", type=int, default=2048, metavar="N", help="the second half is scored (default: %(default)s)")
+    add(
+        "--tokens",
+        type=int,
+        default=2048,
+        metavar="N",
+        help="the second half is scored (default: %(default)s)",
+    )
     add(
         "--cache_size",
         type=int,
@@ -41,7 +47,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--n_sinks", type=int, nargs="+", metavar="N", help="default: 4, fewer for a tiny cache")
     add("--eviction", choices=CHOICES["eviction"], nargs="+", help="default: sinks")
-    add("--seq_length", type=int, nargs="+", metavar="N", help=f"default: {SEQ_LENGTH}, or that of the .pte")
+    add(
+        "--seq_length",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help=f"default: {SEQ_LENGTH}, or that of the .pte",
+    )
     add(
         "--tolerance",
         type=float,
@@ -49,12 +61,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PERCENT",
         help="recommend the cheapest row this close to the best (default: 5)",
     )
-    add("--recall", action="store_true", help="also plant facts through the text, and ask for them at its end")
+    add(
+        "--recall",
+        action="store_true",
+        help="also plant facts through the text, and ask for them at its end",
+    )
     flags.add_chip(parser)
     add(
-        "--plot", type=flags.path, nargs="?", const=Path("sweep.png"), metavar="FILE", help="write a .png, .svg or .pdf"
+        "--plot",
+        type=flags.path,
+        nargs="?",
+        const=Path("sweep.png"),
+        metavar="FILE",
+        help="write a .png, .svg or .pdf",
     )
-    add("--csv", type=flags.path, nargs="?", const=Path("sweep.csv"), metavar="FILE", help="write the rows")
+    add(
+        "--csv",
+        type=flags.path,
+        nargs="?",
+        const=Path("sweep.csv"),
+        metavar="FILE",
+        help="write the rows",
+    )
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -74,7 +102,14 @@ def _cases(args: argparse.Namespace, signature: "Signature") -> list["Case"]:
 
     config, largest = signature.config, signature.cache_size
     if not args.model:
-        largest = min(args.tokens, config.trained_length or args.tokens, config.sliding_window or args.tokens) - 1
+        largest = (
+            min(
+                args.tokens,
+                config.trained_length or args.tokens,
+                config.sliding_window or args.tokens,
+            )
+            - 1
+        )
     lengths = args.seq_length or [signature.seq_length]
     cases = [
         Case(size, n_sinks, rows, eviction=eviction)
@@ -90,7 +125,12 @@ def _cases(args: argparse.Namespace, signature: "Signature") -> list["Case"]:
                 f"{args.model} has cache_size {largest} and seq_length {signature.seq_length}, so it "
                 f"cannot run {case.cache_size} and {case.seq_length}. Sweep the checkpoint with -c."
             )
-    return [*cases, Case(largest, default_sinks(largest), cases[0].seq_length, eviction=args.eviction and "sinks")]
+    return [
+        *cases,
+        Case(
+            largest, default_sinks(largest), cases[0].seq_length, eviction=args.eviction and "sinks"
+        ),
+    ]
 
 
 def _exported(args: argparse.Namespace, signature: "Signature") -> "Signature":
@@ -106,8 +146,15 @@ def _exported(args: argparse.Namespace, signature: "Signature") -> "Signature":
 def _export_command(args: argparse.Namespace, signature: "Signature", row: "Row") -> str:
     """A .pte does not say where its checkpoint is."""
     made = signature.quantization
-    given = {name: getattr(args, name) for name in ("params", "tokenizer", "rope_scale_factor", "adapter")}
-    given |= {"coreml-quantize": made.linears, "seq_length": row.seq_length, "cache_size": row.cache_size}
+    given = {
+        name: getattr(args, name)
+        for name in ("params", "tokenizer", "rope_scale_factor", "adapter")
+    }
+    given |= {
+        "coreml-quantize": made.linears,
+        "seq_length": row.seq_length,
+        "cache_size": row.cache_size,
+    }
     if (made.group_size and made.linears == "c4w") or signature.backend == "xnnpack":
         given |= {"backend": "xnnpack", "group_size": made.group_size}
     if (length := row.cache_size + row.seq_length) > MAX_SEQ_LENGTH:
@@ -119,13 +166,21 @@ def _export_command(args: argparse.Namespace, signature: "Signature", row: "Row"
 def _cells(row: "Row", baseline: "Row") -> dict[str, str]:
     cells = {name: str(getattr(row, name)) for name in ("cache_size", "n_sinks", "seq_length")}
     cells |= {"eviction": row.eviction} if row.eviction else {}
-    cells |= {"perplexity": f"{row.perplexity:.2f}", "vs baseline": f"{row.perplexity / baseline.perplexity - 1:+.1%}"}
+    cells |= {
+        "perplexity": f"{row.perplexity:.2f}",
+        "vs baseline": f"{row.perplexity / baseline.perplexity - 1:+.1%}",
+    }
     if row.recall is not None:
         cells["recall"] = f"{row.recall:.2f}"
-    cells |= {"cache MB (fp16)": f"{row.cache_bytes / 1e6:.2f}", f"step ms ({row.engine})": f"{row.step_ms:.1f}"}
+    cells |= {
+        "cache MB (fp16)": f"{row.cache_bytes / 1e6:.2f}",
+        f"step ms ({row.engine})": f"{row.step_ms:.1f}",
+    }
     if row.estimated_tokens_per_s and row.estimated_memory_bytes:
         cells["estimated tokens/s"] = "{:.0f} to {:.0f}".format(*row.estimated_tokens_per_s)
-        cells["estimated MB"] = "{:.0f} to {:.0f}".format(*(size / 1e6 for size in row.estimated_memory_bytes))
+        cells["estimated MB"] = "{:.0f} to {:.0f}".format(
+            *(size / 1e6 for size in row.estimated_memory_bytes)
+        )
     return cells
 
 
@@ -142,7 +197,11 @@ def _record(row: "Row") -> dict[str, Any]:
 def _flat(row: "Row") -> dict[str, Any]:
     cells: dict[str, Any] = {}
     for key, value in _record(row).items():
-        cells |= {f"{key}_low": value[0], f"{key}_high": value[1]} if isinstance(value, tuple) else {key: value}
+        cells |= (
+            {f"{key}_low": value[0], f"{key}_high": value[1]}
+            if isinstance(value, tuple)
+            else {key: value}
+        )
     return cells
 
 
@@ -151,8 +210,14 @@ def main(args: argparse.Namespace) -> int:
     from ane_llama.analysis.device_cost import estimate, find_chip
     from ane_llama.analysis.sweep import recalls_at_all, recommend, sweep, with_estimate
 
-    chip, model = None if args.chip is None else find_chip(args.chip), flags.open_model(args, eager=not args.model)
-    check_outputs([path for path in (args.csv, args.plot) if path and path not in _STDOUT], [args.text, *model.files])
+    chip, model = (
+        None if args.chip is None else find_chip(args.chip),
+        flags.open_model(args, eager=not args.model),
+    )
+    check_outputs(
+        [path for path in (args.csv, args.plot) if path and path not in _STDOUT],
+        [args.text, *model.files],
+    )
     exported = _exported(args, model.signature)
     if chip:
         estimate(exported, chip)  # any refusal comes before the wait
@@ -160,7 +225,8 @@ def main(args: argparse.Namespace) -> int:
     *rows, baseline = (with_estimate(row, exported, chip) if chip else row for row in measured)
     if args.model:
         log.info(
-            "Smaller caches are masked down, so each step time is that of the exported size, %d.", baseline.cache_size
+            "Smaller caches are masked down, so each step time is that of the exported size, %d.",
+            baseline.cache_size,
         )
     full = baseline.cache_size >= args.tokens - 2
     label = "full context" if full else f"the model's largest cache, {baseline.cache_size}"
@@ -176,16 +242,25 @@ def main(args: argparse.Namespace) -> int:
     pick = recommend(rows, args.tolerance / 100, by_recall)
     command = _export_command(args, exported, pick)
     if args.json:
-        extras = {"baseline": _record(baseline) | {"full_context": full}, "recommended": _record(pick)}
+        extras = {
+            "baseline": _record(baseline) | {"full_context": full},
+            "recommended": _record(pick),
+        }
         named = {"chip": chip.name} if chip else {}
-        show(json.dumps({"rows": list(map(_record, rows)), **extras, "export_command": command, **named}))
+        show(
+            json.dumps(
+                {"rows": list(map(_record, rows)), **extras, "export_command": command, **named}
+            )
+        )
     else:
         _print_table(rows, baseline)
         recalled = "" if baseline.recall is None else f" and recall {baseline.recall:.2f}"
         show(f"Baseline on {scored}: perplexity {baseline.perplexity:.2f}{recalled} with {label}.")
         if chip:
             weights = exported.quantization.linears or "fp16"
-            show(f"Estimates are for {weights} on the {chip.name}'s Neural Engine. No device was measured.")
+            show(
+                f"Estimates are for {weights} on the {chip.name}'s Neural Engine. No device was measured."
+            )
         show(
             f"Recommended: cache_size {pick.cache_size}, n_sinks {pick.n_sinks}, seq_length {pick.seq_length}, the "
             f"{'quickest' if chip else 'smallest'} within {args.tolerance:g}% of the best "
@@ -205,5 +280,11 @@ def main(args: argparse.Namespace) -> int:
     if args.plot:
         from ane_llama.analysis.plot import plot
 
-        plot(rows, baseline, label, printable(f"{Path(args.model or args.checkpoint).name}, {scored}"), args.plot)
+        plot(
+            rows,
+            baseline,
+            label,
+            printable(f"{Path(args.model or args.checkpoint).name}, {scored}"),
+            args.plot,
+        )
     return 0

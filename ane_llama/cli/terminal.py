@@ -53,7 +53,8 @@ def _lines(console: Console, items: Iterable[Any], label: str, total: int) -> It
         if (now := time.monotonic()) - shown > 30 and done < total:
             shown = now
             console.out(
-                f"{label}: {done}/{total}, about {(now - start) * (total / done - 1):.0f} s left", highlight=False
+                f"{label}: {done}/{total}, about {(now - start) * (total / done - 1):.0f} s left",
+                highlight=False,
             )
 
 

@@ -32,5 +32,8 @@ def main(args: argparse.Namespace) -> int:
     elif not last.ok:
         show(f"The model is lost at the stage {last.name}. Later stages were not run.")
     else:
-        show("Every stage passed." + ("" if last.name == "device" else " None ran on an Apple device."))
+        show(
+            "Every stage passed."
+            + ("" if last.name == "device" else " None ran on an Apple device.")
+        )
     return 0 if last.ok else 1

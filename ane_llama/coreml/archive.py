@@ -26,13 +26,18 @@ def list_files(archive: memoryview) -> dict[str, memoryview]:
             if node["kind"] == 1:
                 yield from walk(node, f"{prefix}{name}/")
             else:
-                yield prefix + name, region(archive, node["dataRegion"]["offset"], node["dataRegion"]["size"])
+                yield (
+                    prefix + name,
+                    region(archive, node["dataRegion"]["offset"], node["dataRegion"]["size"]),
+                )
 
     return dict(walk(nodes[-1], ""))
 
 
 def model_suffix(files: Mapping[str, memoryview]) -> str:
-    return ".mlmodelc" if any(name.startswith("model.mlmodelc/") for name in files) else ".mlpackage"
+    return (
+        ".mlmodelc" if any(name.startswith("model.mlmodelc/") for name in files) else ".mlpackage"
+    )
 
 
 def write_model(files: Mapping[str, memoryview], target: Path) -> None:

@@ -30,7 +30,9 @@ class Emulator:
     def __init__(self, path: Path, exact: bool = False) -> None:
         self.program = read_program(path)
         if obstacle := _obstacle(self.program):
-            raise AneLlamaError(f"The emulator cannot run {path}: {obstacle}. Run it with ExecuTorch on a Mac.")
+            raise AneLlamaError(
+                f"The emulator cannot run {path}: {obstacle}. Run it with ExecuTorch on a Mac."
+            )
         dtypes = _DTYPES | {"fp16": torch.float32} if exact else _DTYPES
         self._inputs, self._outputs = (
             [(shape, dtypes["fp16"] if dtype == torch.float16 else dtype) for shape, dtype in specs]
@@ -50,11 +52,15 @@ class Emulator:
         tensors = dict(zip(program.input_ids, inputs, strict=True))
         for call in program.calls:
             count = len(program.pieces[call.piece].inputs)
-            results = self._pieces[call.piece].run([tensors[index] for index in call.arguments[:count]])
+            results = self._pieces[call.piece].run(
+                [tensors[index] for index in call.arguments[:count]]
+            )
             tensors.update(zip(call.arguments[count:], results, strict=True))
         # Copies, since a result can be a view of an input or of a weight.
         return [
-            tensors[index].reshape(shape).to(dtype, copy=True, memory_format=torch.contiguous_format)
+            tensors[index]
+            .reshape(shape)
+            .to(dtype, copy=True, memory_format=torch.contiguous_format)
             for index, (shape, dtype) in zip(program.output_ids, self._outputs, strict=True)
         ]
 
@@ -75,7 +81,9 @@ def _obstacle(program: Program) -> str | None:
     for call in program.calls:
         piece = program.pieces[call.piece]
         count = len(piece.inputs)
-        if len(call.arguments) != count + len(piece.outputs) or not known >= set(call.arguments[:count]):
+        if len(call.arguments) != count + len(piece.outputs) or not known >= set(
+            call.arguments[:count]
+        ):
             return f"piece {call.piece} takes something other than inputs and earlier results"
         known.update(call.arguments)
     return None if known >= set(program.output_ids) else "an output does not come from Core ML"
@@ -87,7 +95,9 @@ class _Instruction:
     place: str
     dtypes: list[torch.dtype]  # of the results
     constants: dict[str, Any] = field(default_factory=dict)  # by parameter
-    variables: dict[str, list[str]] = field(default_factory=dict)  # by parameter, the names to look up
+    variables: dict[str, list[str]] = field(
+        default_factory=dict
+    )  # by parameter, the names to look up
     dead: list[str] = field(default_factory=list)  # names that no later instruction reads
 
     def run(self, tensors: dict[str, Tensor]) -> None:
@@ -100,7 +110,9 @@ class _Instruction:
             parts = raw if isinstance(raw, tuple) else (raw,)
             results = [part.to(dtype) for part, dtype in zip(parts, self.dtypes, strict=True)]
         except (RuntimeError, LookupError, TypeError, ValueError) as error:
-            advice = "Check the token ids" if isinstance(error, IndexError) else "Run the file on a Mac"
+            advice = (
+                "Check the token ids" if isinstance(error, IndexError) else "Run the file on a Mac"
+            )
             raise AneLlamaError(
                 f"The emulator cannot compute {op.type} `{op.name}` in {self.place}: {error}. {advice}."
             ) from error
@@ -120,7 +132,9 @@ class _Instruction:
 class _LoadedPiece:
     """One piece as a list of instructions, with its constants decoded."""
 
-    def __init__(self, piece: Piece, index: int, budget: int, dtypes: dict[str, torch.dtype]) -> None:
+    def __init__(
+        self, piece: Piece, index: int, budget: int, dtypes: dict[str, torch.dtype]
+    ) -> None:
         self.piece, self.budget, self._dtypes = piece, budget, dtypes
         self._constants: dict[str, Tensor] = {}
         self._instructions: list[_Instruction] = []
@@ -136,7 +150,9 @@ class _LoadedPiece:
         live = {value.name for value in piece.outputs}
         for instruction in reversed(self._instructions):
             used = {name for names in instruction.variables.values() for name in names}
-            instruction.dead = list((used | {value.name for value in instruction.op.outputs}) - live)
+            instruction.dead = list(
+                (used | {value.name for value in instruction.op.outputs}) - live
+            )
             live |= used
 
     @torch.no_grad()
@@ -152,7 +168,12 @@ class _LoadedPiece:
     def warm_up(self) -> None:
         """ExecuTorch calls each Core ML model once on zeros when it loads it."""
         try:
-            self.run([torch.zeros(_shape(value), dtype=self._dtypes[value.dtype]) for value in self.piece.inputs])
+            self.run(
+                [
+                    torch.zeros(_shape(value), dtype=self._dtypes[value.dtype])
+                    for value in self.piece.inputs
+                ]
+            )
         except NumericalError as error:
             raise NumericalError(f"The warm-up call on all-zero inputs failed. {error}") from error
         except AneLlamaError as error:
@@ -197,7 +218,9 @@ def _shape(value: Value) -> list[int]:
     return [length or 0 for length in value.shape]
 
 
-def check_inputs(inputs: Sequence[object], specs: Sequence[tuple[tuple[int, ...], torch.dtype]]) -> None:
+def check_inputs(
+    inputs: Sequence[object], specs: Sequence[tuple[tuple[int, ...], torch.dtype]]
+) -> None:
     """What ExecuTorch's runtime demands of a method's inputs, with clear messages."""
     if len(inputs) != len(specs):
         raise AneLlamaError(
@@ -210,7 +233,9 @@ def check_inputs(inputs: Sequence[object], specs: Sequence[tuple[tuple[int, ...]
             problem = f"has dtype {tensor.dtype}. Convert it to {dtype}, as exported"
         elif tensor.shape != shape:
             problem = f"has shape {tuple(tensor.shape)}. Give it the exported shape, {shape}"
-        elif not tensor.is_contiguous():  # the runtime would take a channels-last tensor and misread it
+        elif (
+            not tensor.is_contiguous()
+        ):  # the runtime would take a channels-last tensor and misread it
             problem = "is not contiguous. Call .contiguous() on it"
         else:
             continue

@@ -21,7 +21,16 @@ MODEL_FILE = f"{MODEL_FOLDER}/model.mlmodel"
 _ML_PROGRAM_FIELD = 502
 _BLOB_MARK = 0xDEADBEEF
 _DTYPES = {
-    **{1: "bool", 2: "string", 10: "fp16", 11: "fp32", 12: "fp64", 13: "bf16", 40: "fp8", 41: "fp8"},
+    **{
+        1: "bool",
+        2: "string",
+        10: "fp16",
+        11: "fp32",
+        12: "fp64",
+        13: "bf16",
+        40: "fp8",
+        41: "fp8",
+    },
     **{21: "int8", 22: "int16", 23: "int32", 24: "int64", 25: "int4"},
     **{31: "uint8", 32: "uint16", 33: "uint32", 34: "uint64"},
     **{35: "uint4", 36: "uint2", 37: "uint1", 38: "uint6", 39: "uint3"},
@@ -34,7 +43,9 @@ class Value:
     dtype: str  # as MIL spells it: fp16, int4, bool, ...
     shape: tuple[int | None, ...]  # None where a size is known only at run time
     is_state: bool = False
-    load: Callable[[], np.ndarray] | None = field(default=None, repr=False, compare=False)  # constants only
+    load: Callable[[], np.ndarray] | None = field(
+        default=None, repr=False, compare=False
+    )  # constants only
 
     @property
     def size(self) -> int:
@@ -50,7 +61,9 @@ class Value:
 class Op:
     type: str
     name: str  # of its first output
-    inputs: Mapping[str, tuple[Value, ...]]  # by parameter; only a few, such as concat's, hold several
+    inputs: Mapping[
+        str, tuple[Value, ...]
+    ]  # by parameter; only a few, such as concat's, hold several
     outputs: tuple[Value, ...]
 
     @property
@@ -69,7 +82,9 @@ class Op:
             return None
         (data,), (scale,) = self.inputs["data"], self.inputs["scale"]
         per_channel = scale.size in (1, *data.shape) and scale.size in scale.shape
-        whole_axes = all(count in (1, length) for count, length in zip(scale.shape, data.shape, strict=True))
+        whole_axes = all(
+            count in (1, length) for count, length in zip(scale.shape, data.shape, strict=True)
+        )
         return None if per_channel and whole_axes else data.size // scale.size
 
 
@@ -92,7 +107,9 @@ def _program_message() -> Any:
     return runpy.run_path(str(Path(package.origin).parent / "proto" / "MIL_pb2.py"))["Program"]
 
 
-def _read_block(block: Any, values: dict[str, Value], files: Mapping[str, memoryview]) -> Iterator[Op]:
+def _read_block(
+    block: Any, values: dict[str, Value], files: Mapping[str, memoryview]
+) -> Iterator[Op]:
     values.update({entry.name: _declared(entry.name, entry.type) for entry in block.inputs})
     for op in block.operations:
         if op.type == "const":
@@ -101,12 +118,16 @@ def _read_block(block: Any, values: dict[str, Value], files: Mapping[str, memory
         name = op.outputs[0].name if op.outputs else op.type
         inputs = {
             key: tuple(
-                values[binding.name] if binding.name else _constant(f"{name}.{key}", binding.value, files)
+                values[binding.name]
+                if binding.name
+                else _constant(f"{name}.{key}", binding.value, files)
                 for binding in argument.arguments
             )
             for key, argument in op.inputs.items()
         }
-        if op.type.startswith("constexpr_"):  # before iOS 18 their operands are stored as attributes
+        if op.type.startswith(
+            "constexpr_"
+        ):  # before iOS 18 their operands are stored as attributes
             for key in set(op.attributes) - {"name"}:
                 inputs[key] = (_constant(f"{name}.{key}", op.attributes[key], files),)
         for inner in op.blocks:
@@ -120,7 +141,9 @@ def _declared(name: str, kind: Any) -> Value:
     if kind.HasField("stateType"):
         return replace(_declared(name, kind.stateType.wrappedType), is_state=True)
     tensor = kind.tensorType
-    shape = tuple(axis.constant.size if axis.HasField("constant") else None for axis in tensor.dimensions)
+    shape = tuple(
+        axis.constant.size if axis.HasField("constant") else None for axis in tensor.dimensions
+    )
     return Value(name, _DTYPES.get(tensor.dataType, "other"), shape)
 
 

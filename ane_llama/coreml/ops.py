@@ -21,7 +21,11 @@ Ints = Sequence[int]
 
 
 def _dequantize(data: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
-    blocked = [n for size, count in zip(data.shape, scale.shape, strict=True) for n in (count, size // count)]
+    blocked = [
+        n
+        for size, count in zip(data.shape, scale.shape, strict=True)
+        for n in (count, size // count)
+    ]
     per_block = [n for count in scale.shape for n in (count, 1)]
     weight = data.reshape(blocked).to(scale.dtype, copy=True)
     if offset is not None:
@@ -34,9 +38,17 @@ def _look_up(indices: Tensor, lut: Tensor) -> Tensor:
     *counts, entries, vector = lut.shape
     if vector != 1:
         raise NotImplementedError("the emulator has no tables of vectors")
-    blocked = [n for size, count in zip(indices.shape, counts, strict=True) for n in (count, size // count)]
-    starts = torch.arange(0, lut.numel(), entries, dtype=torch.int32).view([n for count in counts for n in (count, 1)])
-    return lut.flatten().index_select(0, (indices.reshape(blocked) + starts).flatten()).view(indices.shape)
+    blocked = [
+        n for size, count in zip(indices.shape, counts, strict=True) for n in (count, size // count)
+    ]
+    starts = torch.arange(0, lut.numel(), entries, dtype=torch.int32).view(
+        [n for count in counts for n in (count, 1)]
+    )
+    return (
+        lut.flatten()
+        .index_select(0, (indices.reshape(blocked) + starts).flatten())
+        .view(indices.shape)
+    )
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -48,7 +60,9 @@ def _matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool =
     return (x.mT if transpose_x and x.ndim > 1 else x) @ (y.mT if transpose_y and y.ndim > 1 else y)
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None) -> Tensor:
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None
+) -> Tensor:
     if attn_mask is not None and attn_mask.is_floating_point():
         attn_mask = attn_mask.float()
     return F.scaled_dot_product_attention(query.float(), key.float(), value.float(), attn_mask)
@@ -62,7 +76,9 @@ def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return run
 
 
-def _gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False) -> Tensor:
+def _gather(
+    x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, validate_indices: bool = False
+) -> Tensor:
     if batch_dims:
         raise NotImplementedError("the emulator has no batched gather")
     axis %= x.ndim
@@ -80,7 +96,9 @@ def _concat(values: Sequence[Tensor], axis: int, interleave: bool = False) -> Te
     return torch.cat([torch.atleast_1d(value) for value in values], axis)
 
 
-def _split(x: Tensor, axis: int, num_splits: int = 1, split_sizes: Ints | None = None) -> tuple[Tensor, ...]:
+def _split(
+    x: Tensor, axis: int, num_splits: int = 1, split_sizes: Ints | None = None
+) -> tuple[Tensor, ...]:
     return x.split(list(split_sizes) if split_sizes else x.shape[axis] // num_splits, axis)
 
 
@@ -114,12 +132,18 @@ def _expand_dims(x: Tensor, axes: Ints) -> Tensor:
 
 
 def _layer_norm(
-    x: Tensor, axes: Ints, gamma: Tensor | None = None, beta: Tensor | None = None, epsilon: float = 1e-5
+    x: Tensor,
+    axes: Ints,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    epsilon: float = 1e-5,
 ) -> Tensor:
     named = sorted(axis % x.ndim for axis in axes)
     last, sizes = list(range(x.ndim - len(named), x.ndim)), [x.shape[axis] for axis in named]
     gamma, beta = (None if t is None else t.float().reshape(sizes) for t in (gamma, beta))
-    return F.layer_norm(x.float().movedim(named, last), sizes, gamma, beta, epsilon).movedim(last, named)
+    return F.layer_norm(x.float().movedim(named, last), sizes, gamma, beta, epsilon).movedim(
+        last, named
+    )
 
 
 # Finite operands give these a finite result, so they need no overflow check.
@@ -180,7 +204,9 @@ _PRODUCT_CEILING = 32768
 _SLICE_CEILING = 4094
 
 
-def find_overflow(op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]) -> str | None:
+def find_overflow(
+    op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]
+) -> str | None:
     """Describes an overflow, in the dtype or at the lower ceilings of some Neural Engines, if there is one."""
     result = results[0]
     if not result.is_floating_point():
@@ -208,7 +234,9 @@ def find_overflow(op_type: str, arguments: Mapping[str, Any], results: Sequence[
     return None
 
 
-def _offset_parts(op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]) -> Sequence[Tensor]:
+def _offset_parts(
+    op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]
+) -> Sequence[Tensor]:
     """The results that are cut from the last axis at a nonzero start."""
     if op_type == "split" and arguments["axis"] in (-1, arguments["x"].ndim - 1):
         return results[1:]

@@ -10,7 +10,11 @@ from ane_llama.coreml.archive import model_suffix, write_model
 from ane_llama.coreml.program import Piece, Program
 from ane_llama.errors import AneLlamaError
 
-_DEVICES = {"MLNeuralEngineComputeDevice": "Neural Engine", "MLGPUComputeDevice": "GPU", "MLCPUComputeDevice": "CPU"}
+_DEVICES = {
+    "MLNeuralEngineComputeDevice": "Neural Engine",
+    "MLGPUComputeDevice": "GPU",
+    "MLCPUComputeDevice": "CPU",
+}
 
 
 def placement(program: Program) -> list[dict[str, int]]:
@@ -18,7 +22,9 @@ def placement(program: Program) -> list[dict[str, int]]:
     try:
         return [_place(piece) for piece in program.pieces]
     except Exception as error:  # Core ML's failures have no common type
-        raise AneLlamaError(f"Core ML gave no compute plan for {program.method}: {error}") from error
+        raise AneLlamaError(
+            f"Core ML gave no compute plan for {program.method}: {error}"
+        ) from error
 
 
 def off_neural_engine(program: Program, placed: Sequence[dict[str, int]]) -> list[int]:
@@ -46,7 +52,9 @@ def _place(piece: Piece) -> dict[str, int]:
         operations = _operations(plan.model_structure.program.functions[piece.function].block)
         usages = map(plan.get_compute_device_usage_for_mlprogram_operation, operations)
         # Constants have no usage.
-        devices = (type(usage.preferred_compute_device).__name__ for usage in usages if usage is not None)
+        devices = (
+            type(usage.preferred_compute_device).__name__ for usage in usages if usage is not None
+        )
         return dict(Counter(_DEVICES.get(device, device) for device in devices))
 
 

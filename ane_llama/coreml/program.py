@@ -68,7 +68,9 @@ class Program:
     output_ids: tuple[int, ...]
     pieces: tuple[Piece, ...]
     calls: tuple[Call, ...]
-    host_ops: tuple[str, ...]  # what ExecuTorch runs outside Core ML: its own kernels and other backends
+    host_ops: tuple[
+        str, ...
+    ]  # what ExecuTorch runs outside Core ML: its own kernels and other backends
 
 
 def read_program(path: Path) -> Program:
@@ -113,17 +115,30 @@ def _read_method(root: Table, plan: Table) -> Program:
 
     def specs(ids: tuple[int, ...]) -> tuple[TensorSpec, ...]:
         tables = (values[index].table(1) for index in ids)
-        return tuple(TensorSpec(table.integers(2), _DTYPES[table.integer(0, "Int8")]) for table in tables)
+        return tuple(
+            TensorSpec(table.integers(2), _DTYPES[table.integer(0, "Int8")]) for table in tables
+        )
 
     inputs, outputs = tensors(plan.integers(3)), tensors(plan.integers(4))
     pieces = tuple(_read_piece(root, delegates[index]) for index in ours)
-    return Program(plan.text(0), specs(inputs), specs(outputs), inputs, outputs, pieces, tuple(calls), tuple(host_ops))
+    return Program(
+        plan.text(0),
+        specs(inputs),
+        specs(outputs),
+        inputs,
+        outputs,
+        pieces,
+        tuple(calls),
+        tuple(host_ops),
+    )
 
 
 def _read_piece(root: Table, delegate: Table) -> Piece:
     reference, function = delegate.table(1), "main"
     index = reference.integer(1, "Uint32")
-    archive = segment(root, index) if reference.integer(0, "Int8") else root.tables(3)[index].blob(0)
+    archive = (
+        segment(root, index) if reference.integer(0, "Int8") else root.tables(3)[index].blob(0)
+    )
     if archive[:4] == b"CMJR":  # a pointer to a model that several methods share
         pointer = json.loads(bytes(archive[4:]))
         named = {entry.text(0): entry.integer(1, "Uint32") for entry in root.tables(7)}
@@ -135,6 +150,8 @@ def _read_piece(root: Table, delegate: Table) -> Piece:
     metadata = json.loads(bytes(files["metadata.json"]))
     names = metadata["methods"][function] if "methods" in metadata else metadata
     values, ops = read_function(files, function)
-    inputs, outputs = (tuple(values[name] for name in names[key]) for key in ("inputNames", "outputNames"))
+    inputs, outputs = (
+        tuple(values[name] for name in names[key]) for key in ("inputNames", "outputNames")
+    )
     states = tuple(value for value in values.values() if value.is_state)
     return Piece(len(archive), specs, function, inputs, outputs, states, tuple(ops), files)

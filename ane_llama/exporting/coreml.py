@@ -53,7 +53,9 @@ def _name_layers(program: torch.export.ExportedProgram) -> None:
 def _scratch_folder(needed: int) -> Iterator[None]:
     """The converter keeps a copy of each piece in the temporary folder until the process ends. Lend it one of ours."""
     parent, before = Path(tempfile.gettempdir()), tempfile.tempdir
-    check = partial(check_space, parent, needed, "lowering", "Free some, or name another folder in TMPDIR.")
+    check = partial(
+        check_space, parent, needed, "lowering", "Free some, or name another folder in TMPDIR."
+    )
     check()
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
         try:
@@ -71,27 +73,41 @@ def ane_llama_integers(context: Any, node: Any) -> None:
     bits, *names = node.inputs
     values, scales, *zeros = (context[name].val for name in names)
     data, offset = (
-        array.view(types.nptype_from_builtin(types.int4)) if bits == 4 and array is not None else array
+        array.view(types.nptype_from_builtin(types.int4))
+        if bits == 4 and array is not None
+        else array
         for array in (values, next(iter(zeros), None))
     )
-    context.add(mb.constexpr_blockwise_shift_scale(data=data, scale=scales, offset=offset, name=node.name))
+    context.add(
+        mb.constexpr_blockwise_shift_scale(data=data, scale=scales, offset=offset, name=node.name)
+    )
 
 
 @register_torch_op
 def ane_llama_table(context: Any, node: Any) -> None:
     codes, table = (context[name].val for name in node.inputs)
-    unsigned = types.nptype_from_builtin(types.string_to_builtin(f"uint{len(table).bit_length() - 1}"))
+    unsigned = types.nptype_from_builtin(
+        types.string_to_builtin(f"uint{len(table).bit_length() - 1}")
+    )
     indices = (codes + len(table) // 2).view(unsigned)
-    context.add(mb.constexpr_lut_to_dense(indices=indices, lut=table.reshape(1, 1, -1, 1), name=node.name))
+    context.add(
+        mb.constexpr_lut_to_dense(indices=indices, lut=table.reshape(1, 1, -1, 1), name=node.name)
+    )
 
 
 @register_torch_op
 def ane_llama_layer_norm(context: Any, node: Any) -> None:
     """coremltools' own translation gives an fp16 norm an fp32 epsilon, which the op refuses."""
     x, gamma = (context[name] for name in node.inputs)
-    if x.dtype != gamma.dtype:  # coremltools widens inputs to fp32, and would then not emit `linear` after this
+    if (
+        x.dtype != gamma.dtype
+    ):  # coremltools widens inputs to fp32, and would then not emit `linear` after this
         x = mb.cast(x=x, dtype="fp16")
-    context.add(mb.layer_norm(x=x, axes=[x.rank - 1], gamma=gamma, epsilon=gamma.val.dtype.type(0), name=node.name))
+    context.add(
+        mb.layer_norm(
+            x=x, axes=[x.rank - 1], gamma=gamma, epsilon=gamma.val.dtype.type(0), name=node.name
+        )
+    )
 
 
 def _prepare(program: torch.export.ExportedProgram) -> None:
@@ -108,7 +124,10 @@ def _prepare(program: torch.export.ExportedProgram) -> None:
         elif node.target == torch.ops.aten.layer_norm.default:
             node.target, node.args = ane_llama_layer_norm, (node.args[0], node.args[2])
         elif node.target == torch.ops.aten.reshape.default:
-            node.args = (node.args[0], list(node.meta["val"].shape))  # no -1 for the compiler to resolve
+            node.args = (
+                node.args[0],
+                list(node.meta["val"].shape),
+            )  # no -1 for the compiler to resolve
         elif node.target == torch.ops.aten.to.dtype:
             node.target, node.args, node.kwargs = (
                 torch.ops.aten._to_copy.default,
@@ -135,7 +154,10 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature
     with _scratch_folder(2 * sum(constant.nbytes for constant in constants) + 10**6):
         # It would check the whole program after each of its passes, and print it for a log that is off.
         with patch.multiple(Program, validate=lambda *_, **__: None, __str__=lambda _: ""):
-            model, outputs = CoreMLBackend._convert_to_mlmodel(program, specs), output_shapes(program)
+            model, outputs = (
+                CoreMLBackend._convert_to_mlmodel(program, specs),
+                output_shapes(program),
+            )
         model._mil_program.validate()
         # The weights are on disk now, and packing the model reads them all in again.
         model._mil_program = None
@@ -143,7 +165,13 @@ def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature
             constant.values = torch.empty(0)
         del program
         release_memory()
-        lowered = CoreMLBackend.preprocess_model(model, CoreMLBackend.model_type_from_compile_specs(specs))
+        lowered = CoreMLBackend.preprocess_model(
+            model, CoreMLBackend.model_type_from_compile_specs(specs)
+        )
     return delegate(
-        outputs, inputs, backend_id="CoreMLBackend", processed_bytes=lowered.processed_bytes, compile_specs=specs
+        outputs,
+        inputs,
+        backend_id="CoreMLBackend",
+        processed_bytes=lowered.processed_bytes,
+        compile_specs=specs,
     )

@@ -17,7 +17,16 @@ from ane_llama.config import ModelConfig
 from ane_llama.exporting.memory import as_if_missing, release_memory, without_bookkeeping
 from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
-from ane_llama.model.static import Block, Embedding, Layers, LayersWithoutRope, Logits, Run, StaticNetwork, key_offsets
+from ane_llama.model.static import (
+    Block,
+    Embedding,
+    Layers,
+    LayersWithoutRope,
+    Logits,
+    Run,
+    StaticNetwork,
+    key_offsets,
+)
 from ane_llama.model.weights import DTYPES, Layer
 from ane_llama.progress import quiet_libraries, track
 from ane_llama.pte.container import Contents, write_checksums
@@ -43,7 +52,9 @@ def graph_bytes(config: ModelConfig, shapes: Shapes, qk_norm: bool) -> int:
 
 def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
     """The fewest even runs of layers that each stay under the limit."""
-    sizes = [sum(getattr(layer, name).stored_bytes(float_bits) for name in LINEARS) for layer in layers]
+    sizes = [
+        sum(getattr(layer, name).stored_bytes(float_bits) for name in LINEARS) for layer in layers
+    ]
     for count in range(1, len(layers) + 1):
         edges = [len(layers) * i // count for i in range(count + 1)]
         if all(sum(sizes[start:end]) < 0.99 * PIECE_BYTES for start, end in pairwise(edges)):
@@ -54,9 +65,13 @@ def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
 def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
     known, tokenizer = vars(quantized.weights) | vars(quantized) | vars(shapes), quantized.tokenizer
     known["key_offsets"] = key_offsets(quantized.weights, DTYPES[shapes.dtype])
-    known["stop_ids"] = tuple(sorted({*quantized.config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())}))
+    known["stop_ids"] = tuple(
+        sorted({*quantized.config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())})
+    )
     known["fp16_loss"] = quantized.fp16_loss if shapes.dtype == "fp16" else None
-    return Signature(**{field.name: known[field.name] for field in fields(Signature) if field.name in known})
+    return Signature(
+        **{field.name: known[field.name] for field in fields(Signature) if field.name in known}
+    )
 
 
 def _chat_format(quantized: Quantized) -> bytes | None:
@@ -66,14 +81,21 @@ def _chat_format(quantized: Quantized) -> bytes | None:
     if "problem" in found:
         log.info("The C++ runner will take only plain prompts: %s", found["problem"])
     elif lacking := [role for role in ("system", "assistant") if role not in found["roles"]]:
-        log.info("With this chat template, the C++ runner will take no %s messages.", " or ".join(lacking))
+        log.info(
+            "With this chat template, the C++ runner will take no %s messages.",
+            " or ".join(lacking),
+        )
     return json.dumps(found).encode()
 
 
 @without_bookkeeping()
 def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
-    weights, config, signature = quantized.weights, quantized.weights.config, _signature(quantized, shapes)
+    weights, config, signature = (
+        quantized.weights,
+        quantized.weights.config,
+        _signature(quantized, shapes),
+    )
     dtype, chat = DTYPES[signature.dtype], _chat_format(quantized)
     build = (weights, signature.seq_length, shapes.splitting, dtype)
     tokens, cos, sin, mask, *caches = inputs = [
@@ -100,7 +122,10 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
             from ane_llama.exporting import xnnpack
 
             gc.freeze()
-            delegated, embedding = partial(xnnpack.lower_piece, known={}), xnnpack.Lookup(weights.embedding)
+            delegated, embedding = (
+                partial(xnnpack.lower_piece, known={}),
+                xnnpack.Lookup(weights.embedding),
+            )
             # ExecuTorch's passes grow faster than the graph, and a call between CPU pieces costs nothing.
             runs = [range(i, i + 1) for i in range(config.n_layers)]
 
@@ -108,19 +133,33 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     lowered = []
     for run in track(runs, "Lowering", len(runs)):
         tables = [cos, sin] if set(run) - set(config.layers_without_rope) else []
-        piece = (Layers if tables else LayersWithoutRope)({i: Block(weights.layers[i], *build) for i in run}, config)
+        piece = (Layers if tables else LayersWithoutRope)(
+            {i: Block(weights.layers[i], *build) for i in run}, config
+        )
         with quiet_libraries():
-            lowered.append(Run(delegated(piece, [x, *tables, mask, *caches[: 2 * len(run)]]), len(run), bool(tables)))
+            lowered.append(
+                Run(
+                    delegated(piece, [x, *tables, mask, *caches[: 2 * len(run)]]),
+                    len(run),
+                    bool(tables),
+                )
+            )
         del piece
         release_memory()
 
     for _ in track([path], "Writing", 1):
         head = Logits(weights.head, *build)
         tokenizer = quantized.tokenizer.pack() if quantized.tokenizer else None
-        contents = Contents(replace(signature, logit_parts=head.widths), tokenizer, quantized.ngram_table, chat)
+        contents = Contents(
+            replace(signature, logit_parts=head.widths), tokenizer, quantized.ngram_table, chat
+        )
         with quiet_libraries():
-            program = torch.export.export(StaticNetwork(embedding, lowered, delegated(head, [x])), tuple(inputs))
-            edge = to_edge(program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False))
+            program = torch.export.export(
+                StaticNetwork(embedding, lowered, delegated(head, [x])), tuple(inputs)
+            )
+            edge = to_edge(
+                program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False)
+            )
             # Inputs are borrowed, so that the runtime does not copy the cache on every step.
             planning = MemoryPlanningPass(alloc_graph_input=False)
             final = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))

@@ -60,25 +60,41 @@ class ExportOptions:
     def __post_init__(self) -> None:
         check_fields(self)
         if self.weights_dir and self.no_cache:
-            raise AneLlamaError("`weights_dir` keeps the weights, and `no_cache` keeps nothing. Leave out one.")
+            raise AneLlamaError(
+                "`weights_dir` keeps the weights, and `no_cache` keeps nothing. Leave out one."
+            )
 
     def settled_for(self, recipe: Recipe) -> tuple[Recipe, Shapes]:
         """For weights that are already made. An option of the recipe may only repeat what they were made with."""
         again = "Leave it out, or export the float checkpoint."
         for name in ("calibration", "weights_dir", "device"):
             if getattr(self, name) not in (None, "auto"):
-                raise AneLlamaError(f"`{name}` has no effect on a weights folder, which is already made. {again}")
+                raise AneLlamaError(
+                    f"`{name}` has no effect on a weights folder, which is already made. {again}"
+                )
         for key, made in vars(recipe).items():
             name = OPTION_NAMES.get(key, key)
-            if name != "dtype" and (given := getattr(self, name, None)) is not False and given not in (None, made):
-                raise AneLlamaError(f"the weights were made with {difference(name, made, given)}. {again}")
+            if (
+                name != "dtype"
+                and (given := getattr(self, name, None)) is not False
+                and given not in (None, made)
+            ):
+                raise AneLlamaError(
+                    f"the weights were made with {difference(name, made, given)}. {again}"
+                )
         if recipe.dtype == "fp32" and self.dtype == "fp16":
-            raise AneLlamaError(f"`dtype=fp16` needs headroom, which these fp32 weights were not given. {again}")
+            raise AneLlamaError(
+                f"`dtype=fp16` needs headroom, which these fp32 weights were not given. {again}"
+            )
         if recipe.group_size and recipe.linears == "c4w" and self.backend != "xnnpack":
-            raise AneLlamaError("these weights are c4w in groups, which only `backend=xnnpack` runs. Add that.")
+            raise AneLlamaError(
+                "these weights are c4w in groups, which only `backend=xnnpack` runs. Add that."
+            )
         dtype = self.dtype or (None if self.backend == "xnnpack" else recipe.dtype)
         if recipe.dtype == "fp16" and dtype != "fp16" and not recipe.linears:
-            log.info("The folder holds its weights in fp16, so only the arithmetic will be in fp32.")
+            log.info(
+                "The folder holds its weights in fp16, so only the arithmetic will be in fp32."
+            )
         formats: dict[str, Any] = {
             OPTION_NAMES.get(key, key): getattr(recipe, key)
             for key in (*OPTION_NAMES, "group_size", "rounding", "zero_points")
@@ -87,7 +103,9 @@ class ExportOptions:
 
     def _check_grid(self) -> None:
         if self.backend == "xnnpack" and self.coreml_quantize == "lut4":
-            raise AneLlamaError("XNNPACK has no lookup tables, so lut4 needs `backend=coreml`. For the CPU, use c4w.")
+            raise AneLlamaError(
+                "XNNPACK has no lookup tables, so lut4 needs `backend=coreml`. For the CPU, use c4w."
+            )
         if not self.zero_points:
             return
         if self.backend == "xnnpack":
@@ -96,7 +114,9 @@ class ExportOptions:
                 "For the CPU, export the float checkpoint without it."
             )
         if self.coreml_quantize == "lut4":
-            raise AneLlamaError("a lookup table has no zero point. Leave out `zero_points`, or use c4w.")
+            raise AneLlamaError(
+                "a lookup table has no zero point. Leave out `zero_points`, or use c4w."
+            )
         if not (self.coreml_quantize or self.embedding_quantize):
             raise AneLlamaError(
                 "`zero_points` has no effect here: it needs `coreml_quantize`. Add that, or leave it out."
@@ -114,15 +134,23 @@ class ExportOptions:
             ("calibration", calibrated, "`coreml_quantize` with calibrated rounding"),
             ("calibration_tokens", calibrated, "`coreml_quantize` with calibrated rounding"),
             ("max_size", four_bit and calibrated, "c4w, lut4 or b4w, with calibrated rounding"),
-            ("group_size", linears == "b4w" or (on_cpu and four_bit), "`coreml_quantize=b4w`, or c4w on xnnpack"),
+            (
+                "group_size",
+                linears == "b4w" or (on_cpu and four_bit),
+                "`coreml_quantize=b4w`, or c4w on xnnpack",
+            ),
         ):
             if getattr(self, name) is not None and not applies:
-                raise AneLlamaError(f"`{name}` has no effect here: it needs {need}. Add that, or leave it out.")
+                raise AneLlamaError(
+                    f"`{name}` has no effect here: it needs {need}. Add that, or leave it out."
+                )
         self._check_grid()
         if on_cpu and self.dtype == "fp16":
             raise AneLlamaError("`backend=xnnpack` computes in fp32. Leave out `dtype=fp16`.")
         if on_cpu and self.group_size and self.group_size % 32:
-            raise AneLlamaError(f"XNNPACK needs a `group_size` that is a multiple of 32, not {self.group_size}.")
+            raise AneLlamaError(
+                f"XNNPACK needs a `group_size` that is a multiple of 32, not {self.group_size}."
+            )
         if not 0 <= (self.seed or 0) < 2**63:
             raise AneLlamaError(f"`seed` must be 0 to 2**63 - 1, not {self.seed}.")
 
@@ -145,5 +173,11 @@ class ExportOptions:
         splitting = Splitting(self.target_split_size, self.max_splits)
         units = self.compute_units or (None if on_cpu else "cpu_and_ne")
         return recipe, Shapes(
-            self.seq_length, cache_size, self.max_seq_length, splitting, self.backend, units, recipe.dtype
+            self.seq_length,
+            cache_size,
+            self.max_seq_length,
+            splitting,
+            self.backend,
+            units,
+            recipe.dtype,
         )

@@ -29,11 +29,16 @@ def _quantize_rows(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         x, ao.MappingType.ASYMMETRIC, block, torch.int8, -128, 127, zero_point_dtype=torch.int8
     )
     codes = ao.quantize_affine(x, block, scale, zero, torch.int8, -128, 127)
-    return ao.dequantize_affine(codes, block, scale, zero, torch.int8, -128, 127, output_dtype=x.dtype)
+    return ao.dequantize_affine(
+        codes, block, scale, zero, torch.int8, -128, 127, output_dtype=x.dtype
+    )
 
 
 def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    return [aten.slice(x, dim % x.dim(), start, end) for start, end in pairwise(accumulate(sizes, initial=0))]
+    return [
+        aten.slice(x, dim % x.dim(), start, end)
+        for start, end in pairwise(accumulate(sizes, initial=0))
+    ]
 
 
 class Lookup(nn.Module):
@@ -58,7 +63,10 @@ class Lookup(nn.Module):
             first = (rows / 16).floor()
             rows = torch.cat([first, rows - first * 16 - 8], 1)
         if self.scales is not None:
-            rows = rows.view(len(ids), self.scales.shape[1], -1) * self.scales.index_select(0, ids)[..., None]
+            rows = (
+                rows.view(len(ids), self.scales.shape[1], -1)
+                * self.scales.index_select(0, ids)[..., None]
+            )
         return (rows.view(1, len(ids), -1),)
 
 
@@ -87,14 +95,18 @@ def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
 
 # Our uses of the ops that XNNPACK lacks, in ops that it has.
 _REWRITES = {
-    aten.split.Tensor: lambda x, size, dim: _split_with_sizes(x, [size] * (x.shape[dim] // size), dim),
+    aten.split.Tensor: lambda x, size, dim: _split_with_sizes(
+        x, [size] * (x.shape[dim] // size), dim
+    ),
     aten.split_with_sizes.default: _split_with_sizes,
     aten.cat.default: _cat,
 }
 
 
 def _edge(program: ExportedProgram) -> ExportedProgram:
-    config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=[aten.linear.default])
+    config = EdgeCompileConfig(
+        _check_ir_validity=False, _skip_dim_order=True, preserve_ops=[aten.linear.default]
+    )
     edge = to_edge(program.run_decompositions(_REWRITES), compile_config=config).exported_program()
     for node in edge.graph.nodes:
         if is_quant(node) or is_dequant(node):
@@ -121,19 +133,27 @@ def _shared_edge(program: ExportedProgram, known: dict[str, ExportedProgram]) ->
     return edge
 
 
-def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], known: dict[str, ExportedProgram]) -> nn.Module:
+def lower_piece(
+    piece: nn.Module, inputs: Sequence[Tensor], known: dict[str, ExportedProgram]
+) -> nn.Module:
     """`known` gathers the graphs of one file."""
     if isinstance(piece, Layers):  # a layer's number would make its graph differ from the others'
-        piece.blocks = nn.ModuleDict({f"layer{i}": block for i, block in enumerate(piece.blocks.values())})
+        piece.blocks = nn.ModuleDict(
+            {f"layer{i}": block for i, block in enumerate(piece.blocks.values())}
+        )
     for name, module in list(piece.named_modules()):
         if isinstance(module, Norm):
             piece.set_submodule(name, _PlainNorm(module))
         if isinstance(module, Linear) and module.weight.scales is not None:
             module.register_forward_pre_hook(_quantize_rows)
-            module.weight.zero_points = torch.zeros_like(module.weight.scales, dtype=torch.int8)  # it insists
+            module.weight.zero_points = torch.zeros_like(
+                module.weight.scales, dtype=torch.int8
+            )  # it insists
     for module in piece.modules():
         for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.clone())  # of a slice, the backend would write the whole storage
+            setattr(
+                module, name, buffer.clone()
+            )  # of a slice, the backend would write the whole storage
     program = torch.export.export(piece, tuple(inputs))
     edge = _shared_edge(program, known)
     # This key skips the backend's passes for convolutions and the like, which take most of its time.

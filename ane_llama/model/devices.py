@@ -14,12 +14,22 @@ CPU = torch.device("cpu")
 
 
 def choose_device(name: str | None) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
     if name is None or name == "auto":
         name = next(kind for kind in present if present[kind])
     if not present[name]:
-        need = "an NVIDIA GPU, its driver and a CUDA build of torch" if name == "cuda" else "a Mac with Apple silicon"
-        raise AneLlamaError(f"`device={name}` needs {need}, and torch finds none here. Use `device=cpu`.")
+        need = (
+            "an NVIDIA GPU, its driver and a CUDA build of torch"
+            if name == "cuda"
+            else "a Mac with Apple silicon"
+        )
+        raise AneLlamaError(
+            f"`device={name}` needs {need}, and torch finds none here. Use `device=cpu`."
+        )
     return torch.device(name)
 
 
@@ -31,11 +41,16 @@ def moved(item: T, device: torch.device) -> T:
     elif isinstance(value, tuple):
         value = tuple(moved(part, device) for part in value)
     elif is_dataclass(value) and not isinstance(value, type):
-        value = replace(value, **{field.name: moved(getattr(value, field.name), device) for field in fields(value)})
+        value = replace(
+            value,
+            **{field.name: moved(getattr(value, field.name), device) for field in fields(value)},
+        )
     return value
 
 
 def linear_algebra(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """Factorize or solve. On a Mac the CPU does it: torch's Metal kernels for these are young, and unchecked by us."""
     device = tensors[0].device
-    return function(*(tensor.cpu() if device.type == "mps" else tensor for tensor in tensors)).to(device)
+    return function(*(tensor.cpu() if device.type == "mps" else tensor for tensor in tensors)).to(
+        device
+    )

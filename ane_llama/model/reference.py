@@ -42,7 +42,9 @@ class Reference:
     def norm(self, x: Tensor, gain: Tensor | None) -> Tensor:
         return _unit(x, self.config.norm_eps * self.residual_scale**2, gain)
 
-    def _attend(self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None = None) -> Tensor:
+    def _attend(
+        self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None = None
+    ) -> Tensor:
         """Causal attention. A cache, [2, batch, kv_heads, tokens, head_dim], takes one new token last."""
         config = self.config
         q, k, v = (t.unflatten(-1, (-1, config.head_dim)).transpose(1, 2) for t in (q, k, v))
@@ -62,18 +64,34 @@ class Reference:
         cache[:, :, :, -1:] = torch.stack([k, v]).clamp_(-largest, largest)
         groups = q.reshape(len(q), config.n_kv_heads, -1, config.head_dim)
         # A cache in fp16 is widened a few sequences at a time, which then stay in the CPU's cache.
-        rows = max(2**19 // cache[:, 0].numel(), 1) if cache.is_cpu and cache.dtype != q.dtype else len(q)
+        rows = (
+            max(2**19 // cache[:, 0].numel(), 1)
+            if cache.is_cpu and cache.dtype != q.dtype
+            else len(q)
+        )
         parts = zip(groups.split(rows), cache.split(rows, 1), strict=True)
-        mixed = torch.cat([scaled_dot_product_attention(g, kv[0].float(), kv[1].float(), scale=1.0) for g, kv in parts])
+        mixed = torch.cat(
+            [
+                scaled_dot_product_attention(g, kv[0].float(), kv[1].float(), scale=1.0)
+                for g, kv in parts
+            ]
+        )
         return mixed.reshape(len(q), 1, -1)
 
     def sublayers(self, layer: Layer, cache: Tensor | None = None) -> tuple[Sublayer, ...]:
         return (
-            Sublayer(layer.attention_gain, ("q", "k", "v"), partial(self._attend, layer, cache=cache), "o"),
+            Sublayer(
+                layer.attention_gain,
+                ("q", "k", "v"),
+                partial(self._attend, layer, cache=cache),
+                "o",
+            ),
             Sublayer(layer.ffn_gain, ("gate", "up"), lambda gate, up: silu(gate).mul_(up), "down"),
         )
 
-    def layer(self, layer: Layer, x: Tensor, cache: Tensor | None = None, watch: Watch | None = None) -> Tensor:
+    def layer(
+        self, layer: Layer, x: Tensor, cache: Tensor | None = None, watch: Watch | None = None
+    ) -> Tensor:
         """One layer. `watch` sees each linear's input, as `<name>.in`, and its output."""
 
         def apply(name: str, inputs: Tensor) -> Tensor:
@@ -85,7 +103,9 @@ class Reference:
 
         for sublayer in self.sublayers(layer, cache):
             h = self.norm(x, sublayer.gain)
-            x = x + apply(sublayer.writer, sublayer.mix(*(apply(name, h) for name in sublayer.readers)))
+            x = x + apply(
+                sublayer.writer, sublayer.mix(*(apply(name, h) for name in sublayer.readers))
+            )
         return x
 
     def logits(self, head: Head, x: Tensor) -> Tensor:
@@ -99,7 +119,10 @@ def embed(embedding: Matrix, tokens: Tensor) -> Tensor:
 
 
 def final_states(weights: Weights, tokens: Tensor) -> Tensor:
-    reference, x = Reference(weights.config, weights.residual_scale), embed(weights.embedding, tokens)
+    reference, x = (
+        Reference(weights.config, weights.residual_scale),
+        embed(weights.embedding, tokens),
+    )
     for layer in weights.layers:
         x = reference.layer(layer, x)
     return x

@@ -22,7 +22,9 @@ class Score:
     _agreed: int = 0
     _upsets: int = 0
 
-    def add(self, logits: Tensor, *, targets: Tensor | None = None, reference: Tensor | None = None) -> "Score":
+    def add(
+        self, logits: Tensor, *, targets: Tensor | None = None, reference: Tensor | None = None
+    ) -> "Score":
         ours = logits.log_softmax(-1)
         self.tokens += len(logits)
         if targets is not None:
@@ -31,7 +33,10 @@ class Score:
             theirs = reference.log_softmax(-1)
             self._kl += (theirs.exp() * (theirs - ours)).sum().item()
             self._agreed += int((logits.argmax(1) == reference.argmax(1)).sum())
-            best, chosen = reference.amax(1), reference.gather(1, logits.argmax(1, keepdim=True))[:, 0]
+            best, chosen = (
+                reference.amax(1),
+                reference.gather(1, logits.argmax(1, keepdim=True))[:, 0],
+            )
             self._upsets += int((best - chosen > reference.abs().amax(1) / 128).sum())
         return self
 
@@ -66,7 +71,9 @@ def wrong_qk_order(checkpoint: Checkpoint, ids: Sequence[int]) -> str | None:
     """Advice, if the model reads a text clearly better with its Q and K rows in the other order."""
     if checkpoint.qk_layout_fix is None:
         return None
-    ours, other = (text_loss(read_weights(c), ids) for c in (checkpoint, checkpoint.other_qk_layout()))
+    ours, other = (
+        text_loss(read_weights(c), ids) for c in (checkpoint, checkpoint.other_qk_layout())
+    )
     # An untrained model is no better than chance in either order.
     if other > ours - 0.3 or other > 0.75 * math.log(checkpoint.config.vocab_size):
         return None

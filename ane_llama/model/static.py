@@ -52,7 +52,14 @@ class Constant(nn.Module):
             return look_up(self.values, self.table)
         block, top = [1, self.values.shape[1] // self.scales.shape[1]], 2 ** (self.bits - 1)
         return torch.ops.torchao.dequantize_affine(
-            self.values, block, self.scales, self.zero_points, torch.int8, -top, top - 1, self.scales.dtype
+            self.values,
+            block,
+            self.scales,
+            self.zero_points,
+            torch.int8,
+            -top,
+            top - 1,
+            self.scales.dtype,
         )
 
 
@@ -74,7 +81,11 @@ class Linear(nn.Module):
 
 def _parts(matrices: Sequence[Matrix], splitting: Splitting) -> list[Matrix]:
     """Neighbours of one format are fused, then split."""
-    return [run[start:end] for run in stacked_runs(matrices) for start, end in pairwise(splitting.edges(len(run)))]
+    return [
+        run[start:end]
+        for run in stacked_runs(matrices)
+        for start, end in pairwise(splitting.edges(len(run)))
+    ]
 
 
 class SplitLinear(nn.Module):
@@ -105,7 +116,9 @@ class Norm(nn.Module):
         self.dim, self.eps, self.gain = shape[-1], eps, gain
         # fp16 cannot hold eps, but its root: 32 more columns, one line of the Neural Engine's memory, stand for it.
         root = max(self.dim * eps / 16, 2.0**-48) ** 0.5
-        self.register_buffer("floor", torch.tensor([root, -root], dtype=dtype).repeat(*shape[:-1], 16))
+        self.register_buffer(
+            "floor", torch.tensor([root, -root], dtype=dtype).repeat(*shape[:-1], 16)
+        )
         gamma = torch.full([2 * self.dim + 32], (self.dim + 16) ** -0.5)
         by_head = gain is not None and gain.dim() > 1
         if gain is not None and not by_head:
@@ -124,13 +137,22 @@ def _key_offset(layer: Layer, config: ModelConfig, dtype: torch.dtype) -> Tensor
 
     It adds nearly the same to every score of a row. Softmax ignores that, but it drowns the differences in rounding.
     """
-    if dtype != torch.float16 or layer.k.bias is None or layer.qk_gain is not None or not layer.rope:
+    if (
+        dtype != torch.float16
+        or layer.k.bias is None
+        or layer.qk_gain is not None
+        or not layer.rope
+    ):
         return None
     bias = layer.k.bias.view(config.n_kv_heads, 1, 2, -1)
     query = (
-        torch.zeros_like(bias) if layer.q.bias is None else layer.q.bias.view(config.n_kv_heads, -1, *bias.shape[2:])
+        torch.zeros_like(bias)
+        if layer.q.bias is None
+        else layer.q.bias.view(config.n_kv_heads, -1, *bias.shape[2:])
     )
-    score = bias.norm(dim=2, keepdim=True) * query.norm(dim=2, keepdim=True).amax(1, keepdim=True).clamp(min=1)
+    score = bias.norm(dim=2, keepdim=True) * query.norm(dim=2, keepdim=True).amax(
+        1, keepdim=True
+    ).clamp(min=1)
     chosen = (score > 8) & (torch.tensor(config.rope.frequencies) < 1 / 1024)
     return (bias * chosen).flatten(2).half().float() if chosen.any() else None
 
@@ -139,7 +161,10 @@ def key_offsets(weights: Weights, dtype: torch.dtype) -> tuple[tuple[float, ...]
     """For the signature: a host that turns cached keys must add these first, and take them off again after."""
     offsets = [_key_offset(layer, weights.config, dtype) for layer in weights.layers]
     amplitude = weights.config.rope.amplitude
-    listed = tuple(() if offset is None else tuple((offset * amplitude).flatten().tolist()) for offset in offsets)
+    listed = tuple(
+        () if offset is None else tuple((offset * amplitude).flatten().tolist())
+        for offset in offsets
+    )
     return listed if any(listed) else ()
 
 
@@ -158,24 +183,35 @@ class KeyOffset(nn.Module):
     def forward(self, cos: Tensor, sin: Tensor) -> Tensor:
         # 1024 (cos - 1). Near 1, cos has no digits left and sin has; the factor keeps its square from underflowing.
         size, wide = cos.abs(), sin * 32
-        below_one = (cos - size) * 1024 - (wide * wide / (size + self.amplitude)).to(cos.dtype, copy=True)
+        below_one = (cos - size) * 1024 - (wide * wide / (size + self.amplitude)).to(
+            cos.dtype, copy=True
+        )
         return below_one * self.straight + sin * self.swapped
 
 
 class Block(nn.Module):
-    def __init__(self, layer: Layer, weights: Weights, rows: int, splitting: Splitting, dtype: torch.dtype):
+    def __init__(
+        self, layer: Layer, weights: Weights, rows: int, splitting: Splitting, dtype: torch.dtype
+    ):
         super().__init__()
         self.config = config = weights.config
         shape, eps = (1, rows, config.dim), config.norm_eps * weights.residual_scale**2
         self.attention_norm = Norm(shape, eps, layer.attention_gain, dtype)
         self.ffn_norm = Norm(shape, eps, layer.ffn_gain, dtype)
         heads = (1, config.n_heads + config.n_kv_heads, rows, config.head_dim)
-        self.qk_norm = None if layer.qk_gain is None else Norm(heads, config.norm_eps, layer.qk_gain, dtype)
+        self.qk_norm = (
+            None if layer.qk_gain is None else Norm(heads, config.norm_eps, layer.qk_gain, dtype)
+        )
         k, self.key_offset, self.rope = layer.k, None, layer.rope
         if not layer.rope and layer.qk_gain is None:
-            k = replace(k, bias=None)  # with nothing to turn it, it adds the same to every score of a row
+            k = replace(
+                k, bias=None
+            )  # with nothing to turn it, it adds the same to every score of a row
         if (offset := _key_offset(layer, config, dtype)) is not None and k.bias is not None:
-            k, self.key_offset = replace(k, bias=k.bias - offset.flatten()), KeyOffset(offset, config.rope.amplitude)
+            k, self.key_offset = (
+                replace(k, bias=k.bias - offset.flatten()),
+                KeyOffset(offset, config.rope.amplitude),
+            )
         self.qkv = SplitLinear([layer.q, k, layer.v], splitting, dtype)
         self.o = SplitLinear([layer.o], splitting, dtype)
         # A hidden layer wider than the axis limit runs as a sum of narrower ones.
@@ -203,7 +239,9 @@ class Block(nn.Module):
         # Written out because Core ML's fused attention gives wrong results on the Neural Engine in iOS 26.
         scores = q @ torch.cat([k_cache, k], 2).permute(0, 1, 3, 2) + mask
         mixed = scores.softmax(-1) @ torch.cat([v_cache, v], 2)
-        x = x + self.o(mixed.reshape(1, heads, rows, head_dim).permute(0, 2, 1, 3).reshape(1, rows, -1))
+        x = x + self.o(
+            mixed.reshape(1, heads, rows, head_dim).permute(0, 2, 1, 3).reshape(1, rows, -1)
+        )
 
         h = self.ffn_norm(x)
         for gate, up, down in zip(self.gate, self.up, self.down, strict=True):
@@ -219,10 +257,14 @@ class Layers(nn.Module):
         self.blocks = nn.ModuleDict({f"layer{index}": block for index, block in blocks.items()})
         self.group = config.n_heads // config.n_kv_heads
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor
+    ) -> tuple[Tensor, ...]:
         return self.run(x, (cos, sin), mask, caches)
 
-    def run(self, x: Tensor, tables: Sequence[Tensor], mask: Tensor, caches: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def run(
+        self, x: Tensor, tables: Sequence[Tensor], mask: Tensor, caches: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
         mask = torch.cat([mask] * self.group) if self.group > 1 else mask
         new_kv = []
         for i, block in enumerate(self.blocks.values()):
@@ -256,11 +298,17 @@ class Embedding(nn.Module):
 class Logits(nn.Module):
     """The final norm and the head. Its parts stay apart: a whole vocabulary exceeds the axis limit."""
 
-    def __init__(self, head: Head, weights: Weights, rows: int, splitting: Splitting, dtype: torch.dtype):
+    def __init__(
+        self, head: Head, weights: Weights, rows: int, splitting: Splitting, dtype: torch.dtype
+    ):
         super().__init__()
         config = weights.config
-        self.norm = Norm((1, rows, config.dim), config.norm_eps * weights.residual_scale**2, head.gain, dtype)
-        self.whitening = SplitLinear([head.whitening], splitting, dtype) if head.whitening else nn.Identity()
+        self.norm = Norm(
+            (1, rows, config.dim), config.norm_eps * weights.residual_scale**2, head.gain, dtype
+        )
+        self.whitening = (
+            SplitLinear([head.whitening], splitting, dtype) if head.whitening else nn.Identity()
+        )
         parts = _parts(head.blocks, splitting)
         self.parts = nn.ModuleList(Linear(part, dtype) for part in parts)
         self.widths = tuple(len(part) for part in parts)
@@ -279,12 +327,17 @@ class StaticNetwork(nn.Module):
         self.runs = nn.ModuleList(run.layers for run in runs)
         self.arguments = [(run.length, run.takes_rope) for run in runs]
 
-    def forward(self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, tokens: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, *caches: Tensor
+    ) -> tuple[Tensor, ...]:
         (x,) = self.embedding(tokens)
         new_kv: list[Tensor] = []
         for layers, (count, takes_rope) in zip(self.runs, self.arguments, strict=True):
             x, *kv = layers(
-                x, *((cos, sin) if takes_rope else ()), mask, *caches[len(new_kv) : len(new_kv) + 2 * count]
+                x,
+                *((cos, sin) if takes_rope else ()),
+                mask,
+                *caches[len(new_kv) : len(new_kv) + 2 * count],
             )
             new_kv += kv
         return (*self.logits(x), *new_kv)
@@ -293,7 +346,12 @@ class StaticNetwork(nn.Module):
 class WideProducts(torch.overrides.TorchFunctionMode):
     """Multiply fp16 matrices in fp32 and round once, as the Neural Engine does. Most CPUs are very slow at fp16."""
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
-        if function in (nn.functional.linear, Tensor.matmul, Tensor.__matmul__) and args[0].dtype == torch.float16:
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple = (), kwargs: Any = None
+    ) -> Any:
+        if (
+            function in (nn.functional.linear, Tensor.matmul, Tensor.__matmul__)
+            and args[0].dtype == torch.float16
+        ):
             return function(*(None if arg is None else arg.float() for arg in args)).half()
         return function(*args, **kwargs or {})

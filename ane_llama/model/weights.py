@@ -28,13 +28,17 @@ class Matrix:
     scales: Tensor | None = None  # [out, groups]; one group is per channel
     bits: int | None = None
     zeros: Tensor | None = None  # like the scales: the code that stands for 0, where that is not 0
-    table: Tensor | None = None  # what each code stands for, lowest first, where that is not the code itself
+    table: Tensor | None = (
+        None  # what each code stands for, lowest first, where that is not the code itself
+    )
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, rows: slice | Tensor) -> "Matrix":
-        bias, scales, zeros = (None if t is None else t[rows] for t in (self.bias, self.scales, self.zeros))
+        bias, scales, zeros = (
+            None if t is None else t[rows] for t in (self.bias, self.scales, self.zeros)
+        )
         return Matrix(self.values[rows], bias, scales, self.bits, zeros, self.table)
 
     @property
@@ -44,16 +48,27 @@ class Matrix:
 
     def columns(self, columns: slice) -> "Matrix":
         """The matrix for a run of the inputs. The run that starts at 0 keeps the bias."""
-        part = replace(self, values=self.values[:, columns].contiguous(), bias=None if columns.start else self.bias)
+        part = replace(
+            self,
+            values=self.values[:, columns].contiguous(),
+            bias=None if columns.start else self.bias,
+        )
         if self.scales is None or self.scales.shape[1] == 1:
             return part
         size = self.values.shape[1] // self.scales.shape[1]
         groups = slice(columns.start // size, columns.stop // size)
-        scales, zeros = (None if t is None else t[:, groups].contiguous() for t in (self.scales, self.zeros))
+        scales, zeros = (
+            None if t is None else t[:, groups].contiguous() for t in (self.scales, self.zeros)
+        )
         return replace(part, scales=scales, zeros=zeros)
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.scales is None or self.scales.shape[1] > 1 or self.zeros is not None or self.table is not None:
+        if (
+            self.scales is None
+            or self.scales.shape[1] > 1
+            or self.zeros is not None
+            or self.table is not None
+        ):
             return linear(x, self.dense(), self.bias)
         # When sampling, widening is much of the work: do it in blocks that stay in the CPU's cache.
         blocks = self.values.split(max(2**20 // self.values.shape[1], 1) if x.is_cpu else len(self))
@@ -63,7 +78,11 @@ class Matrix:
     def dense(self) -> Tensor:
         if self.scales is None:
             return self.values.float()
-        levels = self.values.float() if self.table is None else self.table[self.values.int() + len(self.table) // 2]
+        levels = (
+            self.values.float()
+            if self.table is None
+            else self.table[self.values.int() + len(self.table) // 2]
+        )
         groups = levels.unflatten(1, (self.scales.shape[1], -1))
         if self.zeros is not None:
             groups -= self.zeros[..., None]
@@ -97,7 +116,9 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     if any(m.bias is not None for m in matrices):
         bias = torch.cat([torch.zeros(len(m)) if m.bias is None else m.bias for m in matrices])
     stacked = (name for name in ("values", "scales", "zeros") if getattr(first, name) is not None)
-    joined: dict[str, Any] = {name: torch.cat([getattr(m, name) for m in matrices]) for name in stacked}
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(m, name) for m in matrices]) for name in stacked
+    }
     return replace(first, bias=bias, **joined)
 
 
@@ -190,7 +211,8 @@ def read_layer(checkpoint: Checkpoint, index: int) -> Layer:
     for name in LINEARS:
         bias = f"{prefix}{name}.bias"
         linears[name] = Matrix(
-            checkpoint.read(prefix + name).float(), checkpoint.read(bias).float() if checkpoint.has(bias) else None
+            checkpoint.read(prefix + name).float(),
+            checkpoint.read(bias).float() if checkpoint.has(bias) else None,
         )
     scale, qk_gain = config.head_dim**-0.5, None
     if checkpoint.has(prefix + "q_norm"):
@@ -215,4 +237,6 @@ def read_head(checkpoint: Checkpoint) -> Head:
 
 def read_weights(checkpoint: Checkpoint) -> Weights:
     layers = LayersOnDisk(checkpoint.config.n_layers, partial(read_layer, checkpoint))
-    return Weights(checkpoint.config, Matrix(checkpoint.read("embedding")), layers, read_head(checkpoint))
+    return Weights(
+        checkpoint.config, Matrix(checkpoint.read("embedding")), layers, read_head(checkpoint)
+    )

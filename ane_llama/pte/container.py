@@ -35,13 +35,20 @@ class Contents:
     chat: bytes | None = None
 
     def constant_methods(self) -> dict[str, Any]:
-        texts = {"ane_llama_signature": self.signature.to_json(), "ane_llama_checksum": _SEGMENTS_CRC + _BLANK}
+        texts = {
+            "ane_llama_signature": self.signature.to_json(),
+            "ane_llama_checksum": _SEGMENTS_CRC + _BLANK,
+        }
         blobs = {
             "ane_llama_tokenizer": self.tokenizer,
             "ane_llama_drafter": self.ngram_table,
             "ane_llama_chat": self.chat,
         }
-        tensors = {name: torch.frombuffer(bytearray(blob), dtype=torch.uint8) for name, blob in blobs.items() if blob}
+        tensors = {
+            name: torch.frombuffer(bytearray(blob), dtype=torch.uint8)
+            for name, blob in blobs.items()
+            if blob
+        }
         return {**texts, _FILE_CHECKSUM: _FILE_CRC + _BLANK, **tensors}
 
 
@@ -60,7 +67,10 @@ def write_checksums(path: Path) -> None:
     """Fill them in, in a newly written file. A flipped bit would otherwise load and run."""
     with path.open("r+b", buffering=0) as file:
         program = file.read(base := _HEADER.unpack(read_bytes(path, _HEADER.size))[2])
-        size, whole = path.stat().st_size, program.index((_FILE_CRC + _BLANK).encode()) + len(_FILE_CRC)
+        size, whole = (
+            path.stat().st_size,
+            program.index((_FILE_CRC + _BLANK).encode()) + len(_FILE_CRC),
+        )
         older = program.index(f"\0{_SEGMENTS_CRC}{_BLANK}".encode()) + 1 + len(_SEGMENTS_CRC)
         os.pwrite(file.fileno(), _crc(path, (base, size)), older)
         os.pwrite(file.fileno(), _crc(path, (0, whole), (whole + len(_BLANK), size)), whole)
@@ -72,7 +82,9 @@ def _damaged(path: Path, how: str) -> AneLlamaError:
 
 def map_file(path: Path) -> memoryview:
     if path.exists() and not path.is_file():
-        raise AneLlamaError(f"{path} is not a file. Give the path of a .pte that `ane-llama export` wrote.")
+        raise AneLlamaError(
+            f"{path} is not a file. Give the path of a .pte that `ane-llama export` wrote."
+        )
     with reading(path) as file:
         if len(header := file.read(_HEADER.size)) < _HEADER.size or header[4:6] != b"ET":
             raise AneLlamaError(
@@ -111,7 +123,9 @@ def _intact(path: Path, data: memoryview, constants: dict[str, bytes]) -> bool:
         return data[start:end] == _crc(path, (0, start), (end, len(data)))
     if _FILE_CHECKSUM in constants or not constants:
         return not constants  # another exporter's file has nothing to check
-    return constants.get("ane_llama_checksum") == _SEGMENTS_CRC.encode() + _crc(path, (base, len(data)))
+    return constants.get("ane_llama_checksum") == _SEGMENTS_CRC.encode() + _crc(
+        path, (base, len(data))
+    )
 
 
 def find_contents(path: Path) -> Contents | None:
@@ -128,7 +142,9 @@ def find_contents(path: Path) -> Contents | None:
         raise _damaged(path, "its signature cannot be read") from error
     if not _intact(path, data, constants):
         raise _damaged(
-            path, "it does not match its checksum" + ("" if signature else ", and has no ane-llama signature")
+            path,
+            "it does not match its checksum"
+            + ("" if signature else ", and has no ane-llama signature"),
         )
     blobs = map(constants.get, ("ane_llama_tokenizer", "ane_llama_drafter", "ane_llama_chat"))
     return Contents(signature, *blobs) if signature else None

@@ -10,7 +10,15 @@ import flatbuffers
 from flatbuffers import number_types
 
 # What reading a damaged file can raise.
-DAMAGE = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError, struct.error)
+DAMAGE = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    OverflowError,
+    RecursionError,
+    struct.error,
+)
 
 
 def region(data: memoryview, offset: int, size: int) -> memoryview:
@@ -34,7 +42,10 @@ class Table(flatbuffers.table.Table):
 
     def tables(self, field: int) -> list["Table"]:
         start = self._vector(field)[0]
-        return [Table(self.Bytes, start + 4 * index + jump) for index, jump in enumerate(self.integers(field, "I"))]
+        return [
+            Table(self.Bytes, start + 4 * index + jump)
+            for index, jump in enumerate(self.integers(field, "I"))
+        ]
 
     def integers(self, field: int, code: Literal["i", "I", "Q"] = "i") -> tuple[int, ...]:
         start, count = self._vector(field)

@@ -26,7 +26,15 @@ CHOICES = {
     "engine": ("executorch", "emulator"),
 }
 # The least and the most.
-_COUNTS = ("n_steps", "max_seq_length", "target_split_size", "max_splits", "group_size", "windows", "limit")
+_COUNTS = (
+    "n_steps",
+    "max_seq_length",
+    "target_split_size",
+    "max_splits",
+    "group_size",
+    "windows",
+    "limit",
+)
 _WHOLE = dict.fromkeys(_COUNTS, (1, math.inf)) | {
     "seq_length": (1, 2**24),
     "cache_size": (1, 2**24),
@@ -68,25 +76,35 @@ OPTIONS = {*CHOICES, *_WHOLE, *_REAL, *_PATHS, *_SWITCHES, *_TEXTS, "stop"}
 def checked(name: str, value: Any) -> Any:
     """An option's value as a plain Python one, or an error that says what it must be."""
     given = value
-    if hasattr(value, "item") and getattr(value, "shape", None) == ():  # NumPy's and torch's scalars
+    if (
+        hasattr(value, "item") and getattr(value, "shape", None) == ()
+    ):  # NumPy's and torch's scalars
         value = value.item()
     number = type(value) is not bool and isinstance(value, int | float)
     if name in _WHOLE:
         low, high = _WHOLE[name]
         if number and low <= value <= high and value % 1 == 0:
             return int(value)
-        need = "a whole number" + (f" from {low} to {high}" if high < math.inf else f", {low} or more" * (low >= 0))
+        need = "a whole number" + (
+            f" from {low} to {high}" if high < math.inf else f", {low} or more" * (low >= 0)
+        )
     elif name in _REAL:
         accepts, need = _REAL[name]
         if number and accepts(value):
             return float(value)
     elif name in _PATHS:
-        if isinstance(value, str | os.PathLike) and (text := os.fsdecode(value)) and "\0" not in text:
+        if (
+            isinstance(value, str | os.PathLike)
+            and (text := os.fsdecode(value))
+            and "\0" not in text
+        ):
             return os.path.expanduser(text)
         need = "a path"
     elif name == "stop":
         texts = [value] if isinstance(value, str) else value
-        if isinstance(texts, list | tuple) and all(isinstance(text, str) and text for text in texts):
+        if isinstance(texts, list | tuple) and all(
+            isinstance(text, str) and text for text in texts
+        ):
             return tuple(texts)
         need = "a text that is not empty, or a list of such"
     elif name in _SWITCHES:
@@ -108,7 +126,9 @@ def check_fields(options: Any) -> None:
     """Check a frozen record of options in place. None stands for a field's default."""
     for option in fields(options):
         value = getattr(options, option.name)
-        object.__setattr__(options, option.name, option.default if value is None else checked(option.name, value))
+        object.__setattr__(
+            options, option.name, option.default if value is None else checked(option.name, value)
+        )
 
 
 def settle_cache_size(seq_length: int, max_seq_length: int, cache_size: int | None) -> int:

@@ -45,7 +45,9 @@ class NgramTable:
         guesses = packed(arrays["ids"], arrays["chances"] / np.float32(255))[order]
         common = packed(arrays["common_ids"], arrays["common_chances"])[None, :WIDTH]
         widened = (np.pad(rows, ((0, 0), (0, WIDTH - rows.shape[1]))) for rows in (guesses, common))
-        return NgramTable(arrays["contexts"][order], next(widened), arrays["stand_ins"], next(widened))
+        return NgramTable(
+            arrays["contexts"][order], next(widened), arrays["stand_ins"], next(widened)
+        )
 
 
 def most_rows(weight_bytes: int) -> int:
@@ -58,7 +60,9 @@ def most_bytes(tokens: int, vocab_size: int, rows: int) -> int:
     return 4000 + _ROW_BYTES * min(2 * tokens, rows) + 2 * vocab_size
 
 
-def _best_by_context(keys: np.ndarray, ids: np.ndarray, probs: np.ndarray, width: int = WIDTH) -> list[np.ndarray]:
+def _best_by_context(
+    keys: np.ndarray, ids: np.ndarray, probs: np.ndarray, width: int = WIDTH
+) -> list[np.ndarray]:
     """The contexts, and for each its likeliest successors, their mean probabilities, and its count."""
     contexts, rows, counts = np.unique(keys, return_inverse=True, return_counts=True)
     pairs, places = np.unique(rows[:, None] << 32 | ids, return_inverse=True)
@@ -66,13 +70,21 @@ def _best_by_context(keys: np.ndarray, ids: np.ndarray, probs: np.ndarray, width
     order = np.lexsort((-means, pairs >> 32))
     rows, pairs, means = pairs[order] >> 32, pairs[order], means[order]
     ranks = np.arange(len(rows)) - rows.searchsorted(rows)
-    best_ids, best_probs = np.zeros((len(contexts), width), np.int32), np.zeros((len(contexts), width), np.float32)
+    best_ids, best_probs = (
+        np.zeros((len(contexts), width), np.int32),
+        np.zeros((len(contexts), width), np.float32),
+    )
     kept = ranks < width
-    best_ids[rows[kept], ranks[kept]], best_probs[rows[kept], ranks[kept]] = pairs[kept] & 0xFFFFFFFF, means[kept]
+    best_ids[rows[kept], ranks[kept]], best_probs[rows[kept], ranks[kept]] = (
+        pairs[kept] & 0xFFFFFFFF,
+        means[kept],
+    )
     return [contexts, best_ids, best_probs, counts]
 
 
-def pack_ngram_table(tokens: Tensor, top_ids: Tensor, top_logits: Tensor, embedding: Tensor, rows: int) -> bytes:
+def pack_ngram_table(
+    tokens: Tensor, top_ids: Tensor, top_logits: Tensor, embedding: Tensor, rows: int
+) -> bytes:
     """Average the model's WIDTH best predictions after each token of [sequences, length] by context."""
     ids, probs, padded = top_ids.numpy(), draft_probs(top_logits).numpy(), tokens.numpy() + 1
     parts, keys = [], np.zeros_like(padded)
@@ -81,15 +93,21 @@ def pack_ngram_table(tokens: Tensor, top_ids: Tensor, top_logits: Tensor, embedd
         own_ids, own_probs = (array[:, back:].reshape(-1, array.shape[2]) for array in (ids, probs))
         parts.append(_best_by_context(keys[:, back:].ravel(), own_ids, own_probs))
     columns = list(map(np.concatenate, zip(*parts, strict=True)))
-    frequent = np.sort((-columns[-1]).argsort(stable=True)[:rows])  # the shorter of equally frequent contexts
+    frequent = np.sort(
+        (-columns[-1]).argsort(stable=True)[:rows]
+    )  # the shorter of equally frequent contexts
     contexts, best_ids, best_probs, counts = (column[frequent] for column in columns)
     chances = (best_probs * 255).round().astype(np.uint8)
     flat_ids, flat_probs = (array.reshape(-1, array.shape[2]) for array in (ids, probs))
-    _, common_ids, common_probs, _ = _best_by_context(np.zeros(len(flat_ids), int), flat_ids, flat_probs, _COMMON)
+    _, common_ids, common_probs, _ = _best_by_context(
+        np.zeros(len(flat_ids), int), flat_ids, flat_probs, _COMMON
+    )
 
     seen, mean = tokens.unique(), embedding[::16].float().mean(0)
     known = torch.nn.functional.normalize(embedding[seen].float() - mean)
-    nearest = torch.cat([((block.float() - mean) @ known.T).argmax(1) for block in embedding.split(2048)])
+    nearest = torch.cat(
+        [((block.float() - mean) @ known.T).argmax(1) for block in embedding.split(2048)]
+    )
 
     file = io.BytesIO()
     np.savez_compressed(

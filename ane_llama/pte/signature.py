@@ -54,7 +54,9 @@ class Signature:
     residual_scale: float = 1.0
     quality: Quality | None = None
     fingerprint: tuple[float, ...] = ()  # of the checkpoint's weights, for `verify`
-    key_offsets: tuple[tuple[float, ...], ...] = ()  # by layer, what the graph takes off every key after RoPE
+    key_offsets: tuple[
+        tuple[float, ...], ...
+    ] = ()  # by layer, what the graph takes off every key after RoPE
     fp16_loss: Quality | None = None  # against the same weights in fp32, where fp16 loses the model
 
     @property
@@ -71,11 +73,18 @@ class Signature:
     def inputs(self) -> dict[str, tuple[int, ...]]:
         """Names and shapes in argument order. `tokens` is int32; the rest have the signature's dtype."""
         rows, table = self.seq_length, (self.seq_length, self.config.head_dim)
-        step = {"tokens": (1, rows), "cos": table, "sin": table, "mask": (rows, self.cache_size + rows)}
+        step = {
+            "tokens": (1, rows),
+            "cos": table,
+            "sin": table,
+            "mask": (rows, self.cache_size + rows),
+        }
         return step | self._kv("cache", self.cache_size)
 
     def outputs(self) -> dict[str, tuple[int, ...]]:
-        logits = {f"logits_{i}": (1, self.seq_length, width) for i, width in enumerate(self.logit_parts)}
+        logits = {
+            f"logits_{i}": (1, self.seq_length, width) for i, width in enumerate(self.logit_parts)
+        }
         return {**logits, **self._kv("new", self.seq_length)}
 
     def to_json(self) -> str:
@@ -93,11 +102,15 @@ class Signature:
                 f"the file has format version {data['format_version']}, and this release reads up to "
                 f"{FORMAT_VERSION}. Upgrade ane-llama, or export again with this release."
             )
-        data["config"] = ModelConfig.from_json(data["config"] | {"generation": data.get("generation", {})})
+        data["config"] = ModelConfig.from_json(
+            data["config"] | {"generation": data.get("generation", {})}
+        )
         data["quantization"] = Quantization(**data["quantization"])
         data |= {key: Quality(**data[key]) for key in ("quality", "fp16_loss") if data.get(key)}
         data["key_offsets"] = tuple(map(tuple, data.get("key_offsets", ())))
-        return Signature(**{field.name: data[field.name] for field in fields(Signature) if field.name in data})
+        return Signature(
+            **{field.name: data[field.name] for field in fields(Signature) if field.name in data}
+        )
 
     def summary(self) -> dict[str, str]:
         c, q = self.config, self.quantization
@@ -112,7 +125,11 @@ class Signature:
             f"max_seq_length {self.max_seq_length}",
             "target": ", ".join(filter(None, (self.backend, self.dtype, self.compute_units))),
             "weights": f"{weights}; embedding {q.embedding or self.dtype}",
-        } | {name: str(value) for name, value in (("quality", self.quality), ("fp16 loss", self.fp16_loss)) if value}
+        } | {
+            name: str(value)
+            for name, value in (("quality", self.quality), ("fp16 loss", self.fp16_loss))
+            if value
+        }
 
 
 def tuples(data: dict) -> dict:

@@ -23,7 +23,9 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
     q, kv = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
     layer = {"q": (q, dim), "k": (kv, dim), "v": (kv, dim), "o": (dim, q)}
     layer |= {"gate": (hidden, dim), "up": (hidden, dim), "down": (dim, hidden)}
-    shapes = {f"layers.{i}.{name}": shape for i in range(config.n_layers) for name, shape in layer.items()}
+    shapes = {
+        f"layers.{i}.{name}": shape for i in range(config.n_layers) for name, shape in layer.items()
+    }
     for number, start in enumerate(range(0, config.vocab_size, BLOCK_ROWS)):
         shapes[f"head.{number}"] = (min(BLOCK_ROWS, config.vocab_size - start), dim)
     return shapes
@@ -33,7 +35,9 @@ def smallest_grids(config: ModelConfig, recipe: Recipe, traded: bool) -> dict[st
     """Of every matrix that is quantized, the embedding included."""
     grids = dict.fromkeys(matrix_shapes(config), Grid.of_linears(recipe)) if recipe.linears else {}
     if recipe.embedding:
-        grids["embedding"] = replace(Grid.of_embedding(recipe), bits=4) if traded else Grid.of_embedding(recipe)
+        grids["embedding"] = (
+            replace(Grid.of_embedding(recipe), bits=4) if traded else Grid.of_embedding(recipe)
+        )
     return grids
 
 
@@ -48,8 +52,16 @@ def _sizes(config: ModelConfig, recipe: Recipe, grids: Mapping[str, Grid]) -> di
 def weight_bytes(config: ModelConfig, recipe: Recipe, traded: bool = False) -> int:
     """In a .pte, with no matrix raised. Core ML gives every linear a bias."""
     biases = sum(rows for rows, _ in matrix_shapes(config).values()) * DTYPES[recipe.dtype].itemsize
-    whitening = config.dim * (config.dim + 8) if recipe.rounding == "calibrated" and is_whitened(config) else 0
-    return sum(_sizes(config, recipe, smallest_grids(config, recipe, traded)).values()) + biases + whitening
+    whitening = (
+        config.dim * (config.dim + 8)
+        if recipe.rounding == "calibrated" and is_whitened(config)
+        else 0
+    )
+    return (
+        sum(_sizes(config, recipe, smallest_grids(config, recipe, traded)).values())
+        + biases
+        + whitening
+    )
 
 
 def choose(prices: Mapping[str, int], costs: Mapping[str, float], spare: int) -> set[str]:
@@ -62,12 +74,18 @@ def choose(prices: Mapping[str, int], costs: Mapping[str, float], spare: int) ->
     return chosen
 
 
-def allot(config: ModelConfig, recipe: Recipe, costs: Mapping[str, float], room: int | None) -> dict[str, Grid]:
+def allot(
+    config: ModelConfig, recipe: Recipe, costs: Mapping[str, float], room: int | None
+) -> dict[str, Grid]:
     """Each matrix's grid. `room` is what `max_size` leaves for the weights."""
     grids = smallest_grids(config, recipe, recipe.trades_embedding)
     if not recipe.is_four_bit:
         return grids
-    raised = {name: grid.raised() for name, grid in grids.items() if name != "embedding" or recipe.trades_embedding}
+    raised = {
+        name: grid.raised()
+        for name, grid in grids.items()
+        if name != "embedding" or recipe.trades_embedding
+    }
     small, large = _sizes(config, recipe, grids), _sizes(config, recipe, raised)
     prices = {name: large[name] - small[name] + _apart_bytes(name) for name in raised}
     least = weight_bytes(config, recipe, recipe.trades_embedding)
@@ -89,10 +107,17 @@ def listed(names: Iterable[str]) -> str:
     places: dict[str, list[int]] = defaultdict(list)
     for name in names:
         kind, number, *linear = name.split(".")
-        places[f"{linear[0]} of layer%s %s" if kind == "layers" else "block%s %s of the head"].append(int(number))
-    return "; ".join(form % ("s" * (len(numbers) > 1), _runs(numbers)) for form, numbers in places.items())
+        places[
+            f"{linear[0]} of layer%s %s" if kind == "layers" else "block%s %s of the head"
+        ].append(int(number))
+    return "; ".join(
+        form % ("s" * (len(numbers) > 1), _runs(numbers)) for form, numbers in places.items()
+    )
 
 
 def _runs(numbers: Sequence[int]) -> str:
-    runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
+    runs = (
+        [number for _, number in run]
+        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    )
     return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -41,7 +41,9 @@ _DIFFERENCES = {
 def cache_folder() -> Path:
     named = os.environ.get("ANE_LLAMA_CACHE")
     return (
-        Path(os.path.expanduser(named)).absolute() if named else platformdirs.user_cache_path("ane-llama")
+        Path(os.path.expanduser(named)).absolute()
+        if named
+        else platformdirs.user_cache_path("ane-llama")
     ) / "weights"
 
 
@@ -60,7 +62,12 @@ def make_room(needed: float) -> None:
                 (path / LOCK).unlink()
                 path.rmdir()
                 excess -= size
-                log.info("Dropped %s (%.1f MB) to keep the cache under %g GB.", path, size / 1e6, LIMIT / 1e9)
+                log.info(
+                    "Dropped %s (%.1f MB) to keep the cache under %g GB.",
+                    path,
+                    size / 1e6,
+                    LIMIT / 1e9,
+                )
 
 
 def _empty(path: Path) -> None:
@@ -76,9 +83,17 @@ def _refuse_other_content(path: Path, made_from: dict[str, Any]) -> None:
         raise AneLlamaError(f"{path} is a file. {way_out}.")
     if not is_weights_folder(path):
         # Ours before its manifest was written holds only a lock and a partial file.
-        others = (f.name for f in path.glob("*") if not re.fullmatch(rf"{LOCK}|\.DS_Store|\.\w{{32}}\.partial", f.name))
-        if (other := next(others, None)) and not is_weights_folder(path):  # another export may have just begun
-            raise AneLlamaError(f"{path} holds {other}, and is not a weights folder. {way_out}, new or empty.")
+        others = (
+            f.name
+            for f in path.glob("*")
+            if not re.fullmatch(rf"{LOCK}|\.DS_Store|\.\w{{32}}\.partial", f.name)
+        )
+        if (other := next(others, None)) and not is_weights_folder(
+            path
+        ):  # another export may have just begun
+            raise AneLlamaError(
+                f"{path} holds {other}, and is not a weights folder. {way_out}, new or empty."
+            )
         if not other:
             return
     if not (manifest := read_manifest(path))["files"]:  # begun, and refused before any work
@@ -123,7 +138,9 @@ def _enter(folder: Folder, made_from: dict[str, Any], named: bool) -> None:
 
 
 @contextmanager
-def open_folder(made_from: dict[str, Any], weights_dir: Path | None, no_cache: bool) -> Iterator[Folder]:
+def open_folder(
+    made_from: dict[str, Any], weights_dir: Path | None, no_cache: bool
+) -> Iterator[Folder]:
     if not no_cache:
         with closing(folder := Folder(weights_dir or cache_folder() / digest(made_from)[:24])):
             try:
@@ -134,7 +151,10 @@ def open_folder(made_from: dict[str, Any], weights_dir: Path | None, no_cache: b
                     raise AneLlamaError(
                         f"{problem} Name another `weights_dir`, or give this one as `checkpoint`."
                     ) from error
-                log.warning("%s The weights will not be kept. Name another cache folder in ANE_LLAMA_CACHE.", problem)
+                log.warning(
+                    "%s The weights will not be kept. Name another cache folder in ANE_LLAMA_CACHE.",
+                    problem,
+                )
             else:
                 yield folder
                 return

@@ -41,7 +41,9 @@ def _solve(lower: Tensor, rows: Tensor) -> Tensor:
 
 def _root(moment: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(moment)
-    return vectors * ((values / values.mean().clamp(min=1e-30)).clamp(min=0) + 0.02).sqrt() @ vectors.T
+    return (
+        vectors * ((values / values.mean().clamp(min=1e-30)).clamp(min=0) + 0.02).sqrt() @ vectors.T
+    )
 
 
 @dataclass
@@ -72,7 +74,12 @@ class _Moments:
         for start in range(_STRIP, width, _STRIP):
             inputs[:start, start : start + _STRIP] = inputs[start : start + _STRIP, :start].T
         first_x, first_y = (torch.cat(rows) for rows in zip(*firsts, strict=True))
-        return _Moments(inputs, cross, inputs.diagonal().median() * (16 * width / tokens) ** 0.5, (first_x, first_y))
+        return _Moments(
+            inputs,
+            cross,
+            inputs.diagonal().median() * (16 * width / tokens) ** 0.5,
+            (first_x, first_y),
+        )
 
     def count_first(self, weight: float) -> None:
         x, y = self.first
@@ -84,7 +91,9 @@ class _Moments:
         """The matrix that best gives Y from X, drawn towards `prior`, or else towards zero."""
         ridge, padded = padding(self.inputs, _RIDGE * self.unit), self.inputs.clone()
         padded.diagonal().add_(ridge)
-        return linear_algebra(_solve, cholesky_(padded), self.cross if prior is None else self.cross + prior * ridge)
+        return linear_algebra(
+            _solve, cholesky_(padded), self.cross if prior is None else self.cross + prior * ridge
+        )
 
     def hessian(self) -> HessianFactor:
         return HessianFactor.of(self.inputs, padding(self.inputs, _DAMPING * self.unit))
@@ -94,19 +103,38 @@ class Calibration:
     """`ours` and `exact` are the streams before the next layer, [sequences, length, dim]. They advance in place."""
 
     def __init__(
-        self, floats: FloatWeights, sensitivity: Sensitivity, grids: Mapping[str, Grid], ours: Tensor, exact: Tensor
+        self,
+        floats: FloatWeights,
+        sensitivity: Sensitivity,
+        grids: Mapping[str, Grid],
+        ours: Tensor,
+        exact: Tensor,
     ):
-        self._floats, self._reference, self._sensitivity, self._grids = floats, floats.reference, sensitivity, grids
+        self._floats, self._reference, self._sensitivity, self._grids = (
+            floats,
+            floats.reference,
+            sensitivity,
+            grids,
+        )
         self.ours, self.exact = ours.to(floats.device), exact.to(floats.device)
         per_chunk = max(_CHUNK_TOKENS // ours.shape[1], 1)
         self._ours, self._exact = self.ours.split(per_chunk), self.exact.split(per_chunk)
 
-    def _round(self, name: str, matrix: Matrix, hessian: HessianFactor, outputs: Tensor | None = None) -> Matrix:
+    def _round(
+        self, name: str, matrix: Matrix, hessian: HessianFactor, outputs: Tensor | None = None
+    ) -> Matrix:
         if (grid := self._grids[name]).bits > 4:  # little is left to gain
             return round_matrix(matrix, hessian, grid, 1)
         # Trying more scales is kept to a small share of the time that the samples take.
-        tries = min(max(self.ours.shape[:2].numel() // (4 * matrix.values.shape[1]), 1), 1 if "head" in name else 4)
-        between = None if outputs is None else HessianFactor.damped(outputs.to(self._floats.device), OUTPUT_DAMPING)
+        tries = min(
+            max(self.ours.shape[:2].numel() // (4 * matrix.values.shape[1]), 1),
+            1 if "head" in name else 4,
+        )
+        between = (
+            None
+            if outputs is None
+            else HessianFactor.damped(outputs.to(self._floats.device), OUTPUT_DAMPING)
+        )
         return round_matrix(matrix, hessian, grid, tries, between)
 
     def _first_token(self, names: Iterable[str]) -> float:
@@ -117,7 +145,10 @@ class Calibration:
 
     def _reader_moments(self) -> _Moments:
         """One regression on the residual stream serves all the matrices that read it."""
-        return _Moments.of((x, f - x) for x, f in zip(self._normed(self._ours), self._normed(self._exact), strict=True))
+        return _Moments.of(
+            (x, f - x)
+            for x, f in zip(self._normed(self._ours), self._normed(self._exact), strict=True)
+        )
 
     def _readers(
         self, prefix: str, layer: Layer, names: Iterable[str], outputs: Mapping[str, Tensor]
@@ -133,19 +164,28 @@ class Calibration:
                 rounded[name] = self._round(prefix + name, repaired, hessian, outputs.get(name))
         return rounded
 
-    def _mixed(self, sublayer: Sublayer, readers: list[Matrix], stream: Iterable[Tensor]) -> Iterator[Tensor]:
+    def _mixed(
+        self, sublayer: Sublayer, readers: list[Matrix], stream: Iterable[Tensor]
+    ) -> Iterator[Tensor]:
         return (sublayer.mix(*(matrix(x) for matrix in readers)) for x in self._normed(stream))
 
     def _advance_exact(self, layer: Layer, sublayer: Sublayer) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields what the float writer adds to each chunk, less its bias, and what each token counts for."""
-        readers, writer = [getattr(layer, name) for name in sublayer.readers], getattr(layer, sublayer.writer)
-        for exact, mixed in zip(self._exact, self._mixed(sublayer, readers, self._exact), strict=True):
+        readers, writer = (
+            [getattr(layer, name) for name in sublayer.readers],
+            getattr(layer, sublayer.writer),
+        )
+        for exact, mixed in zip(
+            self._exact, self._mixed(sublayer, readers, self._exact), strict=True
+        ):
             exact += (added := mixed @ writer.values.T)
             if writer.bias is not None:
                 exact += writer.bias
             yield added, token_weights(exact)
 
-    def _writer(self, name: str, matrix: Matrix, moments: _Moments, outputs: Tensor | None) -> Matrix:
+    def _writer(
+        self, name: str, matrix: Matrix, moments: _Moments, outputs: Tensor | None
+    ) -> Matrix:
         moments.count_first(self._first_token([name]))
         repaired, hessian = matrix.map_inputs(moments.regress), moments.hessian()
         del moments  # the largest thing in memory
@@ -155,17 +195,30 @@ class Calibration:
     def layer(self, index: int, outputs: Mapping[str, Tensor], known: Layer | None = None) -> Layer:
         """Round a layer and advance the streams. With its rounding `known`, only advance them, bit for bit alike."""
         layer, prefix = self._floats.layer(index), f"layers.{index}."
-        done = {name: moved(getattr(known, name), self._floats.device) for name in LINEARS} if known else {}
+        done = (
+            {name: moved(getattr(known, name), self._floats.device) for name in LINEARS}
+            if known
+            else {}
+        )
         for sublayer in self._reference.sublayers(layer):
             if not known:
                 done |= self._readers(prefix, layer, sublayer.readers, outputs)
-            inputs = list(self._mixed(sublayer, [done[name].widened() for name in sublayer.readers], self._ours))
-            advanced, name = zip(inputs, self._advance_exact(layer, sublayer), strict=True), sublayer.writer
+            inputs = list(
+                self._mixed(
+                    sublayer, [done[name].widened() for name in sublayer.readers], self._ours
+                )
+            )
+            advanced, name = (
+                zip(inputs, self._advance_exact(layer, sublayer), strict=True),
+                sublayer.writer,
+            )
             pairs = ((x * weights, y * weights) for x, (y, weights) in advanced)
             if known:
                 deque(pairs, maxlen=0)
             else:
-                done[name] = self._writer(prefix + name, getattr(layer, name), _Moments.of(pairs), outputs.get(name))
+                done[name] = self._writer(
+                    prefix + name, getattr(layer, name), _Moments.of(pairs), outputs.get(name)
+                )
             writer = done[name].widened()
             for ours, x in zip(self._ours, inputs, strict=True):
                 ours += writer(x)
@@ -186,8 +239,16 @@ class Calibration:
             exact = whitening.dense()
             repair = repair @ linear_algebra(torch.linalg.inv, exact)
             inputs = exact @ moments.inputs @ exact.T
-            unit = moments.unit * inputs.diagonal().median() / moments.inputs.diagonal().median().clamp(min=1e-30)
+            unit = (
+                moments.unit
+                * inputs.diagonal().median()
+                / moments.inputs.diagonal().median().clamp(min=1e-30)
+            )
             moments = replace(moments, inputs=inputs, unit=unit)
         centre, hessian = head_centre(plain(), shares), moments.hessian()
         blocks = (Matrix((block.values - centre) @ repair) for block in plain())
-        return Head(tuple(self._round(f"head.{i}", b, hessian) for i, b in enumerate(blocks)), None, whitening)
+        return Head(
+            tuple(self._round(f"head.{i}", b, hessian) for i, b in enumerate(blocks)),
+            None,
+            whitening,
+        )

@@ -25,7 +25,11 @@ WORK = "work-"  # begins the names of files that only an unfinished folder needs
 
 def digest(value: Any) -> str:
     """Of bytes, or of a JSON value however it is laid out."""
-    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    data = (
+        value
+        if isinstance(value, bytes)
+        else json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    )
     return hashlib.sha256(data).hexdigest()
 
 
@@ -108,7 +112,9 @@ class Folder:
 
     def _save(self) -> None:
         with replacing(self.path / MANIFEST) as file:
-            file.write_text(json.dumps(self.manifest | {"checksum": digest(self.manifest)}, indent=1))
+            file.write_text(
+                json.dumps(self.manifest | {"checksum": digest(self.manifest)}, indent=1)
+            )
 
     @property
     def checksums(self) -> dict[str, str]:
@@ -118,7 +124,9 @@ class Folder:
     def has(self, name: str) -> bool:
         """Whether the file was finished, and is still as it was written."""
         if name not in self._intact and (checksum := self.checksums.get(name)):
-            self._intact[name] = (self.path / name).is_file() and file_digest(self.path / name) == checksum
+            self._intact[name] = (self.path / name).is_file() and file_digest(
+                self.path / name
+            ) == checksum
         return self._intact.get(name, False)
 
     def read(self, name: str) -> dict[str, Tensor]:
@@ -126,7 +134,9 @@ class Folder:
 
     def write(self, name: str, content: bytes | Mapping[str, Tensor]) -> None:
         if not isinstance(content, bytes):
-            content = safetensors.torch.save({key: tensor.cpu().contiguous() for key, tensor in content.items()})
+            content = safetensors.torch.save(
+                {key: tensor.cpu().contiguous() for key, tensor in content.items()}
+            )
         checksums, checksum = self.checksums, digest(content)
         if checksums.get(name, checksum) != checksum and not name.startswith(WORK):
             # Made again with other threads or on another device. What came after was fitted to the old one.
@@ -139,7 +149,9 @@ class Folder:
         self._save()
 
     def remove(self, *names: str) -> None:
-        self.manifest["files"] = [entry for entry in self.manifest["files"] if entry[0] not in names]
+        self.manifest["files"] = [
+            entry for entry in self.manifest["files"] if entry[0] not in names
+        ]
         self._save()
         for name in names:
             self._intact.pop(name, None)
@@ -148,5 +160,7 @@ class Folder:
     def finish(self, result: dict[str, Any]) -> None:
         self.manifest["result"] = json.loads(json.dumps(result))
         self.remove(*(name for name in self.checksums if name.startswith(WORK)))
-        for file in self.path.glob(f"{WORK}*.safetensors"):  # written, but killed before it was listed
+        for file in self.path.glob(
+            f"{WORK}*.safetensors"
+        ):  # written, but killed before it was listed
             file.unlink()

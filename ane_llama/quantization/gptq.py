@@ -55,7 +55,12 @@ class HessianFactor:
 
 
 def _sweep_panel(
-    grid: Grid, targets: Tensor, errors: Tensor, steps: Tensor, carry: Tensor, zeros: Tensor | None = None
+    grid: Grid,
+    targets: Tensor,
+    errors: Tensor,
+    steps: Tensor,
+    carry: Tensor,
+    zeros: Tensor | None = None,
 ) -> Tensor:
     """A run of inputs, on the CPU: it is many tiny operations. Each target becomes what its rounding misses it by."""
     codes = torch.empty_like(targets, dtype=torch.int8)
@@ -72,13 +77,29 @@ def _sweep_panel(
     return codes
 
 
-def _sweep(weight: Tensor, hessian: HessianFactor, grid: Grid, steps: Tensor, *zeros: Tensor) -> tuple[Tensor, Tensor]:
+def _sweep(
+    weight: Tensor, hessian: HessianFactor, grid: Grid, steps: Tensor, *zeros: Tensor
+) -> tuple[Tensor, Tensor]:
     """Round [inputs, rows] one input at a time. Returns the codes, and each row's loss."""
-    errors, codes, losses = weight.clone(), torch.empty_like(weight, dtype=torch.int8), torch.zeros_like(weight[0])
+    errors, codes, losses = (
+        weight.clone(),
+        torch.empty_like(weight, dtype=torch.int8),
+        torch.zeros_like(weight[0]),
+    )
     for start in range(0, len(weight), _PANEL):
         panel = slice(start, start + _PANEL)
-        targets = weight[panel] + hessian.carry[panel, :start] @ errors[:start] if start else weight[panel].clone()
-        given = (targets, errors[panel], steps[panel], hessian.carry[panel, panel], *(z[panel] for z in zeros))
+        targets = (
+            weight[panel] + hessian.carry[panel, :start] @ errors[:start]
+            if start
+            else weight[panel].clone()
+        )
+        given = (
+            targets,
+            errors[panel],
+            steps[panel],
+            hessian.carry[panel, panel],
+            *(z[panel] for z in zeros),
+        )
         targets, own, *rest = (tensor.cpu() for tensor in given)
         codes[panel] = _sweep_panel(grid, targets, own, *rest).to(weight.device)
         errors[panel] = own.to(weight.device)
@@ -91,26 +112,39 @@ def _round_rows(weight: Tensor, hessian: HessianFactor, grid: Grid, tries: int) 
     (rows, width), unsorted = weight.shape, hessian.order.argsort()
 
     def by_input(values: Tensor) -> Tensor:
-        return values.T[hessian.order // grid.group_size] if grid.group_size else values.T.expand(width, -1)
+        return (
+            values.T[hessian.order // grid.group_size]
+            if grid.group_size
+            else values.T.expand(width, -1)
+        )
 
     plain, zeros = grid.fitted(weight, hessian.costs[unsorted])
     # Carried errors widen a row's values, so its best scale is a little over the plain one.
     factors = torch.linspace(0.94, 1.26, tries + 2, device=weight.device)[1:-1]
     scales = grid.storable(plain * factors[:, None, None]).flatten(0, 1)
     grids = [scales] if zeros is None else [scales, zeros.repeat(tries, 1)]
-    codes, losses = _sweep(weight.T.contiguous()[hessian.order].repeat(1, tries), hessian, grid, *map(by_input, grids))
+    codes, losses = _sweep(
+        weight.T.contiguous()[hessian.order].repeat(1, tries), hessian, grid, *map(by_input, grids)
+    )
     best = losses.view(tries, rows).argmin(0) * rows + torch.arange(rows, device=weight.device)
     return grid.matrix(codes[:, best][unsorted].T.contiguous(), None, scales[best], zeros)
 
 
 def round_matrix(
-    matrix: Matrix, inputs: HessianFactor, grid: Grid, tries: int, between: HessianFactor | None = None, blocks: int = 4
+    matrix: Matrix,
+    inputs: HessianFactor,
+    grid: Grid,
+    tries: int,
+    between: HessianFactor | None = None,
+    blocks: int = 4,
 ) -> Matrix:
     """Quantize a matrix. `between` is G, where it is known."""
     weight = matrix.dense()
     if between is None:
         runs = weight.split(max(min(8192, 2**23 // weight.shape[1]) // tries, 1))
-        return replace(stack([_round_rows(run, inputs, grid, tries) for run in runs]), bias=matrix.bias)
+        return replace(
+            stack([_round_rows(run, inputs, grid, tries) for run in runs]), bias=matrix.bias
+        )
 
     errors, start, done = torch.empty_like(weight), 0, []
     for rows in between.order.chunk(blocks):

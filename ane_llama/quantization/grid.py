@@ -31,7 +31,12 @@ class Grid:
 
     @staticmethod
     def of_linears(recipe: Recipe) -> "Grid":
-        return Grid(4 if recipe.is_four_bit else 8, recipe.group_size, recipe.zero_points, recipe.linears == "lut4")
+        return Grid(
+            4 if recipe.is_four_bit else 8,
+            recipe.group_size,
+            recipe.zero_points,
+            recipe.linears == "lut4",
+        )
 
     @staticmethod
     def of_embedding(recipe: Recipe) -> "Grid":
@@ -63,7 +68,10 @@ class Grid:
         if not self.zero_points:
             reach = self.top - 0.5 if self.table is None else self.table[-1].item()
             return self.storable(self.groups(weight).abs().amax(2) / reach), None
-        low, high = self.groups(weight).amin(2).clamp(max=0), self.groups(weight).amax(2).clamp(min=0)
+        low, high = (
+            self.groups(weight).amin(2).clamp(max=0),
+            self.groups(weight).amax(2).clamp(min=0),
+        )
         scales = self.storable((high - low) / (2 * self.top - 1))
         return scales, (-low / scales).round().sub(self.top).clamp(max=self.top - 1)
 
@@ -73,41 +81,64 @@ class Grid:
             table = self.table.to(exact.device)
             places = torch.bucketize(exact.contiguous(), (table[1:] + table[:-1]) / 2)
             return places - self.top, table[places]
-        codes = (exact if zeros is None else exact + zeros[..., None]).round().clamp_(-self.top, self.top - 1)
+        codes = (
+            (exact if zeros is None else exact + zeros[..., None])
+            .round()
+            .clamp_(-self.top, self.top - 1)
+        )
         return codes, codes if zeros is None else codes - zeros[..., None]
 
-    def snap_row(self, exact: np.ndarray, zeros: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    def snap_row(
+        self, exact: np.ndarray, zeros: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The same in numpy, which starts a tiny operation many times sooner."""
         if self.tabled:
             table = _gaussian_table(self.bits).numpy()
             places = ((table[1:] + table[:-1]) / 2).searchsorted(exact)
             return places - self.top, table[places]
-        codes = np.minimum(np.maximum(np.rint(exact if zeros is None else exact + zeros), -self.top), self.top - 1)
+        codes = np.minimum(
+            np.maximum(np.rint(exact if zeros is None else exact + zeros), -self.top), self.top - 1
+        )
         return codes, codes if zeros is None else codes - zeros
 
     def fitted(self, weight: Tensor, importance: Tensor) -> tuple[Tensor, Tensor | None]:
         """The scales and zero points with the least squared error, weighted by input, when rounding to nearest."""
         if self.bits == 8:
             return self._covering(weight)
-        shares = torch.linspace(1.2 if self.tabled else 1, 0.4, 9, device=weight.device)[:, None, None]
+        shares = torch.linspace(1.2 if self.tabled else 1, 0.4, 9, device=weight.device)[
+            :, None, None
+        ]
         roots, found = self.groups(importance[None].sqrt()), []
         # Clipped, the range of a bell-shaped row says little about its centre, so a symmetric grid competes.
         rivals = dict.fromkeys((self, replace(self, zero_points=False)))
-        for rows in weight.split(max(2**14 // weight.shape[1], 1) if weight.is_cpu else 512):  # to stay in cache
+        for rows in weight.split(
+            max(2**14 // weight.shape[1], 1) if weight.is_cpu else 512
+        ):  # to stay in cache
             covering = [rival._covering(rows) for rival in rivals]
             scales = torch.cat([full * shares for full, _ in covering])
-            zeros = torch.cat([(full * 0 if z is None else z).expand(len(shares), -1, -1) for full, z in covering])
+            zeros = torch.cat(
+                [(full * 0 if z is None else z).expand(len(shares), -1, -1) for full, z in covering]
+            )
             exact = self.groups(rows) / scales[..., None]
-            errors = self._snap(exact, zeros if self.zero_points else None)[1].sub_(exact).mul_(roots)
+            errors = (
+                self._snap(exact, zeros if self.zero_points else None)[1].sub_(exact).mul_(roots)
+            )
             best = (torch.linalg.vector_norm(errors, dim=3) * scales).argmin(0, keepdim=True)
             found.append(torch.cat([scales.gather(0, best), zeros.gather(0, best)]))
         scales, zeros = torch.cat(found, 1)
         return self.storable(scales), zeros if self.zero_points else None
 
-    def matrix(self, codes: Tensor, bias: Tensor | None, scales: Tensor, zeros: Tensor | None) -> Matrix:
+    def matrix(
+        self, codes: Tensor, bias: Tensor | None, scales: Tensor, zeros: Tensor | None
+    ) -> Matrix:
         table = None if self.table is None else self.table.to(codes.device)
         return Matrix(
-            codes.to(torch.int8), bias, scales, self.bits, None if zeros is None else zeros.to(torch.int8), table
+            codes.to(torch.int8),
+            bias,
+            scales,
+            self.bits,
+            None if zeros is None else zeros.to(torch.int8),
+            table,
         )
 
     def nearest(self, matrix: Matrix) -> Matrix:

@@ -14,7 +14,9 @@ from ane_llama.quantization.grid import Grid
 
 @cache
 def _mixer(size: int) -> Tensor:
-    return torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(0))).Q.contiguous()
+    return torch.linalg.qr(
+        torch.randn(size, size, generator=torch.Generator().manual_seed(0))
+    ).Q.contiguous()
 
 
 def _mix(rows: Tensor) -> Tensor:

@@ -42,10 +42,15 @@ class Plan:
         recipe.check_groups(config)
         # Sampling is quick only with many sequences at once, so fewer tokens make shorter sequences.
         length = min(
-            max(recipe.calibration_tokens // 64, 64), config.trained_length or 256, config.sliding_window or 256, 256
+            max(recipe.calibration_tokens // 64, 64),
+            config.trained_length or 256,
+            config.sliding_window or 256,
+            256,
         )
         count, held_out = -(-recipe.calibration_tokens // length), -(-_HELD_OUT_TOKENS // length)
-        text = _read_text(recipe.calibration, tokenizer, count, length) if recipe.calibration else []
+        text = (
+            _read_text(recipe.calibration, tokenizer, count, length) if recipe.calibration else []
+        )
         packed = tokenizer.pack() if tokenizer else None
         return Plan(checkpoint, recipe, length, count, held_out, text, packed, _stamps(checkpoint))
 
@@ -59,16 +64,22 @@ class Plan:
 
     @property
     def table_rows(self) -> int:
-        return most_rows(weight_bytes(self.checkpoint.config, self.recipe, traded=self.recipe.trades_embedding))
+        return most_rows(
+            weight_bytes(self.checkpoint.config, self.recipe, traded=self.recipe.trades_embedding)
+        )
 
     def keeping_integers(self) -> "Plan":
         """Only a head that is not on the grid then needs samples, and few."""
-        return replace(self, keeps_integers=True, count=self.held_out, text=self.text[: self.held_out])
+        return replace(
+            self, keeps_integers=True, count=self.held_out, text=self.text[: self.held_out]
+        )
 
     def file_bytes(self, traded: bool = False) -> int:
         """Of a .pte without its graph, and with no matrix raised."""
         config = self.checkpoint.config
-        carried = most_bytes(self.sampled_tokens, config.vocab_size, self.table_rows) + len(self.tokenizer or b"")
+        carried = most_bytes(self.sampled_tokens, config.vocab_size, self.table_rows) + len(
+            self.tokenizer or b""
+        )
         return carried + weight_bytes(config, self.recipe, traded)
 
     def made_from(self, hashed: bool = True) -> dict[str, Any]:
@@ -90,21 +101,30 @@ class Plan:
     def check_unchanged(self) -> None:
         """Weights from a checkpoint that was saved over meanwhile must not be stored as the old one's."""
         if _stamps(self.checkpoint) != self.stamps:
-            raise AneLlamaError(f"{self.checkpoint.description} changed during the export. Export it again.")
+            raise AneLlamaError(
+                f"{self.checkpoint.description} changed during the export. Export it again."
+            )
 
 
 def _stamps(checkpoint: Checkpoint) -> list[tuple[int, ...]]:
-    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in map(os.stat, checkpoint.deciding_files)]
+    return [
+        (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        for stat in map(os.stat, checkpoint.deciding_files)
+    ]
 
 
 def _read_text(path: Path, tokenizer: Tokenizer | None, count: int, length: int) -> list[list[int]]:
     if tokenizer is None:
-        raise AneLlamaError("`calibration` needs a tokenizer to read the text. Name one with `tokenizer`.")
+        raise AneLlamaError(
+            "`calibration` needs a tokenizer to read the text. Name one with `tokenizer`."
+        )
     bos = tokenizer.with_bos([])
     step = length - len(bos)
     ids = list(islice(file_ids(path, tokenizer), count * step))
     if len(ids) < step:
-        raise AneLlamaError(f"{path} has {len(ids)} tokens, and calibration needs {step}. Give a longer text.")
+        raise AneLlamaError(
+            f"{path} has {len(ids)} tokens, and calibration needs {step}. Give a longer text."
+        )
     if len(ids) < count * step:
         made_up = "%s has only %d tokens; the model's own samples make up the %d for calibration."
         log.warning(made_up, path, len(ids), count * length)

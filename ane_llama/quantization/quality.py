@@ -25,7 +25,9 @@ FP16_ADVICE = (
 )
 
 
-def _scored_texts(config: ModelConfig, samples: Tensor, tokenizer: Tokenizer | None) -> list[Tensor]:
+def _scored_texts(
+    config: ModelConfig, samples: Tensor, tokenizer: Tokenizer | None
+) -> list[Tensor]:
     """Batches of sequences: three parts prose to one of the model's own samples, or samples alone."""
     if tokenizer is None:
         return [samples]
@@ -36,18 +38,29 @@ def _scored_texts(config: ModelConfig, samples: Tensor, tokenizer: Tokenizer | N
 
 
 @torch.no_grad()
-def measure_quality(floats: Weights, weights: Weights, samples: Tensor, tokenizer: Tokenizer | None) -> Quality:
+def measure_quality(
+    floats: Weights, weights: Weights, samples: Tensor, tokenizer: Tokenizer | None
+) -> Quality:
     """Always on the CPU, so that it also shows a GPU that computed wrongly."""
     score, reference = Score(), Reference(weights.config, weights.residual_scale)
     texts, states = _scored_texts(weights.config, samples, tokenizer), []
     for model in track((weights, floats), "Measuring", 2):
         batches = [embed(model.embedding, text) for text in texts]
         for layer in model.layers:
-            batches = [Reference(model.config, model.residual_scale).layer(layer, x) for x in batches]
+            batches = [
+                Reference(model.config, model.residual_scale).layer(layer, x) for x in batches
+            ]
         # As in `eval`, tokens with next to no context are left out.
-        states.append(torch.cat([x[:, min(x.shape[1] // 2, _SKIPPED) :].flatten(0, 1) for x in batches]).split(256))
+        states.append(
+            torch.cat(
+                [x[:, min(x.shape[1] // 2, _SKIPPED) :].flatten(0, 1) for x in batches]
+            ).split(256)
+        )
     for ours, exact in zip(*states, strict=True):
-        score.add(reference.logits(weights.head, ours), reference=Reference(floats.config).logits(floats.head, exact))
+        score.add(
+            reference.logits(weights.head, ours),
+            reference=Reference(floats.config).logits(floats.head, exact),
+        )
     return _quality(score)
 
 
@@ -66,7 +79,9 @@ def measure_fp16_loss(weights: Weights, tokens: Tensor) -> Quality | None:
             ours = Layers({0: Block(layer, weights, rows, Splitting(), torch.float16)}, config)(
                 ours, *step, empty, empty
             )[0]
-    logits, expected = (reference.logits(weights.head, x[0].float().nan_to_num(0, 0, 0)) for x in (ours, exact))
+    logits, expected = (
+        reference.logits(weights.head, x[0].float().nan_to_num(0, 0, 0)) for x in (ours, exact)
+    )
     score = Score().add(logits, reference=expected)
     return _quality(score) if score.kl > FP16_KL or score.upsets > FP16_UPSETS else None
 

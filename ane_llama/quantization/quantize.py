@@ -17,7 +17,16 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU, moved
 from ane_llama.model.reference import embed
 from ane_llama.model.scoring import wrong_qk_order
-from ane_llama.model.weights import DTYPES, Head, Layer, Matrix, Weights, read_head, read_weights, stack
+from ane_llama.model.weights import (
+    DTYPES,
+    Head,
+    Layer,
+    Matrix,
+    Weights,
+    read_head,
+    read_weights,
+    stack,
+)
 from ane_llama.progress import track
 from ane_llama.pte.ngram_table import pack_ngram_table
 from ane_llama.pte.signature import Quantization
@@ -69,20 +78,28 @@ def quantize(plan: Plan, folder: Folder, device: torch.device = CPU) -> Quantize
 def _narrow(name: str, dtype: str, matrix: Matrix) -> Matrix:
     values = matrix.values.to(DTYPES[dtype])
     if not torch.stack(values.aminmax()).isfinite().all():
-        raise AneLlamaError(f"{name} outgrows fp16 once its norm's weight is folded in. Use `dtype=fp32`.")
+        raise AneLlamaError(
+            f"{name} outgrows fp16 once its norm's weight is folded in. Use `dtype=fp32`."
+        )
     return replace(matrix, values=values)
 
 
 def uncalibrated_layer(floats: FloatWeights, recipe: Recipe, index: int) -> Layer:
     if recipe.linears is None:
-        return floats.layer(index).folded().map(lambda name, m: _narrow(f"a layer's {name}", recipe.dtype, m))
+        return (
+            floats.layer(index)
+            .folded()
+            .map(lambda name, m: _narrow(f"a layer's {name}", recipe.dtype, m))
+        )
     # The norms' gains stay ops of their own: folded in, they would crowd out the small weights.
     return floats.layer(index).map(lambda _, matrix: Grid.of_linears(recipe).nearest(matrix))
 
 
 def uncalibrated_head(floats: FloatWeights, recipe: Recipe) -> Head:
     if recipe.linears is None:
-        return Head(tuple(_narrow("the head", recipe.dtype, block) for block in floats.head_blocks()), None)
+        return Head(
+            tuple(_narrow("the head", recipe.dtype, block) for block in floats.head_blocks()), None
+        )
     head = read_head(floats.checkpoint)
     return Head(tuple(map(Grid.of_linears(recipe).nearest, head.blocks)), head.gain)
 
@@ -93,13 +110,19 @@ def embedding_table(floats: FloatWeights, recipe: Recipe, keep: bool = False) ->
     if grid is None:
         return stack([_narrow("the embedding", recipe.dtype, block) for block in blocks])
     grid = replace(grid, zero_points=False) if keep else grid
-    return stack([(on_grid(block, grid) if keep else None) or grid.nearest(block) for block in blocks])
+    return stack(
+        [(on_grid(block, grid) if keep else None) or grid.nearest(block) for block in blocks]
+    )
 
 
 def _calibrated_embedding(floats: FloatWeights, grid: Grid, sensitivity: Sensitivity) -> Matrix:
     """Each row's error is steered to the directions that the model minds least."""
     hessian = HessianFactor.damped(sensitivity.embedding_gradient.to(floats.device), 0)
-    rounded = grid.nearest if grid.bits == 8 else partial(round_matrix, inputs=hessian, grid=grid, tries=1)
+    rounded = (
+        grid.nearest
+        if grid.bits == 8
+        else partial(round_matrix, inputs=hessian, grid=grid, tries=1)
+    )
     return stack([moved(rounded(block), CPU) for block in floats.embedding_blocks()])
 
 
@@ -114,7 +137,11 @@ def _moments_file(index: int) -> str:
 class _Quantizer:
     def __init__(self, plan: Plan, folder: Folder, device: torch.device):
         self.plan, self.folder, self.device = plan, folder, device
-        self.checkpoint, self.recipe, self.config = plan.checkpoint, plan.recipe, plan.checkpoint.config
+        self.checkpoint, self.recipe, self.config = (
+            plan.checkpoint,
+            plan.recipe,
+            plan.checkpoint.config,
+        )
 
     def _write(self, name: str, content: bytes | Mapping[str, Tensor]) -> None:
         self.plan.check_unchanged()
@@ -125,8 +152,15 @@ class _Quantizer:
             self._write(name, make())
 
     def run(self) -> None:
-        plan, checkpoint, recipe, tokenizer = self.plan, self.checkpoint, self.recipe, self.checkpoint.tokenizer
-        warning = wrong_qk_order(checkpoint, tokenizer.encode_prompt(PASSAGE)) if tokenizer else None
+        plan, checkpoint, recipe, tokenizer = (
+            self.plan,
+            self.checkpoint,
+            self.recipe,
+            self.checkpoint.tokenizer,
+        )
+        warning = (
+            wrong_qk_order(checkpoint, tokenizer.encode_prompt(PASSAGE)) if tokenizer else None
+        )
         if warning:
             log.warning("%s", warning)  # before the wait, and not only after it
         if plan.tokenizer and not self.folder.has(TOKENIZER):
@@ -134,7 +168,10 @@ class _Quantizer:
         self._make(SAMPLES, self._sample)
         samples = Samples(**self.folder.read(SAMPLES))
         guesses = (samples.tokens, samples.top_ids, samples.top_logits)
-        self._make(NGRAM_TABLE, lambda: pack_ngram_table(*guesses, checkpoint.read("embedding"), plan.table_rows))
+        self._make(
+            NGRAM_TABLE,
+            lambda: pack_ngram_table(*guesses, checkpoint.read("embedding"), plan.table_rows),
+        )
 
         headroom = Headroom(samples.named_peaks()) if recipe.dtype == "fp16" else None
         floats = FloatWeights(checkpoint, headroom)
@@ -147,8 +184,14 @@ class _Quantizer:
 
         weights = stored_weights(self.folder, self.config, floats.reference.residual_scale)
         held_out, quantized = samples.tokens[plan.count :], recipe.linears or recipe.embedding
-        quality = measure_quality(read_weights(checkpoint), weights, held_out, tokenizer) if quantized else None
-        fp16_loss = measure_fp16_loss(weights, held_out.reshape(1, -1)[:, :256]) if headroom else None
+        quality = (
+            measure_quality(read_weights(checkpoint), weights, held_out, tokenizer)
+            if quantized
+            else None
+        )
+        fp16_loss = (
+            measure_fp16_loss(weights, held_out.reshape(1, -1)[:, :256]) if headroom else None
+        )
         result = {
             "quantization": asdict(self._describe(weights)),
             "residual_scale": weights.residual_scale,
@@ -162,16 +205,39 @@ class _Quantizer:
 
     def _sample(self) -> dict[str, Tensor]:
         plan, seed = self.plan, self.recipe.seed
-        free = openings(self.config, self.checkpoint.tokenizer, plan.count + plan.held_out - len(plan.text), seed)
+        free = openings(
+            self.config,
+            self.checkpoint.tokenizer,
+            plan.count + plan.held_out - len(plan.text),
+            seed,
+        )
         return vars(
-            sample(read_weights(self.checkpoint), [*map(fixed, plan.text), *free], plan.length, seed, self.device)
+            sample(
+                read_weights(self.checkpoint),
+                [*map(fixed, plan.text), *free],
+                plan.length,
+                seed,
+                self.device,
+            )
         )
 
     def _describe(self, weights: Weights) -> Quantization:
         recipe, embedding = self.recipe, self.recipe.embedding
-        bits = [getattr(layer, name).bits for layer in weights.layers for name in LINEARS] if recipe.is_four_bit else []
-        used = list(zip(matrix_shapes(self.config), bits + [block.bits for block in weights.head.blocks], strict=False))
-        eight_bit, six_bit = (tuple(name for name, has in used if bits and has == count) for count in (8, 6))
+        bits = (
+            [getattr(layer, name).bits for layer in weights.layers for name in LINEARS]
+            if recipe.is_four_bit
+            else []
+        )
+        used = list(
+            zip(
+                matrix_shapes(self.config),
+                bits + [block.bits for block in weights.head.blocks],
+                strict=False,
+            )
+        )
+        eight_bit, six_bit = (
+            tuple(name for name, has in used if bits and has == count) for count in (8, 6)
+        )
         return Quantization(
             recipe.linears,
             recipe.group_size,
@@ -194,10 +260,16 @@ class _Quantizer:
             return pack_layer(uncalibrated_layer(floats, recipe, index))
 
         self._make(EMBEDDING, lambda: pack({"table": embedding_table(floats, recipe, keep)}))
-        for index in track(range(count), "Copying" if keep else "Rounding" if recipe.linears else "Preparing", count):
+        for index in track(
+            range(count),
+            "Copying" if keep else "Rounding" if recipe.linears else "Preparing",
+            count,
+        ):
             self._make(layer_file(index), partial(layer, index))
         if keep:
-            self._make(HEAD, lambda: pack_head(kept_head(read_weights(self.checkpoint), grid, tokens)))
+            self._make(
+                HEAD, lambda: pack_head(kept_head(read_weights(self.checkpoint), grid, tokens))
+            )
         else:
             self._make(HEAD, lambda: pack_head(uncalibrated_head(floats, recipe)))
 
@@ -206,7 +278,9 @@ class _Quantizer:
             self._write(_moments_file(index), moments)
 
         # An odd stride meets both the plain samples and the dialogues, which alternate.
-        found = measure_sensitivity(floats, tokens[:: 7 if len(tokens) > 14 else 1], self.recipe.seed, keep)
+        found = measure_sensitivity(
+            floats, tokens[:: 7 if len(tokens) > 14 else 1], self.recipe.seed, keep
+        )
         self._make(_SENSITIVITY, found.to_tensors)
 
     def _calibrate(self, floats: FloatWeights, tokens: Tensor) -> None:
@@ -214,18 +288,30 @@ class _Quantizer:
         if not folder.has(_SENSITIVITY):
             self._weigh(floats, tokens)
         sensitivity = Sensitivity.from_tensors(folder.read(_SENSITIVITY))
-        carried = recipe.graph_bytes + len(self.plan.tokenizer or b"") + (folder.path / NGRAM_TABLE).stat().st_size
+        carried = (
+            recipe.graph_bytes
+            + len(self.plan.tokenizer or b"")
+            + (folder.path / NGRAM_TABLE).stat().st_size
+        )
         room = int(recipe.max_size * 1e6) - carried if recipe.max_size else None
         grids = allot(self.config, recipe, sensitivity.costs, room)
-        self._make(EMBEDDING, lambda: pack({"table": _calibrated_embedding(floats, grids["embedding"], sensitivity)}))
+        self._make(
+            EMBEDDING,
+            lambda: pack({"table": _calibrated_embedding(floats, grids["embedding"], sensitivity)}),
+        )
 
         names = [*map(layer_file, range(self.config.n_layers)), HEAD]
         first = next((index for index, name in enumerate(names) if not folder.has(name)), None)
         if first is None:
             return
-        start = next((index for index in range(first, 0, -1) if folder.has(_streams_file(index))), 0)
+        start = next(
+            (index for index in range(first, 0, -1) if folder.has(_streams_file(index))), 0
+        )
         streams = folder.read(_streams_file(start)) if start else None
-        streams = streams or {"ours": embed(stored_embedding(folder), tokens), "exact": floats.embed(tokens)}
+        streams = streams or {
+            "ours": embed(stored_embedding(folder), tokens),
+            "exact": floats.embed(tokens),
+        }
         calibration = Calibration(floats, sensitivity, grids, **streams)
         for index in track(range(start, len(names)), "Quantizing", len(names) - start):
             if names[index] == HEAD:
@@ -233,9 +319,15 @@ class _Quantizer:
             elif not folder.has(names[index]):
                 if not folder.has(_moments_file(index)):
                     self._weigh(floats, tokens)
-                self._write(names[index], pack_layer(calibration.layer(index, folder.read(_moments_file(index)))))
+                self._write(
+                    names[index],
+                    pack_layer(calibration.layer(index, folder.read(_moments_file(index)))),
+                )
                 if folder.kept:
-                    self._write(_streams_file(index + 1), {"ours": calibration.ours, "exact": calibration.exact})
+                    self._write(
+                        _streams_file(index + 1),
+                        {"ours": calibration.ours, "exact": calibration.exact},
+                    )
                 folder.remove(_moments_file(index), _streams_file(index))
             elif not all(map(folder.has, names[index:])):
                 calibration.layer(index, {}, stored_layer(folder, index))

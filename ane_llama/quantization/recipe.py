@@ -8,7 +8,10 @@ from typing import Any
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 
-OPTION_NAMES = {"linears": "coreml_quantize", "embedding": "embedding_quantize"}  # the other fields have theirs
+OPTION_NAMES = {
+    "linears": "coreml_quantize",
+    "embedding": "embedding_quantize",
+}  # the other fields have theirs
 _NO_OPTION = {
     "graph_bytes": "shapes that leave another share of `max_size` to the weights",
     "trades_embedding": "another way of choosing `embedding_quantize`",
@@ -28,7 +31,9 @@ class Recipe:
     graph_bytes: int = 0  # the share of `max_size` that is not for weights
     seed: int = 0
     zero_points: bool = False
-    trades_embedding: bool = False  # it may have 4 bits in place of 8, and leave those bytes to the linears
+    trades_embedding: bool = (
+        False  # it may have 4 bits in place of 8, and leave those bytes to the linears
+    )
 
     @property
     def is_four_bit(self) -> bool:

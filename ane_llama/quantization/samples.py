@@ -28,7 +28,9 @@ _QUESTION_TOKENS = 32
 
 @dataclass(frozen=True)
 class Script:
-    tokens: Generator[int, int, None]  # yields the next token, and is sent the model's draw for the one after
+    tokens: Generator[
+        int, int, None
+    ]  # yields the next token, and is sent the model's draw for the one after
     temperature: float = 1.0
 
 
@@ -41,7 +43,9 @@ class Samples:
 
     def named_peaks(self) -> dict[tuple[int, str], float]:
         return {
-            (i, name): peak for i, row in enumerate(self.peaks.tolist()) for name, peak in zip(PEAKS, row, strict=True)
+            (i, name): peak
+            for i, row in enumerate(self.peaks.tolist())
+            for name, peak in zip(PEAKS, row, strict=True)
         }
 
 
@@ -57,7 +61,9 @@ def fixed(ids: Sequence[int]) -> Script:
     return Script(_follow(ids))
 
 
-def _dialogue(prefix: Sequence[int], suffix: Sequence[int], stop_ids: Sequence[int]) -> Generator[int, int, None]:
+def _dialogue(
+    prefix: Sequence[int], suffix: Sequence[int], stop_ids: Sequence[int]
+) -> Generator[int, int, None]:
     """Open a user's turn, and a chat model writes a question; close it, and the model answers."""
     for token in prefix:
         drawn = yield token
@@ -68,11 +74,15 @@ def _dialogue(prefix: Sequence[int], suffix: Sequence[int], stop_ids: Sequence[i
     yield from _follow(suffix)
 
 
-def openings(config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed: int) -> list[Script]:
+def openings(
+    config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed: int
+) -> list[Script]:
     """Starts like those that the model will meet. The first token matters: attention uses it as a sink."""
     rng, scripts = random.Random(seed), []
     # Without a tokenizer, Meta's files do not say which id is BOS, or whether there is one.
-    guess = config.bos_id if config.bos_id is not None else 128000 if config.vocab_size == 128256 else 1
+    guess = (
+        config.bos_id if config.bos_id is not None else 128000 if config.vocab_size == 128256 else 1
+    )
     turn = None
     try:
         if tokenizer and (template := tokenizer.chat_template):
@@ -83,11 +93,15 @@ def openings(config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed:
         log.warning("the samples hold no dialogues. %s", error)
     for i in range(count):
         if turn and turn[0] and i % 2:  # a dialogue needs a first token
-            scripts.append(Script(_dialogue(*turn), 0.8))  # nearer to how people sample a chat model
+            scripts.append(
+                Script(_dialogue(*turn), 0.8)
+            )  # nearer to how people sample a chat model
         elif tokenizer and tokenizer.bos_id is not None and tokenizer.bos_id < config.vocab_size:
             scripts.append(fixed([tokenizer.bos_id]))
         else:
-            scripts.append(fixed([guess if not tokenizer and i % 2 else rng.randrange(config.vocab_size // 4)]))
+            scripts.append(
+                fixed([guess if not tokenizer and i % 2 else rng.randrange(config.vocab_size // 4)])
+            )
     return scripts
 
 
@@ -98,16 +112,24 @@ def cache_values(config: ModelConfig, length: int) -> int:
 
 def _sampler(weights: Weights, device: torch.device) -> tuple[list[Layer], Head]:
     layers = track(weights.layers, "Reading", len(weights.layers))
-    narrow = [moved(layer.map(lambda _, matrix: narrowed(matrix, device)), device) for layer in layers]
+    narrow = [
+        moved(layer.map(lambda _, matrix: narrowed(matrix, device)), device) for layer in layers
+    ]
     return narrow, Head(
-        tuple(narrowed(block, device) for block in weights.head.blocks), moved(weights.head.gain, device)
+        tuple(narrowed(block, device) for block in weights.head.blocks),
+        moved(weights.head.gain, device),
     )
 
 
 @torch.no_grad()
-def sample(weights: Weights, scripts: Sequence[Script], length: int, seed: int, device: torch.device = CPU) -> Samples:
+def sample(
+    weights: Weights, scripts: Sequence[Script], length: int, seed: int, device: torch.device = CPU
+) -> Samples:
     config, embedding, (layers, head) = weights.config, weights.embedding, _sampler(weights, device)
-    reference, generator = Reference(config, weights.residual_scale), torch.Generator().manual_seed(seed)
+    reference, generator = (
+        Reference(config, weights.residual_scale),
+        torch.Generator().manual_seed(seed),
+    )
     del weights  # the float head can go
     tokens = torch.empty(len(scripts), length, dtype=torch.long)
     top_ids = torch.empty(*tokens.shape, min(TOP, config.vocab_size), dtype=torch.long)
@@ -121,7 +143,9 @@ def sample(weights: Weights, scripts: Sequence[Script], length: int, seed: int, 
     # Each step reads every weight, so what counts is how many sequences fit in one batch.
     values = cache_values(config, length)
     dtype = torch.float32 if 4 * values * len(scripts) <= CACHE_BYTES else torch.float16
-    batches = torch.arange(len(scripts)).tensor_split(-(-len(scripts) // max(CACHE_BYTES // (2 * values), 8)))
+    batches = torch.arange(len(scripts)).tensor_split(
+        -(-len(scripts) // max(CACHE_BYTES // (2 * values), 8))
+    )
     shape = (config.n_layers, 2, len(batches[0]), config.n_kv_heads, length, config.head_dim)
     cache = torch.empty(shape, dtype=dtype, device=device)
     tokens[:, 0] = torch.tensor([next(script.tokens) for script in scripts])
@@ -138,7 +162,9 @@ def sample(weights: Weights, scripts: Sequence[Script], length: int, seed: int, 
         top_logits[rows, t], top_ids[rows, t] = (top.cpu() for top in logits.topk(top_ids.shape[2]))
         if t + 1 < length:
             drawn = draw(logits.div_(temperatures[rows].to(device)), generator).tolist()
-            tokens[rows, t + 1] = torch.tensor([scripts[r].tokens.send(d) for r, d in zip(rows, drawn, strict=True)])
+            tokens[rows, t + 1] = torch.tensor(
+                [scripts[r].tokens.send(d) for r, d in zip(rows, drawn, strict=True)]
+            )
     return Samples(tokens, top_ids, top_logits, peaks)
 
 

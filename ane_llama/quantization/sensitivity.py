@@ -23,26 +23,41 @@ FIRST_TOKEN_FLOOR = 0.05
 OUTPUT_DAMPING = 0.3
 _CHUNK_TOKENS = 512
 _KINDS, _TENSORS = ("costs", "first_token"), ("token_shares", "head_spread", "embedding_gradient")
-_SHARED_INPUTS = (("q", "k"), ("v",), ("o",), ("gate", "up"), ("down",))  # V weighs the first token its own way
+_SHARED_INPUTS = (
+    ("q", "k"),
+    ("v",),
+    ("o",),
+    ("gate", "up"),
+    ("down",),
+)  # V weighs the first token its own way
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    costs: dict[str, float]  # by matrix or block of the head: the KL of rounding it, up to one constant
-    first_token: dict[str, float]  # by matrix: what a sequence's first token counts for, against any other
+    costs: dict[
+        str, float
+    ]  # by matrix or block of the head: the KL of rounding it, up to one constant
+    first_token: dict[
+        str, float
+    ]  # by matrix: what a sequence's first token counts for, against any other
     token_shares: Tensor  # each token's mean probability
     head_spread: Tensor  # the second moment of the head's centred rows, unrotated, the likely ones counting more
-    embedding_gradient: Tensor  # the second moment of the gradient there, padded for how few the samples are
+    embedding_gradient: (
+        Tensor  # the second moment of the gradient there, padded for how few the samples are
+    )
 
     def to_tensors(self) -> dict[str, Tensor]:
-        numbers = {f"{kind}/{name}": x for kind in _KINDS for name, x in getattr(self, kind).items()}
+        numbers = {
+            f"{kind}/{name}": x for kind in _KINDS for name, x in getattr(self, kind).items()
+        }
         tensors = {name: getattr(self, name) for name in _TENSORS}
         return tensors | {key: torch.tensor(x, dtype=torch.float64) for key, x in numbers.items()}
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, Tensor]) -> "Sensitivity":
         costs, first_token = (
-            {key.partition("/")[2]: x.item() for key, x in tensors.items() if key.startswith(kind)} for kind in _KINDS
+            {key.partition("/")[2]: x.item() for key, x in tensors.items() if key.startswith(kind)}
+            for kind in _KINDS
         )
         return Sensitivity(costs, first_token, *(tensors[name] for name in _TENSORS))
 
@@ -59,27 +74,42 @@ def token_weights(stream: Tensor) -> Tensor:
 
 def head_centre(blocks: Iterable[Matrix], shares: Tensor) -> Tensor:
     """What the likely rows have in common. Softmax ignores it, so it need not be stored."""
-    return torch.stack([s @ block.values for s, block in zip(shares.split(BLOCK_ROWS), blocks, strict=True)]).sum(0)
+    return torch.stack(
+        [s @ block.values for s, block in zip(shares.split(BLOCK_ROWS), blocks, strict=True)]
+    ).sum(0)
 
 
 @torch.no_grad()
 def measure_sensitivity(
-    floats: FloatWeights, tokens: Tensor, seed: int, keep: Callable[[int, dict[str, Tensor]], object]
+    floats: FloatWeights,
+    tokens: Tensor,
+    seed: int,
+    keep: Callable[[int, dict[str, Tensor]], object],
 ) -> Sensitivity:
     """`keep` is given each layer's second moments of the gradient at its linears' outputs, where they are of use."""
-    config, rotation, plain = floats.checkpoint.config, floats.rotation, replace(floats, rotation=None)
+    config, rotation, plain = (
+        floats.checkpoint.config,
+        floats.rotation,
+        replace(floats, rotation=None),
+    )
     assert rotation
-    states = [list((embedded := plain.embed(tokens)).split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))]
+    states = [
+        list((embedded := plain.embed(tokens)).split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))
+    ]
     for index in range(config.n_layers):
         layer = plain.layer(index)
         states.append([plain.reference.layer(layer, x) for x in states[-1]])
-    gradients, found = _through_head(plain, rotation, states.pop(), torch.Generator().manual_seed(seed))
+    gradients, found = _through_head(
+        plain, rotation, states.pop(), torch.Generator().manual_seed(seed)
+    )
     for index in track(reversed(range(config.n_layers)), "Weighing", config.n_layers):
         gradients, moments = _through_layer(plain, rotation, index, states.pop(), gradients, found)
         keep(index, moments)
 
     rows = rotation.rotate(torch.cat(gradients).flatten(0, 1))
-    found.costs["embedding"] = _unabsorbed(rows * embedded.square().mean(2).view(-1, 1).sqrt()) * len(rows)
+    found.costs["embedding"] = _unabsorbed(
+        rows * embedded.square().mean(2).view(-1, 1).sqrt()
+    ) * len(rows)
     rows /= rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)  # or a few tokens would decide
     moment = rows.T @ rows
     moment.diagonal().add_(moment.diagonal().median() * 0.5 * (config.dim / len(rows)) ** 0.5)
@@ -105,7 +135,10 @@ def _through_head(
 ) -> tuple[list[Tensor], Sensitivity]:
     reference, head = floats.reference, moved(read_head(floats.checkpoint), floats.device)
     assert head.gain is not None
-    gradients, (shares, doubts) = [], torch.zeros(2, reference.config.vocab_size, device=floats.device)
+    gradients, (shares, doubts) = (
+        [],
+        torch.zeros(2, reference.config.vocab_size, device=floats.device),
+    )
     for x in states:
         logits = reference.logits(head, x)
         probs = logits.softmax(-1)
@@ -117,7 +150,9 @@ def _through_head(
         for part, block in zip(probs.split(BLOCK_ROWS, -1), head.blocks, strict=True):
             gradient += part @ block.dense()
         with torch.enable_grad():
-            gradients.append(torch.autograd.grad(reference.norm(x.requires_grad_(), head.gain), x, gradient)[0])
+            gradients.append(
+                torch.autograd.grad(reference.norm(x.requires_grad_(), head.gain), x, gradient)[0]
+            )
 
     shares = shares / shares.sum()
     centre, dim = head_centre(floats.head_blocks(), shares), len(head.gain)
@@ -125,12 +160,20 @@ def _through_head(
     for block, share in zip(floats.head_blocks(), shares.split(BLOCK_ROWS), strict=True):
         sizes.append((rows := block.values - centre).square().mean(1))
         spread += (rows[::stride].T * (share[::stride].sqrt() + 1e-3)) @ rows[::stride]
-    inputs = _unabsorbed(rotation.rotate(reference.norm(torch.cat(states), None)[:, 1:].flatten(0, 1)))
-    if is_whitened(reference.config):  # which leaves the geometric mean of the rows' variances for the arithmetic one
+    inputs = _unabsorbed(
+        rotation.rotate(reference.norm(torch.cat(states), None)[:, 1:].flatten(0, 1))
+    )
+    if is_whitened(
+        reference.config
+    ):  # which leaves the geometric mean of the rows' variances for the arithmetic one
         variances = HessianFactor.damped(spread, 0.02)
-        inputs *= (variances.costs.log().mean().exp() / spread.diagonal().mean().clamp(min=1e-20)).item()
+        inputs *= (
+            variances.costs.log().mean().exp() / spread.diagonal().mean().clamp(min=1e-20)
+        ).item()
     rows_cost = (doubts * torch.cat(sizes)).split(BLOCK_ROWS)
-    costs = {f"head.{number}": inputs * block.sum().item() for number, block in enumerate(rows_cost)}
+    costs = {
+        f"head.{number}": inputs * block.sum().item() for number, block in enumerate(rows_cost)
+    }
     return gradients, Sensitivity(costs, {}, shares, spread, torch.empty(0))
 
 
@@ -149,9 +192,14 @@ def _through_layer(
         seen: dict[str, Tensor] = {}
         with torch.enable_grad():
             y = floats.reference.layer(layer, x.requires_grad_(), watch=seen.__setitem__)
-        at_input, *at_linears = torch.autograd.grad(y, [x, *(seen[name] for name in LINEARS)], gradient)
+        at_input, *at_linears = torch.autograd.grad(
+            y, [x, *(seen[name] for name in LINEARS)], gradient
+        )
         earlier.append(at_input)
-        weights = {"o": token_weights(x + seen["o"]), "down": token_weights(y)}  # as calibration weighs them
+        weights = {
+            "o": token_weights(x + seen["o"]),
+            "down": token_weights(y),
+        }  # as calibration weighs them
         for name, at_linear in zip(LINEARS, at_linears, strict=True):
             own = seen[f"{name}.in"].detach()
             inputs[name].append(own * weights[name] if name in weights else own)
@@ -162,10 +210,14 @@ def _through_layer(
         for name in names:
             at_linear = torch.cat(outputs.pop(name))
             by_position = at_linear.square().sum((0, 2))
-            found.first_token[prefix + name] = (by_position[0] / by_position[1:].mean().clamp(min=1e-30)).item()
+            found.first_token[prefix + name] = (
+                by_position[0] / by_position[1:].mean().clamp(min=1e-30)
+            ).item()
             later = rotation.outputs(name, at_linear[:, 1:].flatten(0, 1))
             sizes, energy = getattr(layer, name).values.square().mean(1), later.square().sum(0)
-            sizes = sizes.mean().expand_as(sizes) if name in TURNED_OUTPUTS else sizes  # turned, rows are alike
+            sizes = (
+                sizes.mean().expand_as(sizes) if name in TURNED_OUTPUTS else sizes
+            )  # turned, rows are alike
             # The hidden units' gradients are nearly independent, and too few samples would mislead.
             if name not in ("gate", "up") and len(later) >= 2 * later.shape[1]:
                 moments[name] = later.T @ later
@@ -173,7 +225,9 @@ def _through_layer(
                 energy = energy.minimum(between.costs[between.order.argsort()])
             found.costs[prefix + name] = (energy @ sizes).item()
         rows = torch.cat(inputs.pop(names[0]))
-        rows[:, 0] *= max(FIRST_TOKEN_FLOOR, *(found.first_token[prefix + name] for name in names)) ** 0.5
+        rows[:, 0] *= (
+            max(FIRST_TOKEN_FLOOR, *(found.first_token[prefix + name] for name in names)) ** 0.5
+        )
         unabsorbed = _unabsorbed(rotation.inputs(names[0], rows.flatten(0, 1)))
         for name in names:
             found.costs[prefix + name] *= unabsorbed

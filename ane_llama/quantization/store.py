@@ -17,7 +17,15 @@ from ane_llama.checkpoints import LINEARS, Checkpoint, check_params, open_checkp
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_bytes
-from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, LayersOnDisk, Matrix, Weights, read_weights
+from ane_llama.model.weights import (
+    BLOCK_ROWS,
+    Head,
+    Layer,
+    LayersOnDisk,
+    Matrix,
+    Weights,
+    read_weights,
+)
 from ane_llama.pte.signature import Quality, Quantization, tuples
 from ane_llama.quantization.folder import LOCK, MANIFEST, Folder, is_weights_folder
 from ane_llama.quantization.recipe import Recipe
@@ -60,7 +68,9 @@ class Quantized:
 
     def required_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise AneLlamaError(f"{self.folder.path} carries no tokenizer. Name one with `tokenizer`.")
+            raise AneLlamaError(
+                f"{self.folder.path} carries no tokenizer. Name one with `tokenizer`."
+            )
         return self.tokenizer
 
 
@@ -69,16 +79,32 @@ def pack(matrices: Mapping[str, Matrix], **others: Tensor | None) -> dict[str, T
     for name, matrix in matrices.items():
         values = matrix.values
         if matrix.bits == 4:  # two to a byte, in one run, since a row may have an odd length
-            codes = torch.nn.functional.pad(values.cpu().flatten() + 8, (0, values.numel() % 2)).to(torch.uint8)
-            tensors[f"{name}.shape"], values = torch.tensor(values.shape), codes[::2] + codes[1::2] * 16
-        table = None if matrix.table is None else matrix.table.clone()  # safetensors refuses shared memory
-        parts = {"values": values, "scales": matrix.scales, "bias": matrix.bias, "zeros": matrix.zeros, "table": table}
+            codes = torch.nn.functional.pad(values.cpu().flatten() + 8, (0, values.numel() % 2)).to(
+                torch.uint8
+            )
+            tensors[f"{name}.shape"], values = (
+                torch.tensor(values.shape),
+                codes[::2] + codes[1::2] * 16,
+            )
+        table = (
+            None if matrix.table is None else matrix.table.clone()
+        )  # safetensors refuses shared memory
+        parts = {
+            "values": values,
+            "scales": matrix.scales,
+            "bias": matrix.bias,
+            "zeros": matrix.zeros,
+            "table": table,
+        }
         tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
 def pack_layer(layer: Layer) -> dict[str, Tensor]:
-    return pack({name: getattr(layer, name) for name in LINEARS}, **{name: getattr(layer, name) for name in _GAINS})
+    return pack(
+        {name: getattr(layer, name) for name in LINEARS},
+        **{name: getattr(layer, name) for name in _GAINS},
+    )
 
 
 def pack_head(head: Head) -> dict[str, Tensor]:
@@ -87,7 +113,9 @@ def pack_head(head: Head) -> dict[str, Tensor]:
 
 
 def _matrix(tensors: Mapping[str, Tensor], name: str) -> Matrix:
-    scales, bias, zeros, table = (tensors.get(f"{name}.{part}") for part in ("scales", "bias", "zeros", "table"))
+    scales, bias, zeros, table = (
+        tensors.get(f"{name}.{part}") for part in ("scales", "bias", "zeros", "table")
+    )
     values, bits = tensors[f"{name}.values"], 8 if table is None else len(table).bit_length() - 1
     if (shape := tensors.get(f"{name}.shape")) is not None:
         codes = torch.stack([values & 15, values >> 4], 1).view(torch.int8).sub_(8)
@@ -103,13 +131,23 @@ def stored_layer(folder: Folder, index: int) -> Layer:
     tensors = folder.read(layer_file(index))
     parts: dict[str, Any] = {name: _matrix(tensors, name) for name in LINEARS}
     parts |= {name: tensors.get(name) for name in _GAINS}
-    return Layer(**parts, rope=index not in folder.manifest["made_from"]["config"].get("layers_without_rope", ()))
+    return Layer(
+        **parts,
+        rope=index not in folder.manifest["made_from"]["config"].get("layers_without_rope", ()),
+    )
 
 
 def stored_weights(folder: Folder, config: ModelConfig, residual_scale: float) -> Weights:
-    tensors, layers = folder.read(HEAD), LayersOnDisk(config.n_layers, partial(stored_layer, folder))
+    tensors, layers = (
+        folder.read(HEAD),
+        LayersOnDisk(config.n_layers, partial(stored_layer, folder)),
+    )
     blocks = tuple(_matrix(tensors, str(i)) for i in range(-(-config.vocab_size // BLOCK_ROWS)))
-    head = Head(blocks, tensors.get("gain"), _matrix(tensors, "whitening") if "whitening.values" in tensors else None)
+    head = Head(
+        blocks,
+        tensors.get("gain"),
+        _matrix(tensors, "whitening") if "whitening.values" in tensors else None,
+    )
     return Weights(config, stored_embedding(folder), layers, head, residual_scale)
 
 
@@ -117,7 +155,13 @@ def missing_files(folder: Folder) -> list[str]:
     """Of those that lowering needs, the ones not yet made or since damaged."""
     made_from = folder.manifest["made_from"]
     layers = map(layer_file, range(made_from["config"]["n_layers"]))
-    names = [*([TOKENIZER] if made_from["tokenizer"] else []), NGRAM_TABLE, EMBEDDING, *layers, HEAD]
+    names = [
+        *([TOKENIZER] if made_from["tokenizer"] else []),
+        NGRAM_TABLE,
+        EMBEDDING,
+        *layers,
+        HEAD,
+    ]
     return [name for name in names if not folder.has(name)]
 
 
@@ -127,7 +171,8 @@ def is_complete(folder: Folder) -> bool:
 
 def read_quantized(folder: Folder, tokenizer: Tokenizer | None) -> Quantized:
     made_from, result = (
-        json.loads(json.dumps(folder.manifest[key]), object_hook=tuples) for key in ("made_from", "result")
+        json.loads(json.dumps(folder.manifest[key]), object_hook=tuples)
+        for key in ("made_from", "result")
     )
     config = ModelConfig.from_json(made_from["config"])
     return Quantized(
@@ -155,17 +200,25 @@ def open_source(
     """What `checkpoint` names: a float checkpoint, or a finished weights folder."""
     if not is_weights_folder(path := Path(source)):
         return open_checkpoint(
-            source, params, tokenizer=tokenizer, rope_scale_factor=rope_scale_factor, adapter=adapter
+            source,
+            params,
+            tokenizer=tokenizer,
+            rope_scale_factor=rope_scale_factor,
+            adapter=adapter,
         )
     if adapter is not None:
-        raise AneLlamaError("`adapter` is merged before quantizing, and this is a weights folder. Give the float base.")
+        raise AneLlamaError(
+            "`adapter` is merged before quantizing, and this is a weights folder. Give the float base."
+        )
     if rope_scale_factor is not None:
         raise AneLlamaError(
             "`rope_scale_factor` has no effect on a weights folder, whose RoPE is settled. Leave it out."
         )
     folder = Folder(path)
     if (path / LOCK).exists():
-        with suppress(OSError):  # a folder that we cannot write is not in our cache, so nothing will drop it
+        with suppress(
+            OSError
+        ):  # a folder that we cannot write is not in our cache, so nothing will drop it
             folder.lock(alone=False)
             os.utime(path / LOCK)
     again = "Run the export that made it again, which will go on from what is there."
@@ -181,15 +234,26 @@ def open_source(
     quantized = read_quantized(folder, None)
     if params:
         check_params(params, quantized.config)
-    return replace(quantized, tokenizer=choose_tokenizer(tokenizer, stored, path, quantized.config.vocab_size))
+    return replace(
+        quantized, tokenizer=choose_tokenizer(tokenizer, stored, path, quantized.config.vocab_size)
+    )
 
 
-def choose_tokenizer(named: str | Path | None, stored: Tokenizer | None, path: Path, rows: int) -> Tokenizer | None:
+def choose_tokenizer(
+    named: str | Path | None, stored: Tokenizer | None, path: Path, rows: int
+) -> Tokenizer | None:
     """The one that the user names, or else the one that `path` carries."""
     if used := stored if named is None else open_tokenizer(named):
         used.fit_to(rows)
-    if stored and used and stored is not used and (difference := tokenizer_difference(used, stored)):
-        other = "%s is not the tokenizer that %s carries: %s. Leave out `tokenizer` to use that one."
+    if (
+        stored
+        and used
+        and stored is not used
+        and (difference := tokenizer_difference(used, stored))
+    ):
+        other = (
+            "%s is not the tokenizer that %s carries: %s. Leave out `tokenizer` to use that one."
+        )
         log.warning(other, named, path, difference)
     return used
 

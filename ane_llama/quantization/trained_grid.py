@@ -24,7 +24,9 @@ def _integers(weight: Tensor) -> tuple[Tensor, Tensor] | None:
         codes[left[fits]], left = whole[fits], left[~fits]
     if len(left):
         return None
-    return codes, (weight * codes).sum(1, keepdim=True) / codes.square().sum(1, keepdim=True).clamp(min=1)
+    return codes, (weight * codes).sum(1, keepdim=True) / codes.square().sum(1, keepdim=True).clamp(
+        min=1
+    )
 
 
 def on_grid(matrix: Matrix, grid: Grid) -> Matrix | None:
@@ -59,11 +61,19 @@ def kept_head(weights: Weights, grid: Grid, tokens: Tensor) -> Head:
     assert head.gain is not None
     # Softmax ignores what all rows share. And half of the norm's gain moves in, which evens out the inputs.
     centre = sum(block.dense().sum(0) for block in head.blocks) / sum(map(len, head.blocks))
-    spread = torch.stack([(block.dense() - centre).norm(dim=0) for block in head.blocks]).norm(dim=0)
+    spread = torch.stack([(block.dense() - centre).norm(dim=0) for block in head.blocks]).norm(
+        dim=0
+    )
     shift = (head.gain.abs() / spread.clamp(min=1e-30)).sqrt()
     shift = (shift / shift.median().clamp(min=1e-30)).clamp(1 / 16, 16)
-    inputs = Reference(weights.config).norm(final_states(weights, tokens), head.gain / shift)[:, 1:].flatten(0, 1)
+    inputs = (
+        Reference(weights.config)
+        .norm(final_states(weights, tokens), head.gain / shift)[:, 1:]
+        .flatten(0, 1)
+    )
     moment = inputs.T @ inputs
     hessian = HessianFactor.damped(moment, 1)
     shifted = (Matrix((block.dense() - centre) * shift) for block in head.blocks)
-    return Head(tuple(round_matrix(block, hessian, Grid(8), 1) for block in shifted), head.gain / shift)
+    return Head(
+        tuple(round_matrix(block, hessian, Grid(8), 1) for block in shifted), head.gain / shift
+    )

@@ -37,7 +37,9 @@ class Headroom:
 
     @property
     def residual_scale(self) -> float:
-        return _shrink(max(peak for (_, name), peak in self.peaks.items() if name in ("o", "down", "residual")))
+        return _shrink(
+            max(peak for (_, name), peak in self.peaks.items() if name in ("o", "down", "residual"))
+        )
 
     def apply(self, layer: Layer, index: int) -> Layer:
         v = _shrink(self.peaks[index, "v"])
@@ -75,10 +77,22 @@ class Rotation:
 
     def outputs(self, name: str, rows: Tensor) -> Tensor:
         """A linear's outputs, or their gradient, in the new basis."""
-        return self.rotate(rows) if name in ("o", "down") else self._rotate_heads(rows) if name == "v" else rows
+        return (
+            self.rotate(rows)
+            if name in ("o", "down")
+            else self._rotate_heads(rows)
+            if name == "v"
+            else rows
+        )
 
     def inputs(self, name: str, rows: Tensor) -> Tensor:
-        return rows if name == "down" else self._rotate_heads(rows) if name == "o" else self.rotate(rows)
+        return (
+            rows
+            if name == "down"
+            else self._rotate_heads(rows)
+            if name == "o"
+            else self.rotate(rows)
+        )
 
     def layer(self, layer: Layer) -> Layer:
         def rotated(name: str, matrix: Matrix) -> Matrix:
@@ -101,7 +115,9 @@ class FloatWeights:
 
     @property
     def reference(self) -> Reference:
-        return Reference(self.checkpoint.config, self.headroom.residual_scale if self.headroom else 1.0)
+        return Reference(
+            self.checkpoint.config, self.headroom.residual_scale if self.headroom else 1.0
+        )
 
     def _into_residual(self, rows: Tensor) -> Tensor:
         rows = rows.to(self.device).float() * self.reference.residual_scale

@@ -14,15 +14,21 @@ def _plain(name: str, value: Any) -> Any:
     try:
         return json.loads(json.dumps(value, allow_nan=False))
     except (TypeError, ValueError, RecursionError) as error:
-        raise AneLlamaError(f"`{name}` must hold only dicts, lists, texts and numbers ({error}).") from error
+        raise AneLlamaError(
+            f"`{name}` must hold only dicts, lists, texts and numbers ({error})."
+        ) from error
 
 
 def _content(content: Any, where: str) -> str:
-    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and part.get("type") == "text" for part in content
+    ):
         with suppress(KeyError, TypeError):
             return "".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise AneLlamaError(f'{where} needs a text as its "content". The model reads no images, sound or files.')
+        raise AneLlamaError(
+            f'{where} needs a text as its "content". The model reads no images, sound or files.'
+        )
     return content
 
 
@@ -44,7 +50,9 @@ def _call(call: Any, where: str) -> dict[str, Any]:
 
 def checked_messages(messages: Any) -> list[dict[str, Any]]:
     if not isinstance(messages := _plain("messages", messages), list) or not messages:
-        raise AneLlamaError('`messages` must be a list of one or more like {"role": "user", "content": "Hello"}.')
+        raise AneLlamaError(
+            '`messages` must be a list of one or more like {"role": "user", "content": "Hello"}.'
+        )
     result = []
     for index, message in enumerate(messages):
         where = f"message {index}"
@@ -53,8 +61,12 @@ def checked_messages(messages: Any) -> list[dict[str, Any]]:
         # Templates ask whether a key is there, and clients send every key that they know, as null.
         message = {key: value for key, value in message.items() if value not in (None, [])}
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [None])]
-        result.append(message | {"content": _content(message.get("content", "" if calls else None), where)})
+            message["tool_calls"] = [
+                _call(call, where) for call in (calls if isinstance(calls, list) else [None])
+            ]
+        result.append(
+            message | {"content": _content(message.get("content", "" if calls else None), where)}
+        )
     return result
 
 
@@ -71,6 +83,10 @@ def checked_tools(tools: Any) -> tuple[list[dict[str, Any]] | None, set[str]]:
 
 
 def checked_variables(variables: Any) -> dict[str, Any]:
-    if not isinstance(variables := _plain("chat_template_kwargs", {} if variables is None else variables), dict):
-        raise AneLlamaError('`chat_template_kwargs` must be a JSON object, like {"enable_thinking": false}.')
+    if not isinstance(
+        variables := _plain("chat_template_kwargs", {} if variables is None else variables), dict
+    ):
+        raise AneLlamaError(
+            '`chat_template_kwargs` must be a JSON object, like {"enable_thinking": false}.'
+        )
     return variables

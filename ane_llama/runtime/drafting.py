@@ -16,7 +16,9 @@ from ane_llama.runtime.top_logits import top_logits
 
 # For each source, in the order of `Guesses`: the text, recent predictions, the file's table. They are fitted by
 # benchmarks/fit_drafter.py, and the C++ runner has a copy.
-VOTES = np.array([183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42, 8, 35, 33, 31, 119, 56, 43, 37, 23, 38])
+VOTES = np.array(
+    [183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42, 8, 35, 33, 31, 119, 56, 43, 37, 23, 38]
+)
 UNKNOWN = 25500.0**2  # what a token that no source names counts for
 _FEW, _CHOICE = 64, 0.05
 
@@ -39,7 +41,9 @@ class Drafter:
     def learn(self, tokens: Sequence[int], parents: Sequence[int], parts: Sequence[Tensor]) -> None:
         """Remember the predictions of a step whose root follows the text."""
         values, ids = top_logits(parts, WIDTH)
-        self.remember(tokens, parents, packed(ids.numpy(), draft_probs(values).nan_to_num(0).numpy()))
+        self.remember(
+            tokens, parents, packed(ids.numpy(), draft_probs(values).nan_to_num(0).numpy())
+        )
 
     def remember(self, tokens: Sequence[int], parents: Sequence[int], guesses: np.ndarray) -> None:
         # The text's last tokens go before the rows, as the root's ancestors.
@@ -56,29 +60,50 @@ class Drafter:
         found = found.reshape(len(found), -1).astype(np.int64)
         votes = (found & 255) * VOTES.repeat(WIDTH)[: found.shape[1]]
         # Context, token and vote in one integer, so that a plain sort groups the votes.
-        cast = (np.arange(len(found))[:, None] << 40 | found >> 8 << 16 | votes).ravel().compress(votes.ravel() > 0)
+        cast = (
+            (np.arange(len(found))[:, None] << 40 | found >> 8 << 16 | votes)
+            .ravel()
+            .compress(votes.ravel() > 0)
+        )
         cast.sort()
         pairs = cast >> 16
         starts = np.flatnonzero(pairs != np.concatenate([[-1], pairs[:-1]]))
         scores, whose = np.square(np.add.reduceat(cast & 0xFFFF, starts)), pairs[starts] >> 24
-        return whose, pairs[starts] & 0xFFFFFF, scores / (np.bincount(whose, scores) + UNKNOWN)[whose]
+        return (
+            whose,
+            pairs[starts] & 0xFFFFFF,
+            scores / (np.bincount(whose, scores) + UNKNOWN)[whose],
+        )
 
-    def draft(self, root: int, rows: int, room: int, grammar: Grammar | None = None) -> tuple[list[int], list[int]]:
+    def draft(
+        self, root: int, rows: int, room: int, grammar: Grammar | None = None
+    ) -> tuple[list[int], list[int]]:
         """A likely tree of at most `rows` tokens and `room` levels: its tokens, and their parents.
 
         `grammar` is the place after the root. The tokens that it forces are guesses that cannot miss.
         """
         tokens, parents, chances = np.array([root]), np.array([-1]), np.ones(1)
-        growing, contexts, places, best = np.array([0]), _after(self._context, tokens), [grammar], np.array([0])
+        growing, contexts, places, best = (
+            np.array([0]),
+            _after(self._context, tokens),
+            [grammar],
+            np.array([0]),
+        )
         for _ in range(min(room, rows) - 1):
             whose, guessed, chance = self._children(contexts)
             if grammar:
-                within = [_within(place, guessed[whose == i], chance[whose == i]) for i, place in enumerate(places)]
+                within = [
+                    _within(place, guessed[whose == i], chance[whose == i])
+                    for i, place in enumerate(places)
+                ]
                 whose = np.repeat(np.arange(len(places)), [len(own) for own, _ in within])
                 guessed, chance = map(np.concatenate, zip(*within, strict=True))
             start, chance = len(tokens), chance * chances[growing][whose]
             new = np.flatnonzero(chance > (chances[best[-1]] if len(best) == rows else 0))
-            tokens, parents = np.concatenate([tokens, guessed[new]]), np.concatenate([parents, growing[whose[new]]])
+            tokens, parents = (
+                np.concatenate([tokens, guessed[new]]),
+                np.concatenate([parents, growing[whose[new]]]),
+            )
             chances = np.concatenate([chances, chance[new]])
             # No child is likelier than its parent, so a stable sort puts every node after its parent.
             best = (-chances).argsort(stable=True)[:rows]
@@ -89,13 +114,18 @@ class Drafter:
             contexts = _after(contexts[sources], tokens[growing])
             if grammar:
                 above = (places[source] for source in sources)
-                places = [at and at.after(token) for at, token in zip(above, tokens[growing].tolist(), strict=True)]
+                places = [
+                    at and at.after(token)
+                    for at, token in zip(above, tokens[growing].tolist(), strict=True)
+                ]
         row_of = np.full(len(tokens) + 1, -1)
         row_of[best] = np.arange(len(best))
         return tokens[best].tolist(), row_of[parents[best]].tolist()
 
 
-def _within(grammar: Grammar | None, tokens: np.ndarray, chances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _within(
+    grammar: Grammar | None, tokens: np.ndarray, chances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """The guesses that a grammar leaves, with their chances."""
     if grammar is None or grammar.finished:
         return tokens[:0], chances[:0]

@@ -15,7 +15,16 @@ from ane_llama.config import Splitting
 from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU
-from ane_llama.model.static import Block, Embedding, Layers, Logits, Run, StaticNetwork, WideProducts, key_offsets
+from ane_llama.model.static import (
+    Block,
+    Embedding,
+    Layers,
+    Logits,
+    Run,
+    StaticNetwork,
+    WideProducts,
+    key_offsets,
+)
 from ane_llama.model.weights import DTYPES, Weights
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.native_log import captured_output
@@ -37,7 +46,9 @@ class EagerEngine:
 
     def __init__(self, weights: Weights, signature: Signature, device: torch.device = CPU):
         build = (weights, signature.seq_length, Splitting(), DTYPES[signature.dtype])
-        layers = Layers({i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config)
+        layers = Layers(
+            {i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config
+        )
         logits = Logits(weights.head, *build)
         self._network = StaticNetwork(
             Embedding(weights.embedding, build[-1]), [Run(layers, len(weights.layers))], logits
@@ -46,11 +57,16 @@ class EagerEngine:
         for module in self._network.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(device))
-        self.signature = replace(signature, logit_parts=logits.widths, key_offsets=key_offsets(weights, build[-1]))
+        self.signature = replace(
+            signature, logit_parts=logits.widths, key_offsets=key_offsets(weights, build[-1])
+        )
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), WideProducts() if self.signature.dtype == "fp16" else nullcontext():
-            return [output.cpu() for output in self._network(*(tensor.to(self._device) for tensor in inputs))]
+            return [
+                output.cpu()
+                for output in self._network(*(tensor.to(self._device) for tensor in inputs))
+            ]
 
 
 class EmulatorEngine:
@@ -90,10 +106,14 @@ class ExecuTorchEngine:
         self.signature, self._path = signature, path
         if signature.backend == "coreml":
             if problem := coreml_problem():
-                raise AneLlamaError(f"{problem}, so ExecuTorch cannot run {path}. Use `engine=emulator`.")
+                raise AneLlamaError(
+                    f"{problem}, so ExecuTorch cannot run {path}. Use `engine=emulator`."
+                )
             log.info("Loading. Core ML compiles a model on its first load, which can take minutes.")
         dtype = DTYPES[signature.dtype]
-        self._specs = [(s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()]
+        self._specs = [
+            (s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()
+        ]
         log_lines: list[str] = []
         try:
             with captured_output(log_lines, crash=str(self._failure("load", "it crashed"))):
@@ -105,7 +125,9 @@ class ExecuTorchEngine:
         self.compile_failed = any("ANECCompile() FAILED" in line for line in log_lines)
         if self.compile_failed:
             log.warning(
-                "Core ML could not compile %s for the Neural Engine, so it runs on the CPU. %s", path, INSPECT_ADVICE
+                "Core ML could not compile %s for the Neural Engine, so it runs on the CPU. %s",
+                path,
+                INSPECT_ADVICE,
             )
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -39,7 +39,11 @@ def decode(
 
     `ends_text` sees each id as it is drawn. `cancelled` is asked between model calls, and leaves no stop reason.
     """
-    manager, prompt, options = session.manager, result.prompt_token_ids[result.reused_tokens :], sampler.options
+    manager, prompt, options = (
+        session.manager,
+        result.prompt_token_ids[result.reused_tokens :],
+        sampler.options,
+    )
     length = len(result.prompt_token_ids)
 
     def accept(token: int) -> bool:
@@ -50,7 +54,9 @@ def decode(
         result.token_ids.append(token)
         if ends_text(token):
             result.stop_reason = "stop_text"
-        elif sampler.grammar and sampler.grammar.finished:  # only a stop token could follow, so it needs no call
+        elif (
+            sampler.grammar and sampler.grammar.finished
+        ):  # only a stop token could follow, so it needs no call
             result.stop_reason = "stop_token"
         elif len(result.token_ids) == options.n_steps:
             result.stop_reason = "n_steps"
@@ -78,7 +84,9 @@ def decode(
         tokens: Sequence[int] = result.token_ids[-1:]
         parents: Sequence[int] = [-1]
         if drafter:
-            tokens, parents = drafter.draft(tokens[0], session.signature.seq_length, manager.room, sampler.grammar)
+            tokens, parents = drafter.draft(
+                tokens[0], session.signature.seq_length, manager.room, sampler.grammar
+            )
         step = session.step(tokens, parents)
         # Each token is drawn from the model's own row. The draft only decides whether the next row is at hand.
         children = {edge: row for row, edge in enumerate(zip(parents, tokens, strict=True))}

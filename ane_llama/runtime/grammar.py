@@ -22,7 +22,9 @@ class _Tokens:
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int], size: int):
         self._tokenizer, self.eos_token_id = tokenizer, size
-        printed = [b"" if id_ in stop_ids else tokenizer.token_bytes(id_) for id_ in range(size)] + [b""]
+        printed = [
+            b"" if id_ in stop_ids else tokenizer.token_bytes(id_) for id_ in range(size)
+        ] + [b""]
         self.special_token_ids = [id_ for id_, data in enumerate(printed) if not data]
         self.tokens = [data or b"\xff<%d>" % id_ for id_, data in enumerate(printed)]
         self._bytes = {data[0]: id_ for id_, data in enumerate(printed) if len(data) == 1}
@@ -31,7 +33,9 @@ class _Tokens:
         """Ids that spell exactly these bytes. A tokenizer may add a space, or normalize."""
         for before in ("", "\n"):
             with suppress(UnicodeError, AneLlamaError):
-                ids = self._tokenizer.encode_escaped(before + data.decode(), continuing=True, special=False)
+                ids = self._tokenizer.encode_escaped(
+                    before + data.decode(), continuing=True, special=False
+                )
                 for start in range(3):
                     if b"".join(self.tokens[id_] for id_ in ids[start:]) == data:
                         return ids[start:]
@@ -49,17 +53,28 @@ class Grammars:
 
     def compile(self, schema: Any) -> "Grammar":
         if not isinstance(schema, Mapping):
-            raise AneLlamaError(f"`json_schema` must be a JSON object, not a {type(schema).__name__}.")
+            raise AneLlamaError(
+                f"`json_schema` must be a JSON object, not a {type(schema).__name__}."
+            )
         try:
             # llguidance's own key could switch its checks off.
-            text = json.dumps({key: value for key, value in schema.items() if key != "x-guidance"}, allow_nan=False)
-            matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT), log_level=0)
+            text = json.dumps(
+                {key: value for key, value in schema.items() if key != "x-guidance"},
+                allow_nan=False,
+            )
+            matcher = LLMatcher(
+                self._tokens,
+                LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT),
+                log_level=0,
+            )
             matcher.compute_bitmask()
             problem = matcher.get_error() or next(iter(matcher.get_grammar_warnings()), "")
         except (ValueError, TypeError, RecursionError) as error:
             problem = str(error)
         if problem:
-            raise AneLlamaError(f"`json_schema` cannot be enforced: {_first_line(problem)}. Leave that part out.")
+            raise AneLlamaError(
+                f"`json_schema` cannot be enforced: {_first_line(problem)}. Leave that part out."
+            )
         return Grammar(matcher, self._stop_ids, self._size)
 
 

@@ -26,7 +26,9 @@ def default_sinks(cache_size: int) -> int:
 
 def check_sinks(n_sinks: int, cache_size: int) -> None:
     if not 0 <= n_sinks < cache_size:
-        raise AneLlamaError(f"n_sinks {n_sinks} does not fit cache_size {cache_size}: use 0 to {cache_size - 1}.")
+        raise AneLlamaError(
+            f"n_sinks {n_sinks} does not fit cache_size {cache_size}: use 0 to {cache_size - 1}."
+        )
 
 
 def _integers(name: str, values: Iterable[int]) -> list[int]:
@@ -44,9 +46,13 @@ class InputManager:
     A `cache_size` below the signature's leaves the remaining slots masked.
     """
 
-    def __init__(self, signature: Signature, *, n_sinks: int | None = None, cache_size: int | None = None):
+    def __init__(
+        self, signature: Signature, *, n_sinks: int | None = None, cache_size: int | None = None
+    ):
         if not isinstance(signature, Signature):
-            raise AneLlamaError(f"`signature` must be a loaded model's, not a {type(signature).__name__}.")
+            raise AneLlamaError(
+                f"`signature` must be a loaded model's, not a {type(signature).__name__}."
+            )
         self._signature = signature
         self.cache_size = optional("cache_size", cache_size) or signature.cache_size
         if not 1 <= self.cache_size <= signature.cache_size:
@@ -55,12 +61,17 @@ class InputManager:
                 "model was exported with. Export it again for a larger cache."
             )
         trained = signature.config.trained_length
-        self._sink_stride = 256 if trained is None else min(max(trained - self.cache_size, 32), 1024)
+        self._sink_stride = (
+            256 if trained is None else min(max(trained - self.cache_size, 32), 1024)
+        )
         self._dtype = DTYPES[signature.dtype]
         # One block, so that a commit is one write. The step's inputs are views of it, never copies.
         shape = (2 * signature.config.n_layers, *signature.cache_shape(signature.cache_size))
         self._cache = torch.zeros(shape, dtype=self._dtype)
-        self._cache_inputs, self._cache_array = list(self._cache), self._cache.numpy()  # NumPy indexes quicker
+        self._cache_inputs, self._cache_array = (
+            list(self._cache),
+            self._cache.numpy(),
+        )  # NumPy indexes quicker
         self.reset(n_sinks=default_sinks(self.cache_size) if n_sinks is None else n_sinks)
 
     def reset(self, *, n_sinks: int | None = None) -> None:
@@ -101,8 +112,14 @@ class InputManager:
             raise AneLlamaError(f"a step takes 1 to {rows} tokens, not {count}.")
         if not 0 <= min(tokens) <= max(tokens) < signature.config.vocab_size:
             raise AneLlamaError(f"token ids must lie in 0 to {signature.config.vocab_size - 1}.")
-        if len(parents) != count or parents[0] != -1 or any(not 0 <= parents[i] < i for i in range(1, count)):
-            raise AneLlamaError("parents must be -1 for row 0, and an earlier row for each other token.")
+        if (
+            len(parents) != count
+            or parents[0] != -1
+            or any(not 0 <= parents[i] < i for i in range(1, count))
+        ):
+            raise AneLlamaError(
+                "parents must be -1 for row 0, and an earlier row for each other token."
+            )
 
         # Padding rows repeat row 0, so they compute nothing that could overflow on its own.
         lineages, depths = [1] * rows, [0] * rows  # a bit for a row and for each of its ancestors
@@ -110,8 +127,12 @@ class InputManager:
             lineages[row], depths[row] = lineages[parents[row]] | 1 << row, depths[parents[row]] + 1
         if (span := max(depths) + 1) > self.room:
             raise AneLlamaError(f"this step may span {self.room} positions (`room`), not {span}.")
-        bits = np.frombuffer(b"".join(lineage.to_bytes(-(-rows // 8), "little") for lineage in lineages), np.uint8)
-        ancestors = np.unpackbits(bits.reshape(rows, -1), axis=1, count=rows, bitorder="little").view(bool)
+        bits = np.frombuffer(
+            b"".join(lineage.to_bytes(-(-rows // 8), "little") for lineage in lineages), np.uint8
+        )
+        ancestors = np.unpackbits(
+            bits.reshape(rows, -1), axis=1, count=rows, bitorder="little"
+        ).view(bool)
 
         # A tree has few levels, and rows of one level share their window and their RoPE.
         levels, positions = np.array(depths), self.position + np.arange(span)
@@ -125,7 +146,8 @@ class InputManager:
         self._parents = parents
         padded = np.array([[*tokens, *[tokens[0]] * (rows - count)]], np.int32)
         cos, sin = (
-            table.to(self._dtype).numpy().take(levels, 0) for table in rope_tables(signature.config.rope, positions)
+            table.to(self._dtype).numpy().take(levels, 0)
+            for table in rope_tables(signature.config.rope, positions)
         )
         return [*map(torch.from_numpy, (padded, cos, sin, mask)), *self._cache_inputs]
 
@@ -137,10 +159,15 @@ class InputManager:
         rows = list(range(len(self._parents))) if rows is None else _integers("rows", rows)
         parent_of = dict(enumerate(self._parents))
         if not rows or [parent_of.get(row) for row in rows] != [-1, *rows[:-1]]:
-            raise AneLlamaError("commit takes one path of the last prepared step's rows, starting at row 0.")
+            raise AneLlamaError(
+                "commit takes one path of the last prepared step's rows, starting at row 0."
+            )
         shape = self._signature.cache_shape(self._signature.seq_length)
         given = new_kv if isinstance(new_kv, Iterable) else ()
-        fits = [isinstance(kv, Tensor) and kv.shape == shape and kv.dtype == self._dtype and kv.is_cpu for kv in given]
+        fits = [
+            isinstance(kv, Tensor) and kv.shape == shape and kv.dtype == self._dtype and kv.is_cpu
+            for kv in given
+        ]
         if fits != [True] * len(self._cache):
             raise AneLlamaError(
                 f"commit takes the model's {len(self._cache)} K and V outputs, each a tensor of shape {shape} in "
@@ -172,5 +199,7 @@ class InputManager:
             self._sink_keys = keys + offsets
         unscaled = Rope(self._signature.config.rope.frequencies)
         turned = apply_rope(self._sink_keys, *rope_tables(unscaled, [self.sink_shift])) - offsets
-        layers = [i for i in range(len(keys)) if i not in self._signature.config.layers_without_rope]
+        layers = [
+            i for i in range(len(keys)) if i not in self._signature.config.layers_without_rope
+        ]
         keys[layers] = turned[layers].to(keys.dtype)

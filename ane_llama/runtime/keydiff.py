@@ -28,8 +28,12 @@ class KeyDiffManager(RewindingManager):
         config = self._signature.config
         # The position that each slot of each head holds, or will hold.
         self._origins = np.tile(np.arange(self.cache_size), (config.n_layers, config.n_kv_heads, 1))
-        self._unthinned: tuple[np.ndarray, np.ndarray] | None = None  # the cache and those, before the last thinning
-        self._reach = max(min(config.trained_length or 2048, config.sliding_window or 2**31), self.cache_size)
+        self._unthinned: tuple[np.ndarray, np.ndarray] | None = (
+            None  # the cache and those, before the last thinning
+        )
+        self._reach = max(
+            min(config.trained_length or 2048, config.sliding_window or 2**31), self.cache_size
+        )
 
     @property
     def _batch(self) -> int:
@@ -70,11 +74,15 @@ class KeyDiffManager(RewindingManager):
     def _thin(self) -> None:
         sinks, size, kept = self.n_sinks, self.cache_size, self.cache_size - self._batch
         heads = np.arange(self._origins.shape[1])[:, None]
-        layers = zip(self._cache_array[0::2, 0], self._cache_array[1::2, 0], self._origins, strict=True)
+        layers = zip(
+            self._cache_array[0::2, 0], self._cache_array[1::2, 0], self._origins, strict=True
+        )
         for keys, values, origins in layers:
             scores = _likeness(keys[:, sinks:size])
             scores[:, scores.shape[1] - (size - sinks) // 4 :] = -np.inf
-            scores[origins[:, sinks:] < self.sink_shift + sinks] = np.inf  # further back than the model has learnt
+            scores[origins[:, sinks:] < self.sink_shift + sinks] = (
+                np.inf
+            )  # further back than the model has learnt
             slots = sinks + np.sort(scores.argsort(stable=True)[:, : kept - sinks])
             for array in (keys, values, origins):
                 array[:, sinks:kept] = array[heads, slots]
@@ -84,7 +92,9 @@ class KeyDiffManager(RewindingManager):
     def _number_slots(self, length: int) -> None:
         """As the latest tokens, which is all that the mask needs to show them."""
         end = self._slot(length)
-        self.slot_positions[self.n_sinks : end] = np.arange(self.n_sinks, end) + self._dropped(length)
+        self.slot_positions[self.n_sinks : end] = np.arange(self.n_sinks, end) + self._dropped(
+            length
+        )
         self.slot_positions[end:] = EMPTY
 
     def _restore(self, length: int) -> slice:

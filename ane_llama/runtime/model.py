@@ -64,19 +64,35 @@ class Model:
     @cached_property
     def session(self) -> Session:
         """Made on first use, so that a command can refuse bad input before the slow load."""
-        return Session(self._engine_for(self.signature), self._n_sinks, self.signature.cache_size, self._eviction)
+        return Session(
+            self._engine_for(self.signature),
+            self._n_sinks,
+            self.signature.cache_size,
+            self._eviction,
+        )
 
     @cached_property
     def _grammars(self) -> Grammars:
         return Grammars(self.tokenizer, self._stop_ids, self._vocab_size)
 
     def resized(
-        self, seq_length: int, cache_size: int, n_sinks: int | None = None, eviction: str | None = None
+        self,
+        seq_length: int,
+        cache_size: int,
+        n_sinks: int | None = None,
+        eviction: str | None = None,
     ) -> "Model":
         """The same weights in other shapes. A .pte keeps its rows, and has its cache masked down."""
         check_window(self.signature.config, cache_size)
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
-        return Model(signature, self.tokenizer, self._engine_for, self._ngram_table, n_sinks, eviction=eviction)
+        return Model(
+            signature,
+            self.tokenizer,
+            self._engine_for,
+            self._ngram_table,
+            n_sinks,
+            eviction=eviction,
+        )
 
     def drafter(self) -> Drafter:
         """One that knows only the file's table."""
@@ -100,7 +116,16 @@ class Model:
     ) -> Iterator[str]:
         """The continuation of a prompt, a fragment at a time."""
         options = DecodingOptions(
-            temperature, top_p, top_k, seed, n_steps, max_seq_length, speculation, stop, repetition_penalty, min_p
+            temperature,
+            top_p,
+            top_k,
+            seed,
+            n_steps,
+            max_seq_length,
+            speculation,
+            stop,
+            repetition_penalty,
+            min_p,
         )
         return self.run(self.prompt_request(prompt, json_schema=json_schema, **vars(options)))
 
@@ -134,7 +159,9 @@ class Model:
                 "prompt, an instruct model, or `tokenizer` with a folder whose tokenizer_config.json has one."
             )
         (tools, names), cache_size = checked_tools(tools), self.signature.cache_size
-        ids, pinned = template.encode(checked_messages(messages), tools, checked_variables(chat_template_kwargs))
+        ids, pinned = template.encode(
+            checked_messages(messages), tools, checked_variables(chat_template_kwargs)
+        )
         # Beyond three quarters of the cache, a conversation has no room left beside it.
         if 4 * pinned > 3 * cache_size:
             raise AneLlamaError(
@@ -147,17 +174,27 @@ class Model:
             options["n_steps"] = self.signature.max_seq_length
         return replace(self._request(ids, max(pinned, self._n_sinks), **options), tools=names)
 
-    def _request(self, ids: list[int], n_sinks: int, *, json_schema: Any = None, **given: Any) -> Request:
+    def _request(
+        self, ids: list[int], n_sinks: int, *, json_schema: Any = None, **given: Any
+    ) -> Request:
         options = DecodingOptions(**given)
         if options.max_seq_length is not None and len(ids) >= options.max_seq_length:
             raise TooLong(
                 f"the prompt comes to {len(ids)} tokens, and max_seq_length is {options.max_seq_length}. "
                 "Shorten it, or raise `max_seq_length`: that needs no new export."
             )
-        return Request(ids, options, n_sinks, None if json_schema is None else self._grammars.compile(json_schema))
+        return Request(
+            ids,
+            options,
+            n_sinks,
+            None if json_schema is None else self._grammars.compile(json_schema),
+        )
 
     def run(
-        self, request: Request, numbers: random.Random | None = None, cancelled: Callable[[], bool] = lambda: False
+        self,
+        request: Request,
+        numbers: random.Random | None = None,
+        cancelled: Callable[[], bool] = lambda: False,
     ) -> Iterator[str]:
         """`numbers` goes on from an earlier call's random numbers, in place of the seed's."""
         reused = self.session.manager.reuse(request.ids, request.n_sinks)
@@ -166,7 +203,9 @@ class Model:
         sampler = Sampler(options, self._vocab_size, request.ids, request.grammar, numbers)
         drafter = self.drafter() if options.speculation else None
         reply = Reply(stream, options.stop, request.tools)
-        tokens = decode(self.session, self.last, sampler, drafter, self._stop_ids, reply.push, cancelled)
+        tokens = decode(
+            self.session, self.last, sampler, drafter, self._stop_ids, reply.push, cancelled
+        )
         return self._text(self.last, tokens, reply)
 
     def _text(self, result: Generation, tokens: Iterator[int], reply: Reply) -> Iterator[str]:
@@ -180,7 +219,9 @@ class Model:
                 yield fragment
             if not running:
                 return
-        raise AneLlamaError("a later call took over this stream's cache. Load the model twice to run both.")
+        raise AneLlamaError(
+            "a later call took over this stream's cache. Load the model twice to run both."
+        )
 
 
 def from_file(
@@ -192,7 +233,9 @@ def from_file(
 ) -> Model:
     contents = read_contents(path)
     stored = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
-    if (used := choose_tokenizer(tokenizer, stored, path, contents.signature.config.vocab_size)) is None:
+    if (
+        used := choose_tokenizer(tokenizer, stored, path, contents.signature.config.vocab_size)
+    ) is None:
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
@@ -200,7 +243,10 @@ def from_file(
 
 
 def from_checkpoint(
-    source: Checkpoint | Quantized, dtype: str = "fp32", tokenizer: Tokenizer | None = None, device: torch.device = CPU
+    source: Checkpoint | Quantized,
+    dtype: str = "fp32",
+    tokenizer: Tokenizer | None = None,
+    device: torch.device = CPU,
 ) -> Model:
     """On the eager engine, in the default shapes until it is resized."""
     config, weights = source.config, cache(lambda: weights_of(source).resident())
@@ -224,7 +270,11 @@ def load(
     eviction: str | None = None,
 ) -> Model:
     """Open a .pte. `tokenizer` is needed only when the file carries none."""
-    given = map(optional, ("tokenizer", "engine", "n_sinks", "eviction"), (tokenizer, engine, n_sinks, eviction))
+    given = map(
+        optional,
+        ("tokenizer", "engine", "n_sinks", "eviction"),
+        (tokenizer, engine, n_sinks, eviction),
+    )
     model = from_file(Path(checked("path", path)), *given)
     model.session.manager.reset()  # a file that cannot load fails here, and not at the first prompt
     return model

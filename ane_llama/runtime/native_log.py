@@ -26,7 +26,10 @@ def captured_output(lines: list[str], crash: str) -> Iterator[None]:
         file = undo.enter_context(open(handle, "r+", buffering=1, errors="replace"))
         command = ["/bin/sh", "-c", _WITNESS, "sh", crash, name]
         witness = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env={"LC_ALL": "C", "PATH": os.defpath}
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            env={"LC_ALL": "C", "PATH": os.defpath},
         )
         undo.callback(witness.communicate, b"done\n")
         undo.callback(_collect, file, lines)
@@ -35,7 +38,9 @@ def captured_output(lines: list[str], crash: str) -> Iterator[None]:
             undo.callback(os.close, saved)
             undo.callback(os.dup2, saved, descriptor)
             os.dup2(handle, descriptor)
-        undo.callback(ctypes.CDLL(None).fflush, None)  # C's stdout holds back what is written to a file
+        undo.callback(
+            ctypes.CDLL(None).fflush, None
+        )  # C's stdout holds back what is written to a file
         with redirect_stdout(file), redirect_stderr(file):
             yield
 

@@ -10,7 +10,9 @@ from typing import Any
 from ane_llama.tokenizers import TextStream
 
 # Around a call, as Hermes, Qwen and Granite write it. Other families' marks are special tokens, which print nothing.
-_OPENING = re.compile(r"\s*(?:<\|?tool_call\|?>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?)?\s*(?=[\[{](?!TOOL))")
+_OPENING = re.compile(
+    r"\s*(?:<\|?tool_call\|?>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?)?\s*(?=[\[{](?!TOOL))"
+)
 _CLOSING = re.compile(r"\s*(?:<\|?/tool_call\|?>|```|;)?\s*")
 _MAY_OPEN = re.compile(r"\s*(?:[<\[{`]|\Z)")
 
@@ -29,7 +31,10 @@ class Reply:
             self._sure, self._unsure = self._sure + text[: min(found)], ""
             self._stream.flush()
             return True
-        held = next((i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
+        held = next(
+            (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)),
+            len(text),
+        )
         self._sure, self._unsure = self._sure + text[:held], text[held:]
         return False
 
@@ -50,7 +55,9 @@ class Reply:
             except (ValueError, RecursionError):
                 position = opening.end() + 1
                 continue
-            functions = [self._function(item) for item in (value if isinstance(value, list) else [value])]
+            functions = [
+                self._function(item) for item in (value if isinstance(value, list) else [value])
+            ]
             if functions and all(functions) and (closing := _CLOSING.match(text, position)):
                 for function in functions:
                     # Mistral's template insists on nine letters or digits.
@@ -61,7 +68,11 @@ class Reply:
         return rest + text[done:], calls
 
     def _function(self, item: Any) -> dict[str, Any] | None:
-        if not isinstance(item, dict) or not isinstance(name := item.get("name"), str) or name not in self._tools:
+        if (
+            not isinstance(item, dict)
+            or not isinstance(name := item.get("name"), str)
+            or name not in self._tools
+        ):
             return None
         arguments = item.get("arguments", item.get("parameters", {} if len(item) == 1 else None))
         if isinstance(arguments, str):

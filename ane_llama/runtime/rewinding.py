@@ -92,7 +92,9 @@ class RingManager(RewindingManager):
 
     def _write(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None) -> None:
         count = len(self._parents if rows is None else rows)
-        slots = [self._slot(p) for p in range(max(self.position, self.cache_size), self.position + count)]
+        slots = [
+            self._slot(p) for p in range(max(self.position, self.cache_size), self.position + count)
+        ]
         evicted = [self._cache_array[:, :, :, slot].copy() for slot in slots]
         super()._write(new_kv, rows)
         self._evicted.extend(evicted)

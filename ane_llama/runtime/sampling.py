@@ -46,7 +46,10 @@ class Sampler:
 
     def __call__(self, logits: Tensor) -> int:
         """Draw the next token. It then counts as part of the text, for the penalty and the grammar."""
-        row, penalty = logits.numpy()[: self._vocab_size], np.float32(self.options.repetition_penalty)
+        row, penalty = (
+            logits.numpy()[: self._vocab_size],
+            np.float32(self.options.repetition_penalty),
+        )
         if penalty != 1:
             row, seen = row.copy(), list(self._seen)
             row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
@@ -65,15 +68,21 @@ class Sampler:
         np.exp(np.divide(weights, np.float32(options.temperature), out=weights), out=weights)
         # Tokens this light add up to less than top_p discards, so only the others need sorting.
         total = weights.sum()
-        ids = np.flatnonzero(weights > (0 if options.top_k else (1 - options.top_p) * total / (2 * len(row))))
+        ids = np.flatnonzero(
+            weights > (0 if options.top_k else (1 - options.top_p) * total / (2 * len(row)))
+        )
         weights = weights[ids]
         if options.top_k or options.top_p < 1:
             ranked = np.sort(weights)[::-1][: min(options.top_k, len(row)) or None]
             mass = ranked.cumsum(dtype=np.float64)
-            count = int(mass.searchsorted(options.top_p * (mass[-1] if options.top_k else total))) + 1
+            count = (
+                int(mass.searchsorted(options.top_p * (mass[-1] if options.top_k else total))) + 1
+            )
             count = min(count, len(ranked))
             keep = weights > ranked[count - 1]
-            keep[np.flatnonzero(weights == ranked[count - 1])[: count - keep.sum()]] = True  # fp16 ties
+            keep[np.flatnonzero(weights == ranked[count - 1])[: count - keep.sum()]] = (
+                True  # fp16 ties
+            )
             ids, weights = ids[keep], weights[keep]
         if options.min_p:  # the heaviest weight is 1
             ids, weights = ids[weights >= options.min_p], weights[weights >= options.min_p]

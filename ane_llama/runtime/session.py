@@ -32,7 +32,11 @@ class Step:
 
 class Session:
     def __init__(
-        self, engine: Engine, n_sinks: int | None = None, cache_size: int | None = None, eviction: str | None = None
+        self,
+        engine: Engine,
+        n_sinks: int | None = None,
+        cache_size: int | None = None,
+        eviction: str | None = None,
     ):
         self.engine = engine
         self.signature = engine.signature

@@ -23,12 +23,18 @@ def top_logits(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
     """Each row's `count` largest logits and their ids, without joining or widening the vocabulary's parts."""
     rows, size, dtype = len(parts[0]), sum(part.shape[1] for part in parts), parts[0].dtype
     if not any(part.shape[1] % _RUN for part in parts[:-1]) and size >= _RUN * count:
-        padded = torch.nn.functional.pad(parts[-1], (0, -size % _RUN), value=-1) if size % _RUN else parts[-1]
+        padded = (
+            torch.nn.functional.pad(parts[-1], (0, -size % _RUN), value=-1)
+            if size % _RUN
+            else parts[-1]
+        )
         # Positive floats order as their bits do, and integers are scanned five times faster than fp16.
         runs = [part.view(_BITS[dtype]).view(rows, -1, _RUN) for part in (*parts[:-1], padded)]
         # The best ids lie in the runs with the best maxima, and a maximum is far cheaper than a top-k.
         peaks = torch.cat([run.amax(2) for run in runs], 1).numpy()
-        sets = np.ascontiguousarray(peaks[:, : peaks.shape[1] // count * count].T).reshape(-1, count, rows)
+        sets = np.ascontiguousarray(peaks[:, : peaks.shape[1] // count * count].T).reshape(
+            -1, count, rows
+        )
         peaks, best = _largest(peaks, sets.max(0).min(0), count)
         if peaks.min() >= 0:
             wanted, picked, start = best.ravel(), np.empty((rows * count, _RUN), peaks.dtype), 0

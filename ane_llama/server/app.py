@@ -47,7 +47,9 @@ def _describe(error: Exception) -> tuple[int, dict[str, Any]]:
         message = f"{'.'.join(map(str, first['loc']))[:200] or 'The body'}: {why}."
     elif isinstance(error, TooLong):
         code = "context_length_exceeded"
-    elif not isinstance(error, AneLlamaError | ClientDisconnect) or isinstance(error, NumericalError):
+    elif not isinstance(error, AneLlamaError | ClientDisconnect) or isinstance(
+        error, NumericalError
+    ):
         log.warning("a request failed. %s: %s", type(error).__name__, error)
         status, message = 500, "The model failed. The server's log has the cause."
     kind = "server_error" if status >= 500 else "invalid_request_error"
@@ -74,7 +76,9 @@ class _Job:
         self._model, self._request, self._loop = model, request, asyncio.get_running_loop()
         self._left = threading.Event()
         self.items: asyncio.Queue[str | Generation | Exception] = asyncio.Queue()
-        self._watch = asyncio.ensure_future(http.receive())  # after the body, only a disconnect can come
+        self._watch = asyncio.ensure_future(
+            http.receive()
+        )  # after the body, only a disconnect can come
 
     def start(self, worker: ThreadPoolExecutor) -> asyncio.Future[None]:
         done = asyncio.wrap_future(worker.submit(self._run))
@@ -127,16 +131,26 @@ async def _events(job: _Job, answer: Answer) -> AsyncIterator[str]:
     yield "data: [DONE]\n\n"
 
 
-def create_app(model: Model, name: str, api_key: str | None, queue: int, settings: Mapping[str, Any]) -> Starlette:
+def create_app(
+    model: Model, name: str, api_key: str | None, queue: int, settings: Mapping[str, Any]
+) -> Starlette:
     """`settings` are options of every generation. `queue` requests may wait behind the one that runs."""
     # Checking has a thread of its own, so that a bad request is answered without waiting for its turn.
-    worker, checker, places = ThreadPoolExecutor(1), ThreadPoolExecutor(1), asyncio.Semaphore(queue + 1)
+    worker, checker, places = (
+        ThreadPoolExecutor(1),
+        ThreadPoolExecutor(1),
+        asyncio.Semaphore(queue + 1),
+    )
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ane-llama"}
 
     def authorize(http: HttpRequest) -> None:
         scheme, _, token = http.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if api_key and not (scheme.lower() == b"bearer" and secrets.compare_digest(token, os.fsencode(api_key))):
-            raise HTTPException(401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"})
+        if api_key and not (
+            scheme.lower() == b"bearer" and secrets.compare_digest(token, os.fsencode(api_key))
+        ):
+            raise HTTPException(
+                401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}
+            )
 
     async def models(http: HttpRequest) -> Response:
         authorize(http)
@@ -148,10 +162,16 @@ def create_app(model: Model, name: str, api_key: str | None, queue: int, setting
         authorize(http)
         body = kind.model_validate_json(await _read(http))
         if places.locked():
-            raise HTTPException(429, f"{queue} requests are waiting already. Try again soon.", {"Retry-After": "1"})
+            raise HTTPException(
+                429, f"{queue} requests are waiting already. Try again soon.", {"Retry-After": "1"}
+            )
         await places.acquire()
         try:
-            job = _Job(model, await asyncio.wrap_future(checker.submit(body.request, model, settings)), http)
+            job = _Job(
+                model,
+                await asyncio.wrap_future(checker.submit(body.request, model, settings)),
+                http,
+            )
         except BaseException:
             places.release()
             raise

@@ -43,8 +43,16 @@ class _Format(_Strict):
 
     def as_schema(self) -> dict[str, Any] | None:
         if (self.type == "json_schema") != (self.json_schema is not None):
-            raise AneLlamaError('response_format has a "json_schema" exactly when that is its "type".')
-        return self.json_schema.definition if self.json_schema else {"type": "object"} if self.type != "text" else None
+            raise AneLlamaError(
+                'response_format has a "json_schema" exactly when that is its "type".'
+            )
+        return (
+            self.json_schema.definition
+            if self.json_schema
+            else {"type": "object"}
+            if self.type != "text"
+            else None
+        )
 
 
 class _Body(_Strict):
@@ -81,7 +89,9 @@ class Completion(_Body):
 
     def request(self, model: Model, settings: Mapping[str, Any]) -> Request:
         prompt = self.prompt if isinstance(self.prompt, str) else self.prompt[0]
-        return model.prompt_request(prompt, n_steps=self.max_tokens or 16, **self._options(), **settings)
+        return model.prompt_request(
+            prompt, n_steps=self.max_tokens or 16, **self._options(), **settings
+        )
 
 
 class _Named(_Strict):
@@ -106,7 +116,10 @@ class ChatCompletion(_Body):
     top_logprobs: Literal[0] | None = None
 
     def request(self, model: Model, settings: Mapping[str, Any]) -> Request:
-        options, tools = self._options(), None if self.tool_choice == "none" else checked_tools(self.tools)[0]
+        options, tools = (
+            self._options(),
+            None if self.tool_choice == "none" else checked_tools(self.tools)[0],
+        )
         functions = [tool.get("function", tool) for tool in tools or ()]
         if functions and options["json_schema"] is not None:
             raise AneLlamaError(
@@ -115,7 +128,9 @@ class ChatCompletion(_Body):
         if self.tool_choice not in (None, "auto", "none"):
             options["json_schema"] = _call_schema(functions, self.tool_choice)
         elif any(function.get("strict") for function in functions):
-            raise AneLlamaError('a tool can be "strict" only when tool_choice is "required" or names a function.')
+            raise AneLlamaError(
+                'a tool can be "strict" only when tool_choice is "required" or names a function.'
+            )
         return model.chat_request(
             [
                 message | {"role": "system"} if message.get("role") == "developer" else message
@@ -136,11 +151,18 @@ def _relocated(schema: Any, root: str) -> Any:
     if not isinstance(schema, dict):
         return schema
     own = isinstance(schema.get("$ref"), str) and schema["$ref"].startswith("#")
-    return {key: root + item[1:] if own and key == "$ref" else _relocated(item, root) for key, item in schema.items()}
+    return {
+        key: root + item[1:] if own and key == "$ref" else _relocated(item, root)
+        for key, item in schema.items()
+    }
 
 
 def _call_schema(functions: list[dict[str, Any]], choice: Any) -> dict[str, Any]:
-    chosen = [function for function in functions if choice == "required" or function["name"] == choice.function.name]
+    chosen = [
+        function
+        for function in functions
+        if choice == "required" or function["name"] == choice.function.name
+    ]
     if not chosen:
         raise AneLlamaError("tool_choice asks for a function that is not among the tools.")
     calls = []
@@ -148,11 +170,18 @@ def _call_schema(functions: list[dict[str, Any]], choice: Any) -> dict[str, Any]
         parameters = function.get("parameters") or {"properties": {}}
         if not isinstance(parameters, dict):
             raise AneLlamaError(f"the parameters of {function['name']} must be a JSON schema.")
-        closed = {"type": "object"} | ({"additionalProperties": False} if "properties" in parameters else {})
+        closed = {"type": "object"} | (
+            {"additionalProperties": False} if "properties" in parameters else {}
+        )
         arguments = _relocated(closed | parameters, f"#/anyOf/{index}/properties/arguments")
         properties = {"name": {"const": function["name"]}, "arguments": arguments}
         calls.append(
-            {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+            {
+                "type": "object",
+                "properties": properties,
+                "required": list(properties),
+                "additionalProperties": False,
+            }
         )
     return {"anyOf": calls}
 
@@ -169,13 +198,22 @@ class Answer:
         }
 
     def _message(self, choices: list[dict[str, Any]]) -> dict[str, Any]:
-        kind = "chat.completion" + ".chunk" * bool(self._body.stream) if self._chat else "text_completion"
+        kind = (
+            "chat.completion" + ".chunk" * bool(self._body.stream)
+            if self._chat
+            else "text_completion"
+        )
         plain = {"index": 0, "logprobs": None, "finish_reason": None}
         return self._head | {"object": kind, "choices": [plain | choice for choice in choices]}
 
     def _calls(self, result: Generation) -> list[dict[str, Any]]:
-        calls = result.tool_calls[: 1 if getattr(self._body, "parallel_tool_calls", None) is False else None]
-        return [c | {"function": c["function"] | {"arguments": json.dumps(c["function"]["arguments"])}} for c in calls]
+        calls = result.tool_calls[
+            : 1 if getattr(self._body, "parallel_tool_calls", None) is False else None
+        ]
+        return [
+            c | {"function": c["function"] | {"arguments": json.dumps(c["function"]["arguments"])}}
+            for c in calls
+        ]
 
     def opening(self) -> list[dict[str, Any]]:
         return [self._message([{"delta": {"role": "assistant", "content": ""}}])] * self._chat
@@ -185,7 +223,9 @@ class Answer:
 
     def closing(self, result: Generation) -> Iterator[dict[str, Any]]:
         if calls := self._calls(result):
-            yield self._message([{"delta": {"tool_calls": [call | {"index": i} for i, call in enumerate(calls)]}}])
+            yield self._message(
+                [{"delta": {"tool_calls": [call | {"index": i} for i, call in enumerate(calls)]}}]
+            )
         last: dict[str, Any] = {"delta": {}} if self._chat else {"text": ""}
         yield self._message([last | _finish(result)])
         if self._body.stream_options and self._body.stream_options.include_usage:
@@ -201,7 +241,9 @@ class Answer:
 
 def _finish(result: Generation) -> dict[str, Any]:
     stopped = result.stop_reason in ("stop_token", "stop_text")
-    return {"finish_reason": "length" if not stopped else "tool_calls" if result.tool_calls else "stop"}
+    return {
+        "finish_reason": "length" if not stopped else "tool_calls" if result.tool_calls else "stop"
+    }
 
 
 def _usage(result: Generation) -> dict[str, Any]:

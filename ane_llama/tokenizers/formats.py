@@ -17,7 +17,9 @@ class Vocabulary(Protocol):
     size: int  # without the added tokens
     added: dict[int, AddedToken]
     finds_words: bool  # `encode` finds the added tokens that are normalized and not special
-    bos_id: int | None  # what the format starts prompts with, unless tokenizer_config.json says otherwise
+    bos_id: (
+        int | None
+    )  # what the format starts prompts with, unless tokenizer_config.json says otherwise
     stop_ids: tuple[int, ...]
     adds_space: bool  # to the start of a text, and decoding takes it off again
 
@@ -65,8 +67,13 @@ def is_byte_level(spec: dict[str, Any]) -> bool:
 def json_from_merges(vocab: dict[str, int], merges: str) -> bytes:
     """GPT-2's two files as one tokenizer.json."""
     lines = (line for line in merges.splitlines() if line and not line.startswith("#version"))
-    model = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [(left, right) for left, right in map(str.split, lines)]))
-    model.pre_tokenizer, model.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    model = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocab, [(left, right) for left, right in map(str.split, lines)])
+    )
+    model.pre_tokenizer, model.decoder = (
+        pre_tokenizers.ByteLevel(add_prefix_space=False),
+        decoders.ByteLevel(),
+    )
     return model.to_str().encode()
 
 
@@ -89,7 +96,9 @@ class JsonVocabulary:
         model.add_tokens(settings.tokens_to_add(own))
         self.added = model.get_added_tokens_decoder()
         # The caller finds these, with the whole text in view. As special ones, the library leaves them alone.
-        model.add_special_tokens([token.content for token in self.added.values() if not token.normalized])
+        model.add_special_tokens(
+            [token.content for token in self.added.values() if not token.normalized]
+        )
         self.adds_space = not self._byte_level and model.decoder.decode(["▁a"]) == "a"
         # The Llama class would swallow a text's own leading space, which this file and SentencePiece keep.
         prepends = any(step["type"] == "Prepend" for step in _steps(spec.get("normalizer")))
@@ -107,7 +116,9 @@ class JsonVocabulary:
 
     def encode(self, text: str, *, first: bool) -> list[int]:
         text = " " + text if first and self._keeps_space and text.startswith(" ") else text
-        return (self._model if first else self._continuing).encode(text, add_special_tokens=False).ids
+        return (
+            (self._model if first else self._continuing).encode(text, add_special_tokens=False).ids
+        )
 
     def token_bytes(self, id_: int) -> bytes:
         token = self._model.id_to_token(id_) or ""
@@ -127,7 +138,9 @@ def _follow_class(model: tokenizers.Tokenizer, settings: TokenizerSettings) -> N
     if isinstance(model.model, tokenizers.models.BPE):
         model.model.ignore_merges = False
     if settings.kind == "Llama":
-        model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=settings.prepend_scheme, split=False)
+        model.pre_tokenizer = pre_tokenizers.Metaspace(
+            prepend_scheme=settings.prepend_scheme, split=False
+        )
         model.decoder = decoders.Metaspace(prepend_scheme=settings.prepend_scheme)
     elif settings.kind == "Qwen2":
         split = pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
@@ -142,7 +155,9 @@ def _follow_class(model: tokenizers.Tokenizer, settings: TokenizerSettings) -> N
 def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     if stage is None:
         return []
-    return stage.get("normalizers") or stage.get("pretokenizers") or stage.get("decoders") or [stage]
+    return (
+        stage.get("normalizers") or stage.get("pretokenizers") or stage.get("decoders") or [stage]
+    )
 
 
 # Protobuf merges appended fields into a message. These switch off two fields of normalizer_spec.
@@ -154,14 +169,21 @@ class SentencePieceVocabulary:
 
     def __init__(self, data: bytes, settings: TokenizerSettings) -> None:
         self._model = model = SentencePieceProcessor(model_proto=data)
-        self._bare = SentencePieceProcessor(model_proto=data + _NO_LEADING_SPACE + _ALL_SPACES * bool(settings.kind))
+        self._bare = SentencePieceProcessor(
+            model_proto=data + _NO_LEADING_SPACE + _ALL_SPACES * bool(settings.kind)
+        )
         self.size, self.adds_space = model.vocab_size(), model.normalize("a").startswith("▁")
         # Without a scheme, SentencePiece itself puts a space before every run of text, as Meta's code does.
         self._scheme = "first" if settings.flag("legacy") is False and self.adds_space else None
         if settings.kind:
-            self._scheme, self.adds_space = settings.prepend_scheme, settings.prepend_scheme != "never"
+            self._scheme, self.adds_space = (
+                settings.prepend_scheme,
+                settings.prepend_scheme != "never",
+            )
 
-        controls = (id_ for id_ in range(self.size) if model.is_control(id_) or model.is_unknown(id_))
+        controls = (
+            id_ for id_ in range(self.size) if model.is_control(id_) or model.is_unknown(id_)
+        )
         self.added = {id_: AddedToken(model.id_to_piece(id_), special=True) for id_ in controls}
         free = itertools.count(self.size)
         for token in settings.tokens_to_add({}):
@@ -180,7 +202,9 @@ class SentencePieceVocabulary:
         return self._bare.encode(" " + text if prepend and text[:1] not in " ▁" else text)
 
     def token_bytes(self, id_: int) -> bytes:
-        return sentencepiece_bytes(self.added[id_].content if id_ in self.added else self._model.id_to_piece(id_))
+        return sentencepiece_bytes(
+            self.added[id_].content if id_ in self.added else self._model.id_to_piece(id_)
+        )
 
 
 _RANKS, _SPECIALS = 128000, 256
@@ -202,17 +226,29 @@ class TiktokenVocabulary:
     finds_words = adds_space = False
 
     def __init__(self, data: bytes, settings: TokenizerSettings) -> None:
-        ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, data.strip().splitlines())}
+        ranks = {
+            base64.b64decode(token): int(rank)
+            for token, rank in map(bytes.split, data.strip().splitlines())
+        }
         if sorted(ranks.values()) != list(range(_RANKS)):
-            raise ValueError(f"{len(ranks)} tiktoken ranks; only Llama 3's {_RANKS} have known split rules")
-        self._encoding = tiktoken.Encoding("llama3", pat_str=LLAMA3_SPLIT, mergeable_ranks=ranks, special_tokens={})
+            raise ValueError(
+                f"{len(ranks)} tiktoken ranks; only Llama 3's {_RANKS} have known split rules"
+            )
+        self._encoding = tiktoken.Encoding(
+            "llama3", pat_str=LLAMA3_SPLIT, mergeable_ranks=ranks, special_tokens={}
+        )
         reserved = (f"reserved_special_token_{i}" for i in range(_SPECIALS))
         names = (f"<|{_NAMED.get(i) or next(reserved)}|>" for i in range(_SPECIALS))
-        self.size, self.added = _RANKS, {id_: AddedToken(name, special=True) for id_, name in enumerate(names, _RANKS)}
+        self.size, self.added = (
+            _RANKS,
+            {id_: AddedToken(name, special=True) for id_, name in enumerate(names, _RANKS)},
+        )
         self.added |= settings.added  # by the ids that they state, since they rename reserved ones
         ids = {token.content: id_ for id_, token in self.added.items()}
         for token in settings.tokens_to_add({}):
-            self.added[ids.get(token.content, ranks.get(token.content.encode(), max(self.added) + 1))] = token
+            self.added[
+                ids.get(token.content, ranks.get(token.content.encode(), max(self.added) + 1))
+            ] = token
         self.bos_id: int | None = _RANKS
         self.stop_ids: tuple[int, ...] = (_RANKS + 1, _RANKS + 8, _RANKS + 9)
 
@@ -220,4 +256,8 @@ class TiktokenVocabulary:
         return self._encoding.encode_ordinary(text)
 
     def token_bytes(self, id_: int) -> bytes:
-        return self.added[id_].content.encode() if id_ in self.added else self._encoding.decode_single_token_bytes(id_)
+        return (
+            self.added[id_].content.encode()
+            if id_ in self.added
+            else self._encoding.decode_single_token_bytes(id_)
+        )

@@ -37,12 +37,20 @@ _SPLITS: dict[str, str | None] = {
 
 
 def gguf_tokenizer(values: Mapping[str, Any], path: Path) -> Tokenizer | None:
-    own = {key.removeprefix("tokenizer.ggml."): x for key, x in values.items() if key.startswith("tokenizer.ggml.")}
+    own = {
+        key.removeprefix("tokenizer.ggml."): x
+        for key, x in values.items()
+        if key.startswith("tokenizer.ggml.")
+    }
     kind, rules = own.get("model", "none"), own.get("pre")
     if kind in ("none", "no_vocab"):
         return None
     if kind != "llama" and (kind != "gpt2" or not isinstance(rules, str) or rules not in _SPLITS):
-        what = f"the pre-tokenizer {rules or 'unnamed'}" if kind == "gpt2" else f"a tokenizer of kind {kind}"
+        what = (
+            f"the pre-tokenizer {rules or 'unnamed'}"
+            if kind == "gpt2"
+            else f"a tokenizer of kind {kind}"
+        )
         raise AneLlamaError(
             f"{path} has {what}, which cannot be reproduced here. Name the model's own with `tokenizer`."
         )
@@ -61,14 +69,20 @@ def _files(own: Mapping[str, Any], template: str | None) -> dict[str, bytes]:
     while kinds[len(tokens) - 1] == _UNUSED:  # the converter's names for the head's spare rows
         tokens.pop()
     ids = {name: own.get(f"{name}_token_id") for name in ("bos", "eos")}
-    config: dict[str, Any] = {f"{name}_token": tokens[id_] for name, id_ in ids.items() if id_ is not None}
+    config: dict[str, Any] = {
+        f"{name}_token": tokens[id_] for name, id_ in ids.items() if id_ is not None
+    }
     config["added_tokens_decoder"] = {
         id_: {"content": token, "special": kinds[id_] != _USER_DEFINED, "normalized": False}
         for id_, token in enumerate(tokens)
         if kinds[id_] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
     }
-    config["add_bos_token"] = own.get("add_bos_token", own["model"] == "llama" or own["pre"] in _LLAMA3)
-    data = _sentencepiece(own, tokens, kinds) if own["model"] == "llama" else _byte_level(own, tokens)
+    config["add_bos_token"] = own.get(
+        "add_bos_token", own["model"] == "llama" or own["pre"] in _LLAMA3
+    )
+    data = (
+        _sentencepiece(own, tokens, kinds) if own["model"] == "llama" else _byte_level(own, tokens)
+    )
     return {"tokenizer": data, CONFIG: json.dumps(config | {"chat_template": template}).encode()}
 
 
@@ -76,8 +90,12 @@ def _byte_level(own: Mapping[str, Any], tokens: list[str]) -> bytes:
     rules, vocabulary = own["pre"], {token: id_ for id_, token in enumerate(tokens)}
     merges = [(left, right) for left, right in (merge.split(" ") for merge in own["merges"])]
     whole_words = rules in (*_LLAMA3, "smaug-bpe")
-    model = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, ignore_merges=whole_words))
-    steps: list[Any] = [pre_tokenizers.Digits(individual_digits=True)] if rules in ("starcoder", "refact") else []
+    model = tokenizers.Tokenizer(
+        tokenizers.models.BPE(vocabulary, merges, ignore_merges=whole_words)
+    )
+    steps: list[Any] = (
+        [pre_tokenizers.Digits(individual_digits=True)] if rules in ("starcoder", "refact") else []
+    )
     if split := _SPLITS[rules]:
         steps.append(pre_tokenizers.Split(tokenizers.Regex(split), "isolated"))
     model.pre_tokenizer = pre_tokenizers.Sequence(
@@ -93,11 +111,17 @@ def _sentencepiece(own: Mapping[str, Any], tokens: list[str], kinds: list[int]) 
     model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
     scores = own.get("scores") or [0] * len(tokens)
     if len({score for score, kind in zip(scores, kinds, strict=True) if kind == _NORMAL}) == 1:
-        scores = range(0, -len(tokens), -1)  # made from a tokenizer.json, whose ids are in the order of its merges
+        scores = range(
+            0, -len(tokens), -1
+        )  # made from a tokenizer.json, whose ids are in the order of its merges
     unknown = kinds.index(_UNKNOWN) if _UNKNOWN in kinds else own.get("unknown_token_id", 0)
     for id_, token in enumerate(tokens):
         # Added words are found before SentencePiece sees the text.
-        kind = _UNKNOWN if id_ == unknown else {_UNKNOWN: _CONTROL, _USER_DEFINED: _UNUSED}.get(kinds[id_], kinds[id_])
+        kind = (
+            _UNKNOWN
+            if id_ == unknown
+            else {_UNKNOWN: _CONTROL, _USER_DEFINED: _UNUSED}.get(kinds[id_], kinds[id_])
+        )
         model.pieces.add(piece=token, score=scores[id_], type=kind)
     trainer, normalizer = model.trainer_spec, model.normalizer_spec
     trainer.model_type, trainer.byte_fallback = trainer.BPE, _BYTE in kinds

@@ -25,9 +25,7 @@ CPU_SECONDS, MEGABYTES, CHARACTERS = 2, 300, 2**24
 DATE_MARK = "date mark"  # a variable that no template can name
 # These tags mark the assistant's text for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
-_START = (
-    "import sys; sys.path[:] = sys.argv[1:]; from runpy import run_path; run_path(sys.path.pop(), run_name='__main__')"
-)
+_START = "import sys; sys.path[:] = sys.argv[1:]; from runpy import run_path; run_path(sys.path.pop(), run_name='__main__')"
 
 _lock = threading.Lock()
 _workers: dict[int, subprocess.Popen[bytes]] = {}  # by our process id: a fork must not share one
@@ -90,11 +88,19 @@ def _fail(message: str) -> NoReturn:
 
 
 def _to_json(
-    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
 ) -> str:
     """With transformers' arguments. Jinja's own filter escapes HTML."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
-    return re.sub(r"\\ud800(?!\\ud[c-f])", "\ud800", text) if ensure_ascii else text  # our mark on a special token
+    text = json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+    return (
+        re.sub(r"\\ud800(?!\\ud[c-f])", "\ud800", text) if ensure_ascii else text
+    )  # our mark on a special token
 
 
 def _serve() -> None:
@@ -103,7 +109,9 @@ def _serve() -> None:
     )
     environment.filters["tojson"] = _to_json
     helpers = {"raise_exception": _fail, "strftime_now": lambda spec: datetime.now().strftime(spec)}
-    compiled = cache(lambda source: environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source), helpers))
+    compiled = cache(
+        lambda source: environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source), helpers)
+    )
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
         source, variables = json.loads(line)

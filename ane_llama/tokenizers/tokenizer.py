@@ -29,11 +29,15 @@ def _any_of(names: Iterable[str]) -> str:
 
 
 def _in_word(neighbours: str) -> bool:
-    return any(c == "_" or c.isalnum() or unicodedata.category(c).startswith("M") for c in neighbours)
+    return any(
+        c == "_" or c.isalnum() or unicodedata.category(c).startswith("M") for c in neighbours
+    )
 
 
 class Tokenizer:
-    def __init__(self, vocabulary: Vocabulary, settings: TokenizerSettings, stored: dict[str, bytes]) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, settings: TokenizerSettings, stored: dict[str, bytes]
+    ) -> None:
         self._vocabulary, self._stored, added = vocabulary, stored, vocabulary.added
         self.files: tuple[Path, ...] = ()  # on disk
         self.vocab_size = self._rows = max(vocabulary.size, max(added, default=0) + 1)
@@ -44,10 +48,15 @@ class Tokenizer:
         self._before_special = re.compile(f"(?={_any_of(specials)})")
         words = {t.content: t.normalized for t in added.values() if not t.special}
         # As in transformers, normalized words are looked for last, in the text between the other added tokens.
-        self._late_words = re.compile(_any_of(word for word in words if words[word] and not vocabulary.finds_words))
+        self._late_words = re.compile(
+            _any_of(word for word in words if words[word] and not vocabulary.finds_words)
+        )
         early = [word for word in words if not words[word]]
         # By whether special tokens are read.
-        self._added = {False: re.compile(_any_of(early)), True: re.compile(_any_of([*early, *specials]))}
+        self._added = {
+            False: re.compile(_any_of(early)),
+            True: re.compile(_any_of([*early, *specials])),
+        }
         if settings.flag("split_special_tokens"):
             self._added[True] = self._added[False]
 
@@ -59,13 +68,17 @@ class Tokenizer:
             log.info(
                 '"add_eos_token" is for training, and is not applied: a prompt that has ended has no continuation.'
             )
-        ends = [specials[name] for name in (named.get("eos_token"), *_END_TOKENS) if name in specials]
+        ends = [
+            specials[name] for name in (named.get("eos_token"), *_END_TOKENS) if name in specials
+        ]
         self.stop_ids = tuple(dict.fromkeys((*vocabulary.stop_ids, *ends)))
 
         defaults = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(self.stop_ids), None)}
         named = {key: added[id_].content for key, id_ in defaults.items() if id_ in added} | named
         self._named = named
-        self.chat_template = ChatTemplate(settings.template, self, named) if settings.template else None
+        self.chat_template = (
+            ChatTemplate(settings.template, self, named) if settings.template else None
+        )
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """Ids with no BOS added. With `special`, the name of a special token becomes that token."""
@@ -89,7 +102,9 @@ class Tokenizer:
         _check_unicode(text)
         return self._before_special.sub(_ESCAPE, text)
 
-    def encode_escaped(self, text: str, *, continuing: bool = False, special: bool = True) -> list[int]:
+    def encode_escaped(
+        self, text: str, *, continuing: bool = False, special: bool = True
+    ) -> list[int]:
         ids: list[int] = []
         for outer in self._split(text, self._added[special]):
             for part in [outer] if isinstance(outer, int) else self._split(outer, self._late_words):
@@ -111,7 +126,9 @@ class Tokenizer:
         for match in names.finditer(text):
             (start, end), id_ = match.span(), self._ids[match[0]]
             token, before = self._vocabulary.added[id_], text[start - 1 : start]
-            if (token.special and before == _ESCAPE) or (token.single_word and _in_word(before + text[end : end + 1])):
+            if (token.special and before == _ESCAPE) or (
+                token.single_word and _in_word(before + text[end : end + 1])
+            ):
                 continue
             yield text[done:start].rstrip() if token.lstrip else text[done:start]
             yield id_
@@ -176,4 +193,6 @@ def _check_unicode(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise AneLlamaError(f"Character {error.start} of the text is not valid. Give it as UTF-8.") from error
+        raise AneLlamaError(
+            f"Character {error.start} of the text is not valid. Give it as UTF-8."
+        ) from error

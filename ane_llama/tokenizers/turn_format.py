@@ -19,7 +19,10 @@ _MOST_LITERALS = 500
 
 def _turns(roles: str) -> list[dict[str, str]]:
     """Mixed case and a number, which show a template that changes a message or moves it."""
-    return [{"role": _ROLES[role], "content": f"{_STAND_IN}Te xt{i}{_STAND_IN}"} for i, role in enumerate(roles)]
+    return [
+        {"role": _ROLES[role], "content": f"{_STAND_IN}Te xt{i}{_STAND_IN}"}
+        for i, role in enumerate(roles)
+    ]
 
 
 def _between(template: ChatTemplate, roles: str) -> list[str]:
@@ -55,7 +58,10 @@ def _probe(template: ChatTemplate) -> dict[str, Any]:
 
     def agrees(roles: str, role: str = "", given: str = "", shown: str = "") -> bool:
         messages, expected = (
-            [turn | {"content": content} if turn["role"] == role else turn for turn in _turns(roles)]
+            [
+                turn | {"content": content} if turn["role"] == role else turn
+                for turn in _turns(roles)
+            ]
             for content in (given, shown)
         )
         try:
@@ -79,7 +85,10 @@ def _probe(template: ChatTemplate) -> dict[str, Any]:
         raise AneLlamaError("It changes the text of a message.")
     extend("uau", {"after_user": 1, "after_assistant": 2}, ["uau", "uauauau"])
     extend("su", {"before_system": 0, "after_system": 1}, ["s" + roles for roles in conversations])
-    quoted = {match[2].replace("\\n", "\n").replace("\\r", "\r") for match in _LITERAL.finditer(template.source)}
+    quoted = {
+        match[2].replace("\\n", "\n").replace("\\r", "\r")
+        for match in _LITERAL.finditer(template.source)
+    }
     if len(quoted) > _MOST_LITERALS:
         raise AneLlamaError("It is too long to check.")
 
@@ -93,7 +102,9 @@ def _probe(template: ChatTemplate) -> dict[str, Any]:
             texts["roles"][role] = _rules(holds, sorted(quoted))
     texts["unpinned"] = template.unpinned([])
     if "system" in texts["roles"]:
-        texts["unpinned_after_system"] = template.unpinned([{"role": "system", "content": "Be brief."}])
+        texts["unpinned_after_system"] = template.unpinned(
+            [{"role": "system", "content": "Be brief."}]
+        )
     return texts
 
 

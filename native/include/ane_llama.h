@@ -19,8 +19,9 @@ typedef struct ane_llama_model ane_llama_model;
 typedef enum ane_llama_status {
   ANE_LLAMA_OK = 0,
   ANE_LLAMA_BAD_ARGUMENT = 1,
-  ANE_LLAMA_BAD_FILE = 2,    /* missing, damaged or cut off */
-  ANE_LLAMA_UNSUPPORTED = 3, /* a newer format, or a backend, tokenizer or template that this build lacks */
+  ANE_LLAMA_BAD_FILE = 2, /* missing, damaged or cut off */
+  ANE_LLAMA_UNSUPPORTED =
+      3, /* a newer format, or a backend, tokenizer or template that this build lacks */
   ANE_LLAMA_TOO_LONG = 4,
   ANE_LLAMA_OUT_OF_MEMORY = 5,
   ANE_LLAMA_FAILED = 6 /* the model could not run, or gave logits that are not finite */
@@ -46,7 +47,8 @@ typedef struct ane_llama_params {
   double repetition_penalty; /* 1 */
   int32_t top_k;             /* 0, no limit */
   int32_t n_steps;           /* new tokens at most; 0 is no limit of its own */
-  int32_t max_seq_length;    /* prompt plus output; 0 is the file's, which in a chat limits only the reply */
+  int32_t max_seq_length;    /* prompt plus output; 0 is the file's, which in a chat limits only the
+                                reply */
   int32_t n_sinks;           /* first tokens that are never evicted; -1 is the default */
   ane_llama_eviction eviction;
   uint64_t seed;
@@ -58,29 +60,33 @@ typedef struct ane_llama_params {
 
 ANE_LLAMA_API ane_llama_params ane_llama_default_params(void);
 
-/* Gets whole characters, with a NUL after them. It is also called with an empty text before each call of the model.
- * Return false to cancel, which is no failure. */
+/* Gets whole characters, with a NUL after them. It is also called with an empty text before each
+ * call of the model. Return false to cancel, which is no failure. */
 typedef bool (*ane_llama_callback)(const char* text, size_t length, void* context);
 
-/* Continue a prompt. Only what it does not share with the last call is fed. params and callback may be NULL. */
+/* Continue a prompt. Only what it does not share with the last call is fed. params and callback may
+ * be NULL. */
 ANE_LLAMA_API ane_llama_status ane_llama_generate(ane_llama_model* model, const char* prompt,
-                                                  const ane_llama_params* params, ane_llama_callback callback,
-                                                  void* context);
+                                                  const ane_llama_params* params,
+                                                  ane_llama_callback callback, void* context);
 
 typedef struct ane_llama_message {
-  const char* role; /* "system" at most once and first; then "user" and "assistant" in turn, ending with "user" */
+  const char* role; /* "system" at most once and first; then "user" and "assistant" in turn, ending
+                       with "user" */
   const char* content;
 } ane_llama_message;
 
 /* Answer a conversation. Give all of it each time. */
-ANE_LLAMA_API ane_llama_status ane_llama_chat(ane_llama_model* model, const ane_llama_message* messages, size_t count,
-                                              const ane_llama_params* params, ane_llama_callback callback,
-                                              void* context);
+ANE_LLAMA_API ane_llama_status ane_llama_chat(ane_llama_model* model,
+                                              const ane_llama_message* messages, size_t count,
+                                              const ane_llama_params* params,
+                                              ane_llama_callback callback, void* context);
 
 typedef struct ane_llama_result {
   const char* text;
   size_t text_length;
-  const char* stop_reason; /* "stop_token", "stop_text", "n_steps", "max_seq_length" or "cancelled" */
+  const char*
+      stop_reason; /* "stop_token", "stop_text", "n_steps", "max_seq_length" or "cancelled" */
   const int32_t* prompt_token_ids;
   size_t prompt_token_count;
   const int32_t* token_ids;
@@ -91,7 +97,8 @@ typedef struct ane_llama_result {
   double decode_seconds;
 } ane_llama_result;
 
-/* Of the last call that succeeded. The model owns the memory, until its next such call or its closing. */
+/* Of the last call that succeeded. The model owns the memory, until its next such call or its
+ * closing. */
 ANE_LLAMA_API ane_llama_result ane_llama_last_result(const ane_llama_model* model);
 
 #ifdef __cplusplus

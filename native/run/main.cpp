@@ -28,18 +28,21 @@ bool show(std::string text) {
 
 json_t* listed(const int32_t* ids, size_t count) {
   json_t* list = json_array();
-  std::for_each(ids, ids + count, [list](int32_t id) { json_array_append_new(list, json_integer(id)); });
+  std::for_each(ids, ids + count,
+                [list](int32_t id) { json_array_append_new(list, json_integer(id)); });
   return list;
 }
 
 void print_json(const ane_llama_result& result) {
-  json_t* all = json_pack("{ss so ss% so ss sI sf sf sI s[]}", "engine", "executorch", "prompt_token_ids",
-                          listed(result.prompt_token_ids, result.prompt_token_count), "text", result.text,
-                          result.text_length, "token_ids", listed(result.token_ids, result.token_count), "stop_reason",
-                          result.stop_reason, "decode_calls", static_cast<json_int_t>(result.decode_calls),
-                          "prefill_seconds", result.prefill_seconds, "decode_seconds", result.decode_seconds,
-                          "reused_tokens", static_cast<json_int_t>(result.reused_tokens), "tool_calls");
-  const std::unique_ptr<char, decltype(&std::free)> text(json_dumps(all, JSON_ENSURE_ASCII), std::free);
+  json_t* all = json_pack(
+      "{ss so ss% so ss sI sf sf sI s[]}", "engine", "executorch", "prompt_token_ids",
+      listed(result.prompt_token_ids, result.prompt_token_count), "text", result.text,
+      result.text_length, "token_ids", listed(result.token_ids, result.token_count), "stop_reason",
+      result.stop_reason, "decode_calls", static_cast<json_int_t>(result.decode_calls),
+      "prefill_seconds", result.prefill_seconds, "decode_seconds", result.decode_seconds,
+      "reused_tokens", static_cast<json_int_t>(result.reused_tokens), "tool_calls");
+  const std::unique_ptr<char, decltype(&std::free)> text(json_dumps(all, JSON_ENSURE_ASCII),
+                                                         std::free);
   json_decref(all);
   if (!text) throw std::bad_alloc();
   show(text.get());
@@ -47,14 +50,16 @@ void print_json(const ane_llama_result& result) {
 
 void report(const ane_llama_result& result) {
   const auto prompt = static_cast<double>(result.prompt_token_count);
-  std::cerr << std::fixed << std::setprecision(1) << "[executorch] prefill: " << result.prompt_token_count
-            << " tokens, " << prompt / result.prefill_seconds << " tokens/s";
+  std::cerr << std::fixed << std::setprecision(1)
+            << "[executorch] prefill: " << result.prompt_token_count << " tokens, "
+            << prompt / result.prefill_seconds << " tokens/s";
   if (result.decode_calls > 0) {
     // The prefill gave the first draw.
-    const double decoded =
-        static_cast<double>(result.token_count) - (std::string(result.stop_reason) == "stop_token" ? 0 : 1);
-    std::cerr << "; decode: " << result.token_count << " tokens, " << decoded / result.decode_seconds << " tokens/s, "
-              << std::setprecision(2) << decoded / static_cast<double>(result.decode_calls) << " per call";
+    const double decoded = static_cast<double>(result.token_count) -
+                           (std::string(result.stop_reason) == "stop_token" ? 0 : 1);
+    std::cerr << "; decode: " << result.token_count << " tokens, "
+              << decoded / result.decode_seconds << " tokens/s, " << std::setprecision(2)
+              << decoded / static_cast<double>(result.decode_calls) << " per call";
   }
   std::cerr << "; stopped by " << result.stop_reason << '\n';
 }
@@ -83,13 +88,15 @@ int run(Options options) {
   if (options.chat) {
     std::vector<ane_llama_message> messages = {{"user", options.prompt.c_str()}};
     if (options.system != nullptr) messages.insert(messages.begin(), {"system", options.system});
-    check(ane_llama_chat(opened, messages.data(), messages.size(), &options.params, stream, &screen));
+    check(
+        ane_llama_chat(opened, messages.data(), messages.size(), &options.params, stream, &screen));
   } else {
     check(ane_llama_generate(opened, options.prompt.c_str(), &options.params, stream, &screen));
   }
   const ane_llama_result result = ane_llama_last_result(opened);
   if (options.json) print_json(result);
-  if (!show("\n")) throw std::runtime_error("the output could not be written. Check the disk's free space.");
+  if (!show("\n"))
+    throw std::runtime_error("the output could not be written. Check the disk's free space.");
   if (interrupted != 0) return 128 + SIGINT;
   report(result);
   return 0;

@@ -35,14 +35,18 @@ namespace {
 uint64_t whole(std::string_view text, uint64_t least, uint64_t most) {
   uint64_t value = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most) return value;
-  throw std::invalid_argument("a whole number from " + std::to_string(least) + " to " + std::to_string(most));
+  if (error == std::errc() && end == text.data() + text.size() && value >= least && value <= most)
+    return value;
+  throw std::invalid_argument("a whole number from " + std::to_string(least) + " to " +
+                              std::to_string(most));
 }
 
 using Reader = std::function<void(const char*)>;
 
 Reader count(int32_t& value, uint64_t least) {
-  return [&value, least](const char* text) { value = static_cast<int32_t>(whole(text, least, INT32_MAX)); };
+  return [&value, least](const char* text) {
+    value = static_cast<int32_t>(whole(text, least, INT32_MAX));
+  };
 }
 
 Reader real(double& value) {
@@ -70,7 +74,10 @@ std::map<std::string, Reader> readers_for(Options& options) {
       {"--system", [&](const char* text) { options.system = text; }},
       {"--stop", [&](const char* text) { options.stops.push_back(text); }},
       // As in Python, a seed's sign does not count.
-      {"--seed", [&](const char* text) { params.seed = whole(*text == '-' ? text + 1 : text, 0, UINT64_MAX); }},
+      {"--seed",
+       [&](const char* text) {
+         params.seed = whole(*text == '-' ? text + 1 : text, 0, UINT64_MAX);
+       }},
       {"--n_steps", count(params.n_steps, 1)},
       {"--max_seq_length", count(params.max_seq_length, 1)},
       {"--n_sinks", count(params.n_sinks, 0)},
@@ -97,8 +104,10 @@ Options parse_options(const std::vector<const char*>& words) {
     if (flag.size() > 2) std::replace(flag.begin() + 2, flag.end(), '-', '_');
     given.insert(flag);
     if (switches.count(flag) > 0 && !joined) continue;
-    if (readers.count(flag) == 0) throw std::runtime_error(typed + " is not a flag of this runner. --help lists them.");
-    if (!joined && word + 1 == words.end()) throw std::runtime_error(flag + " needs a value after it.");
+    if (readers.count(flag) == 0)
+      throw std::runtime_error(typed + " is not a flag of this runner. --help lists them.");
+    if (!joined && word + 1 == words.end())
+      throw std::runtime_error(flag + " needs a value after it.");
     const char* value = joined ? *word + flag.size() + 1 : *++word;
     try {
       readers.at(flag)(value);

@@ -8,7 +8,9 @@
 namespace ane_llama {
 namespace {
 
-double seconds() { return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+double seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
 
 int32_t child_of(const Rows& rows, int32_t parent, int32_t token) {
   for (size_t row = 1; row < rows.tokens.size(); ++row) {
@@ -23,8 +25,8 @@ size_t expected_tokens(const ane_llama_params& params) {
   return std::min(params.n_steps > 0 ? params.n_steps : params.max_seq_length, 1 << 16);
 }
 
-Decoder::Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table, Ids stop_ids,
-                 size_t vocab_size)
+Decoder::Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table,
+                 Ids stop_ids, size_t vocab_size)
     : signature_(signature),
       engine_(std::move(engine)),
       manager_(signature),
@@ -42,7 +44,8 @@ const Tensors* Decoder::feed(bool speculation, const Listener& listener, const G
   size_t fed = result.reused_tokens;
   if (speculation) {
     drafter_.reset();
-    for (size_t index = fed - std::min(fed, kRecalled); index < fed; ++index) drafter_.extend(prompt[index]);
+    for (size_t index = fed - std::min(fed, kRecalled); index < fed; ++index)
+      drafter_.extend(prompt[index]);
   }
   const Tensors* outputs = nullptr;
   while (fed < prompt.size()) {
@@ -63,7 +66,8 @@ const Tensors* Decoder::feed(bool speculation, const Listener& listener, const G
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
   double start = seconds();
   Sampler sampler(params, vocab_size_, result.prompt);
-  result.reused_tokens = manager_.reuse(result.prompt, params.n_sinks, params.eviction == ANE_LLAMA_EVICT_KEYDIFF);
+  result.reused_tokens =
+      manager_.reuse(result.prompt, params.n_sinks, params.eviction == ANE_LLAMA_EVICT_KEYDIFF);
   result.tokens.reserve(expected_tokens(params));
   manager_.reserve(result.prompt.size() + expected_tokens(params));
 
@@ -80,7 +84,8 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
       result.stop_reason = "stop_text";
     } else if (result.tokens.size() == static_cast<size_t>(params.n_steps)) {
       result.stop_reason = "n_steps";
-    } else if (result.prompt.size() + result.tokens.size() == static_cast<size_t>(params.max_seq_length)) {
+    } else if (result.prompt.size() + result.tokens.size() ==
+               static_cast<size_t>(params.max_seq_length)) {
       result.stop_reason = "max_seq_length";
     }
     return result.stop_reason == nullptr;
@@ -93,9 +98,11 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
     start = seconds();
     drafter_.draft(result.tokens.back(), params.speculation ? manager_.room() : 1, rows_);
     outputs = &engine_->run(manager_.prepare(rows_));
-    // Each token is drawn from the model's own row. The draft only decides whether the next row is at hand.
+    // Each token is drawn from the model's own row. The draft only decides whether the next row is
+    // at hand.
     path_.clear();
-    for (int32_t row = 0; row >= 0; row = accept(*outputs, row) ? child_of(rows_, row, result.tokens.back()) : -1) {
+    for (int32_t row = 0; row >= 0;
+         row = accept(*outputs, row) ? child_of(rows_, row, result.tokens.back()) : -1) {
       path_.push_back(row);
     }
     manager_.commit(*outputs, path_);

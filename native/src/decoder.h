@@ -24,10 +24,11 @@ struct Listener {
 class Decoder {
  public:
   // `vocab_size` leaves out a head's spare rows.
-  Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table, Ids stop_ids,
-          size_t vocab_size);
+  Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table,
+          Ids stop_ids, size_t vocab_size);
 
-  // Feeds what the cache lacks of the result's prompt, and fills in the result. A limit of 0 in `params` is none.
+  // Feeds what the cache lacks of the result's prompt, and fills in the result. A limit of 0 in
+  // `params` is none.
   void decode(const ane_llama_params& params, const Listener& listener, Generation& result);
 
  private:
@@ -43,7 +44,8 @@ class Decoder {
   std::vector<float> logits_;
 };
 
-// How many tokens to reserve memory for. A generation that outgrows it allocates only as its vectors double.
+// How many tokens to reserve memory for. A generation that outgrows it allocates only as its
+// vectors double.
 size_t expected_tokens(const ane_llama_params& params);
 
 }  // namespace ane_llama

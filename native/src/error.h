@@ -14,7 +14,8 @@ using Ids = std::vector<int32_t>;
 
 class Error : public std::runtime_error {
  public:
-  Error(ane_llama_status code, const std::string& message) : std::runtime_error(message), status(code) {}
+  Error(ane_llama_status code, const std::string& message)
+      : std::runtime_error(message), status(code) {}
   ane_llama_status status;
 };
 

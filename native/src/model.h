@@ -12,7 +12,8 @@ namespace ane_llama {
 class Model {
  public:
   using Reader = std::function<Contents(const std::string& path)>;
-  using EngineFactory = std::function<std::unique_ptr<Engine>(const std::string& path, const Signature&)>;
+  using EngineFactory =
+      std::function<std::unique_ptr<Engine>(const std::string& path, const Signature&)>;
   using Callback = std::function<bool(const std::string&)>;
 
   Model(std::string path, const Reader& read, const EngineFactory& open_engine);
@@ -20,7 +21,8 @@ class Model {
   Model& operator=(const Model&) = delete;
 
   void generate(std::string_view prompt, ane_llama_params params, const Callback& callback);
-  void chat(const std::vector<Message>& messages, ane_llama_params params, const Callback& callback);
+  void chat(const std::vector<Message>& messages, ane_llama_params params,
+            const Callback& callback);
 
   Generation last;
 

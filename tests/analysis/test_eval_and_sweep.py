@@ -23,7 +23,8 @@ def perplexity(logits, targets):
 def test_eval_follows_the_protocol(cli, tiny, text, tmp_path):
     other, ids = hf_model(tmp_path, seed=1), ids_of(tiny, text)
     ours, theirs = (
-        torch.cat([hf_logits(model, ids[i : i + 32])[16:31] for i in (0, 32, 64)]) for model in (tiny.model, other)
+        torch.cat([hf_logits(model, ids[i : i + 32])[16:31] for i in (0, 32, 64)])
+        for model in (tiny.model, other)
     )
     result = cli(
         "eval",
@@ -40,7 +41,9 @@ def test_eval_follows_the_protocol(cli, tiny, text, tmp_path):
         "--json",
     )
     assert result.json == {
-        "perplexity": pytest.approx(perplexity(ours, ids[17:32] + ids[49:64] + ids[81:96]), rel=1e-4),
+        "perplexity": pytest.approx(
+            perplexity(ours, ids[17:32] + ids[49:64] + ids[81:96]), rel=1e-4
+        ),
         "kl": pytest.approx(kl(theirs, ours), rel=1e-3),
         "top1": pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item()),
         "tokens": 45,
@@ -49,7 +52,18 @@ def test_eval_follows_the_protocol(cli, tiny, text, tmp_path):
 
 
 def test_eval_of_a_pte_agrees_with_the_figure_stored_in_it(cli, c4w_pte, tiny, text):
-    result = cli("eval", "-m", c4w_pte, "--text", text, "--reference", tiny.folder, "--window_size", 48, "--json")
+    result = cli(
+        "eval",
+        "-m",
+        c4w_pte,
+        "--text",
+        text,
+        "--reference",
+        tiny.folder,
+        "--window_size",
+        48,
+        "--json",
+    )
     stored = cli("inspect", "-m", c4w_pte, "--json").json["signature"]["quality"]["kl"]
     assert stored / 2 < result.json["kl"] < stored * 2 < 0.2
 
@@ -57,12 +71,16 @@ def test_eval_of_a_pte_agrees_with_the_figure_stored_in_it(cli, c4w_pte, tiny, t
 def test_eval_says_when_the_text_or_the_cache_is_short(cli, refused, fp32_pte, text):
     err = cli("eval", "-m", fp32_pte, "--text", text, "--window_size", 900).err
     assert "of the 16 windows" in err and "eviction" in err
-    assert "9000 are needed" in refused("eval", "-m", fp32_pte, "--text", text, "--window_size", 9000)
+    assert "9000 are needed" in refused(
+        "eval", "-m", fp32_pte, "--text", text, "--window_size", 9000
+    )
 
 
 @pytest.mark.parametrize("name", ["llama2/tokenizer.model", "llama2-hf", "llama3/tokenizer.model"])
 def test_a_text_read_in_blocks_gives_the_ids_of_the_whole(shared, tmp_path, monkeypatch, name):
-    whole = (shared / "wikitext2" / "wiki.test.raw").read_text()[:20000] + "日本語 の 文 123456 7 x_y  z\n\n" * 20
+    whole = (shared / "wikitext2" / "wiki.test.raw").read_text()[
+        :20000
+    ] + "日本語 の 文 123456 7 x_y  z\n\n" * 20
     (tmp_path / "t.txt").write_text(whole)
     monkeypatch.setattr(texts, "_BLOCK", 997)
     tokenizer = load_tokenizer(shared / "tokenizers" / name)
@@ -83,11 +101,28 @@ def test_a_text_in_another_encoding_is_refused(refused, tiny, text, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["checkpoint", "pte"])
-def test_every_row_of_a_sweep_scores_the_same_tokens_as_transformers(cli, tiny, fp32_pte, text, tmp_path, source):
-    model = ("-c", tiny.folder, "--seq_length", 3, 16) if source == "checkpoint" else ("-m", fp32_pte)
+def test_every_row_of_a_sweep_scores_the_same_tokens_as_transformers(
+    cli, tiny, fp32_pte, text, tmp_path, source
+):
+    model = (
+        ("-c", tiny.folder, "--seq_length", 3, 16) if source == "checkpoint" else ("-m", fp32_pte)
+    )
     files = ("--csv", tmp_path / "rows.csv", "--plot", tmp_path / "plot.png")
     result = cli(
-        "sweep", *model, "--text", text, "--tokens", 50, "--cache_size", 6, 20, "--n_sinks", 0, 2, *files, "--json"
+        "sweep",
+        *model,
+        "--text",
+        text,
+        "--tokens",
+        50,
+        "--cache_size",
+        6,
+        20,
+        "--n_sinks",
+        0,
+        2,
+        *files,
+        "--json",
     )
     ids, rows = ids_of(tiny, text)[:50], result.json["rows"]
     assert len(rows) == (8 if source == "checkpoint" else 4)
@@ -98,12 +133,28 @@ def test_every_row_of_a_sweep_scores_the_same_tokens_as_transformers(cli, tiny, 
     assert result.json["baseline"]["full_context"]
     assert ("exported size" in result.err) == (source == "pte")
     with (tmp_path / "rows.csv").open() as file:
-        assert [float(row["perplexity"]) for row in csv.DictReader(file)] == [row["perplexity"] for row in rows]
+        assert [float(row["perplexity"]) for row in csv.DictReader(file)] == [
+            row["perplexity"] for row in rows
+        ]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_tolerance_decides_which_cache_is_named(cli, tiny, text):
-    flags = ("sweep", "-c", tiny.folder, "--text", text, "--tokens", 64, "--cache_size", 2, 4, 8, 16, 32)
+    flags = (
+        "sweep",
+        "-c",
+        tiny.folder,
+        "--text",
+        text,
+        "--tokens",
+        64,
+        "--cache_size",
+        2,
+        4,
+        8,
+        16,
+        32,
+    )
     result = cli(*flags, "--tolerance", 0, "--json").json
     assert result["recommended"] == min(result["rows"], key=lambda row: row["perplexity"])
     assert "cache_size 2, n_sinks 0" in cli(*flags, "--tolerance", 1000).out
@@ -132,7 +183,9 @@ def test_refusals(refused, fp32_pte, text, flags, words):
 
 @pytest.mark.parametrize("unit", ["a", "1234567", "日本語の文", " ", "ab\n"])
 @pytest.mark.parametrize("name", ["llama2/tokenizer.model", "llama3/tokenizer.model"])
-def test_a_text_with_no_gaps_is_read_a_block_at_a_time_too(shared, tmp_path, monkeypatch, name, unit):
+def test_a_text_with_no_gaps_is_read_a_block_at_a_time_too(
+    shared, tmp_path, monkeypatch, name, unit
+):
     (tmp_path / "t.txt").write_text(whole := "x" + unit * (20000 // len(unit)) + "x")
     monkeypatch.setattr(texts, "_BLOCK", 4999)
     tokenizer = load_tokenizer(shared / "tokenizers" / name)
@@ -142,7 +195,8 @@ def test_a_text_with_no_gaps_is_read_a_block_at_a_time_too(shared, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    ("largest", "rows", "sizes"), [(992, 32, [32, 96, 224, 480, 992]), (56, 8, [24, 56]), (4, 8, [1, 2, 4])]
+    ("largest", "rows", "sizes"),
+    [(992, 32, [32, 96, 224, 480, 992]), (56, 8, [24, 56]), (4, 8, [1, 2, 4])],
 )
 def test_default_sizes_are_aligned_as_inspect_advises(largest, rows, sizes):
     assert default_sizes(largest, rows) == sizes

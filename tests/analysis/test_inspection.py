@@ -21,7 +21,9 @@ def path(tmp_path_factory):
         return mb.cumsum(x=mb.matmul(x=x, y=quantized(64, 32)[0], transpose_y=True))
 
     target = tmp_path_factory.mktemp("inspect") / "m.pte"
-    return write_pte(target, build, half(2, 32), methods=("prefill", "decode"), host_op="aten::sort")
+    return write_pte(
+        target, build, half(2, 32), methods=("prefill", "decode"), host_op="aten::sort"
+    )
 
 
 def run(*argv, as_json=False):
@@ -59,7 +61,9 @@ def test_placement_counts_the_ops_on_each_device(path, monkeypatch):
     engine, cpu = compute_device.MLNeuralEngineComputeDevice, compute_device.MLCPUComputeDevice
 
     def block(*devices, inner=()):
-        operations = [compute_plan.MLModelStructureProgramOperation({}, "op", [], inner, d) for d in devices]
+        operations = [
+            compute_plan.MLModelStructureProgramOperation({}, "op", [], inner, d) for d in devices
+        ]
         return compute_plan.MLModelStructureProgramBlock([], operations, [])
 
     def usage(operation):
@@ -72,9 +76,13 @@ def test_placement_counts_the_ops_on_each_device(path, monkeypatch):
 
     def load(compiled, compute_units):
         assert (Path(compiled).suffix, compute_units) == (".mlmodelc", ct.ComputeUnit.CPU_AND_NE)
-        main = compute_plan.MLModelStructureProgramFunction([], block(cpu, inner=[block(None, engine, engine)]))
+        main = compute_plan.MLModelStructureProgramFunction(
+            [], block(cpu, inner=[block(None, engine, engine)])
+        )
         structure = SimpleNamespace(program=compute_plan.MLModelStructureProgram({"main": main}))
-        return SimpleNamespace(model_structure=structure, get_compute_device_usage_for_mlprogram_operation=usage)
+        return SimpleNamespace(
+            model_structure=structure, get_compute_device_usage_for_mlprogram_operation=usage
+        )
 
     monkeypatch.setattr(inspection, "coreml_problem", lambda: None)
     monkeypatch.setattr(ct.utils, "compile_model", compile_model)
@@ -95,4 +103,6 @@ def test_a_failed_placement_is_a_note(path, monkeypatch):
 
 def test_our_own_xnnpack_file_shows_its_signature(cli, shared):
     result = cli("inspect", "-m", shared / "released/format1-xnnpack-fp32.pte")
-    assert result.status == 0 and "xnnpack, fp32" in result.out and "rules do not apply" in result.out
+    assert (
+        result.status == 0 and "xnnpack, fp32" in result.out and "rules do not apply" in result.out
+    )

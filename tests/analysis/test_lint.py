@@ -23,12 +23,22 @@ def guarded_norm(x):
 
 
 def plain_norms(x):
-    squares = [mb.square(x=x), mb.mul(x=x, y=x), mb.pow(x=x, y=np.float16(2)), mb.pow(x=x, y=np.float16(0.5))]
-    return [mb.reduce_sum_square(x=x, axes=[-1]), *(mb.reduce_mean(x=s, axes=[-1]) for s in squares)]
+    squares = [
+        mb.square(x=x),
+        mb.mul(x=x, y=x),
+        mb.pow(x=x, y=np.float16(2)),
+        mb.pow(x=x, y=np.float16(0.5)),
+    ]
+    return [
+        mb.reduce_sum_square(x=x, axes=[-1]),
+        *(mb.reduce_mean(x=s, axes=[-1]) for s in squares),
+    ]
 
 
 def masks(x):
-    return [mb.softmax(x=mb.add(x=x, y=np.full(32, value, np.float16))) for value in (-np.inf, -30000)]
+    return [
+        mb.softmax(x=mb.add(x=x, y=np.full(32, value, np.float16))) for value in (-np.inf, -30000)
+    ]
 
 
 def lookup(ids):
@@ -45,8 +55,16 @@ CASES = [
     ({"long-axis": 1}, lambda x: mb.tile(x=x, reps=[1, 513]), [ROWS]),
     ({"unaligned-axis": 1}, lambda x: mb.reshape(x=x, shape=[64, 16]), [ROWS]),
     ({"dynamic-shape": 1}, lambda x: mb.abs(x=x), [half(get_new_symbol(), 32)]),
-    ({"blockwise-weights": 1}, lambda x: mb.linear(x=x, weight=quantized(32, 32, blocks=2)[0]), [ROWS]),
-    ({"fused-attention": 1}, lambda x: mb.scaled_dot_product_attention(query=x, key=x, value=x), [half(1, 4, 32)]),
+    (
+        {"blockwise-weights": 1},
+        lambda x: mb.linear(x=x, weight=quantized(32, 32, blocks=2)[0]),
+        [ROWS],
+    ),
+    (
+        {"fused-attention": 1},
+        lambda x: mb.scaled_dot_product_attention(query=x, key=x, value=x),
+        [half(1, 4, 32)],
+    ),
     ({"infinite-mask": 1}, masks, [ROWS]),
     ({"unguarded-norm": 4}, plain_norms, [ROWS]),
     (
@@ -57,7 +75,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("expected", "build", "specs"), CASES, ids=["".join(c[0]) or "clean" for c in CASES])
+@pytest.mark.parametrize(
+    ("expected", "build", "specs"), CASES, ids=["".join(c[0]) or "clean" for c in CASES]
+)
 def test_rules_on_ops(tmp_path, expected, build, specs):
     program = read_program(write_pte(tmp_path / "m.pte", build, *specs))
     assert counts(program) == expected

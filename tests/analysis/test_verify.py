@@ -32,12 +32,18 @@ def test_a_good_export_passes_against_either_format_of_its_checkpoint(cli, c4w_p
 
 @pytest.mark.parametrize("other", [{"vocab_size": 900}, {"bos": True}, {"vocab_size": 300}])
 def test_a_wrong_tokenizer(failure, c4w_pte, tiny, tmp_path, other):
-    assert failure("-m", c4w_pte, "-c", tiny.folder, "-t", save_tokenizer(tmp_path, **other)).startswith("tokenizer")
+    assert failure(
+        "-m", c4w_pte, "-c", tiny.folder, "-t", save_tokenizer(tmp_path, **other)
+    ).startswith("tokenizer")
 
 
 @pytest.mark.parametrize(
     ("other", "words"),
-    [({"seed": 1}, "a different checkpoint"), ({"num_hidden_layers": 3}, "n_layers"), ({"rope_theta": 5e5}, "RoPE")],
+    [
+        ({"seed": 1}, "a different checkpoint"),
+        ({"num_hidden_layers": 3}, "n_layers"),
+        ({"rope_theta": 5e5}, "RoPE"),
+    ],
 )
 def test_another_checkpoint(failure, c4w_pte, tmp_path, other, words):
     hf_model(tmp_path, **other)
@@ -56,7 +62,9 @@ def test_outliers_that_rounding_to_nearest_cannot_hold(failure, tmp_path):
     model.lm_head.weight[:, 0] *= 30
     model.model.norm.weight[0] /= 30
     model.save_pretrained(tmp_path)
-    path = ane_llama.export(tmp_path, tmp_path / "m.pte", coreml_quantize="c4w", rounding="nearest", **SMALL).path
+    path = ane_llama.export(
+        tmp_path, tmp_path / "m.pte", coreml_quantize="c4w", rounding="nearest", **SMALL
+    ).path
     message = failure("-m", path, "-c", tmp_path)
     assert message.startswith("quantized_weights") and "--rounding calibrated" in message
 
@@ -67,5 +75,7 @@ def test_an_fp16_overflow_with_its_op_and_layer(failure, tmp_path, monkeypatch):
     model.model.layers[1].mlp.down_proj.weight *= 100
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(transforms, "_LIMIT", 1e30)
-    message = failure("-m", ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL).path, "-c", tmp_path)
+    message = failure(
+        "-m", ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL).path, "-c", tmp_path
+    )
     assert message.startswith("lowered_program: Overflow in linear") and "layer 1" in message

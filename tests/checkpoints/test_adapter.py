@@ -38,7 +38,10 @@ def adapted(folder, base=None, rows=None, **lora):
 
 def assert_equal(checkpoint, model):
     torch.testing.assert_close(
-        eager_session(checkpoint, 8, 16, 2).logits(IDS), hf_logits(model, IDS, 16, 2), atol=1e-4, rtol=0
+        eager_session(checkpoint, 8, 16, 2).logits(IDS),
+        hf_logits(model, IDS, 16, 2),
+        atol=1e-4,
+        rtol=0,
     )
 
 
@@ -46,7 +49,10 @@ KINDS = {
     "plain": {"target_modules": ["q_proj", "v_proj"]},
     "rslora": ALL | {"use_rslora": True},
     "patterns": ALL
-    | {"rank_pattern": {"k_proj": 2, "^model.layers.1.mlp.up_proj": 7}, "alpha_pattern": {"0.self_attn.o_proj": 20}},
+    | {
+        "rank_pattern": {"k_proj": 2, "^model.layers.1.mlp.up_proj": 7},
+        "alpha_pattern": {"0.self_attn.o_proj": 20},
+    },
     "some_layers": {
         "target_modules": ["o_proj", "up_proj"],
         "layers_to_transform": [1],
@@ -59,20 +65,38 @@ KINDS = {
     "embedding_tied": {"target_modules": ["embed_tokens"], "base": TIED},
     "kept_tied": {"target_modules": ["embed_tokens"], "base": TIED, "ensure_weight_tying": True},
     "saved": ALL | {"modules_to_save": ["lm_head", "embed_tokens", "input_layernorm"]},
-    "saved_linear": {"target_modules": ["q_proj"], "modules_to_save": ["mlp", "k_proj"], "base": BIASES},
+    "saved_linear": {
+        "target_modules": ["q_proj"],
+        "modules_to_save": ["mlp", "k_proj"],
+        "base": BIASES,
+    },
     "saved_embedding_tied": ALL | {"modules_to_save": ["embed_tokens"], "base": TIED},
-    "saved_and_kept_tied": ALL | {"modules_to_save": ["embed_tokens"], "base": TIED, "ensure_weight_tying": True},
+    "saved_and_kept_tied": ALL
+    | {"modules_to_save": ["embed_tokens"], "base": TIED, "ensure_weight_tying": True},
     "grown": ALL | {"rows": 324},
     "grown_ends_tied": ENDS | {"rows": 324, "base": TIED},
     "grown_saved_tied": ALL | {"rows": 324, "modules_to_save": ["embed_tokens"], "base": TIED},
     "tokens": ALL | {"trainable_token_indices": [9, 7]},
-    "tokens_grown_tied": ALL | {"trainable_token_indices": {"embed_tokens": [7, 323]}, "rows": 324, "base": TIED},
-    "biases": {"target_modules": ["q_proj", "down_proj"], "bias": "all", "lora_bias": True, "base": BIASES},
+    "tokens_grown_tied": ALL
+    | {"trainable_token_indices": {"embed_tokens": [7, 323]}, "rows": 324, "base": TIED},
+    "biases": {
+        "target_modules": ["q_proj", "down_proj"],
+        "bias": "all",
+        "lora_bias": True,
+        "base": BIASES,
+    },
     "pissa": ALL | {"init_lora_weights": "pissa"},
     "olora": ALL | {"init_lora_weights": "olora"},
-    "fused": ALL | {"use_dora": True, "base": {"family": "phi3", "rope_parameters": {"partial_rotary_factor": 0.5}}},
+    "fused": ALL
+    | {
+        "use_dora": True,
+        "base": {"family": "phi3", "rope_parameters": {"partial_rotary_factor": 0.5}},
+    },
     "granite4": ENDS
-    | {"target_modules": ["embed_tokens", "input_linear", "output_linear"], "base": {"family": "granitemoehybrid"}},
+    | {
+        "target_modules": ["embed_tokens", "input_linear", "output_linear"],
+        "base": {"family": "granitemoehybrid"},
+    },
 }
 
 
@@ -104,14 +128,17 @@ def test_each_way_to_name_it(model, tmp_path, caplog):
     shutil.copytree(tmp_path / "adapter", tmp_path / "base", dirs_exist_ok=True)
     assert_equal(open_checkpoint(tmp_path / "base"), model)
     assert (
-        open_checkpoint(tmp_path / "base" / "model.safetensors").adapter is None and "without the LoRA" in caplog.text
+        open_checkpoint(tmp_path / "base" / "model.safetensors").adapter is None
+        and "without the LoRA" in caplog.text
     )
 
 
 def test_its_own_tokenizer_and_template(model, tmp_path):
     (tmp_path / "adapter" / "chat_template.jinja").write_text("ab{{ messages[0].content }}")
     tokenizer = open_checkpoint(tmp_path / "adapter").tokenizer
-    assert tokenizer.decode(tokenizer.chat_template.user_prefix()) == "ab" and tokenizer.bos_id is None
+    assert (
+        tokenizer.decode(tokenizer.chat_template.user_prefix()) == "ab" and tokenizer.bos_id is None
+    )
     save_tokenizer(tmp_path / "adapter", bos=True)
     assert open_checkpoint(tmp_path / "adapter").tokenizer.bos_id == 3
 
@@ -120,10 +147,17 @@ def test_export_and_verify(cli, tmp_path, unlowered, monkeypatch):
     model = adapted(tmp_path, **KINDS["grown_ends_tied"])
     both = ("-c", tmp_path / "base", "--adapter", tmp_path / "adapter")
     for source in (both[:2], both):
-        assert not cli("export", *source, "-n", tmp_path / "m.pte", "--dtype", "fp32", "--json").json["reused"]
+        assert not cli(
+            "export", *source, "-n", tmp_path / "m.pte", "--dtype", "fp32", "--json"
+        ).json["reused"]
     monkeypatch.undo()
     path = ane_llama.export(
-        tmp_path / "adapter", tmp_path / "m.pte", dtype="fp32", seq_length=8, cache_size=40, no_cache=True
+        tmp_path / "adapter",
+        tmp_path / "m.pte",
+        dtype="fp32",
+        seq_length=8,
+        cache_size=40,
+        no_cache=True,
     ).path
     logits = ane_llama.load(path, engine="emulator").session.logits(IDS)
     torch.testing.assert_close(logits, hf_logits(model, IDS), atol=1e-4, rtol=0)

@@ -22,7 +22,9 @@ def test_real_configs_agree_with_transformers(shared):
     import transformers
     from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-    paths = [path for path in shared.glob("configs/hf/*/config.json") if "phi3" not in path.parent.name]
+    paths = [
+        path for path in shared.glob("configs/hf/*/config.json") if "phi3" not in path.parent.name
+    ]
     assert len(paths) >= 8
     for path in paths:
         ours, theirs = read_settings(path), transformers.AutoConfig.from_pretrained(path.parent)
@@ -33,7 +35,9 @@ def test_real_configs_agree_with_transformers(shared):
     assert read_settings(shared / "configs/hf/qwen3-1.7b/config.json").stop_ids == (151645, 151643)
 
 
-@pytest.mark.parametrize("name", ["llama2-7b", "llama2-70b", "llama3-8b", "llama3.1-8b", "llama3.2-1b"])
+@pytest.mark.parametrize(
+    "name", ["llama2-7b", "llama2-70b", "llama3-8b", "llama3.1-8b", "llama3.2-1b"]
+)
 def test_meta_params_agree_with_the_same_models_config(shared, name):
     meta = read_settings(shared / f"configs/params/meta/{name}.json")
     hf = read_settings(shared / f"configs/hf/{name}/config.json")
@@ -54,7 +58,11 @@ def test_meta_params_agree_with_the_same_models_config(shared, name):
 )
 def test_other_real_params(shared, name, hidden_dim, factor, half_split):
     found = read_settings(shared / f"configs/params/{name}.json")
-    assert (found.sizes["hidden_dim"], found.rope.factor, found.half_split) == (hidden_dim, factor, half_split)
+    assert (found.sizes["hidden_dim"], found.rope.factor, found.half_split) == (
+        hidden_dim,
+        factor,
+        half_split,
+    )
 
 
 def test_real_configs_of_the_later_families(shared):
@@ -75,13 +83,19 @@ def test_real_configs_of_the_later_families(shared):
         (HF | {"quantization_config": {"bits": 4}}, "quantization_config"),
         (HF | {"is_causal": False}, "is_causal"),
         (HF | {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
-        (HF | {"rope_scaling": {"type": "linear", "factor": 2}, "partial_rotary_factor": 0.5}, "partial_rotary"),
+        (
+            HF | {"rope_scaling": {"type": "linear", "factor": 2}, "partial_rotary_factor": 0.5},
+            "partial_rotary",
+        ),
         (HF | {"rms_norm_eps": 1e300}, "rms_norm_eps.*at most 1"),
         (META | {"norm_eps": 1e300}, "norm_eps.*at most 1"),
         (META | {"rope_theta": 10**400}, "rope_theta"),
         (HF | {"hidden_act": "gelu"}, "gelu"),
         (HF | {"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        (HF | {"rope_theta": 1e4, "rope_parameters": {"rope_theta": 5e5}}, "conflict.*10000.*500000"),
+        (
+            HF | {"rope_theta": 1e4, "rope_parameters": {"rope_theta": 5e5}},
+            "conflict.*10000.*500000",
+        ),
         (HF | {"rope_scaling": {"type": "linear", "rope_type": "yarn"}}, "conflict.*linear.*yarn"),
         (META | {"rope_thetta": 1e5}, "rope_thetta"),
         (META | {"use_qk_norm": True}, "qk_norm_before_rope"),
@@ -101,8 +115,24 @@ def test_refused_keys(tmp_path, values, message):
         ({"model_type": "mistral"}, 4096),
         ({"model_type": "mistral", "sliding_window": None}, None),
         ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1}, None),
-        ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 1, "use_sliding_window": True}, 8),
-        ({"model_type": "qwen2", "sliding_window": 8, "max_window_layers": 2, "use_sliding_window": True}, None),
+        (
+            {
+                "model_type": "qwen2",
+                "sliding_window": 8,
+                "max_window_layers": 1,
+                "use_sliding_window": True,
+            },
+            8,
+        ),
+        (
+            {
+                "model_type": "qwen2",
+                "sliding_window": 8,
+                "max_window_layers": 2,
+                "use_sliding_window": True,
+            },
+            None,
+        ),
     ],
 )
 def test_sliding_window_only_when_in_force(tmp_path, values, window):
@@ -112,7 +142,10 @@ def test_sliding_window_only_when_in_force(tmp_path, values, window):
 def test_check_params(tmp_path):
     model = hf_model(tmp_path)
     weights, params = save_meta(model, tmp_path / "meta", use_scaled_rope=True, vocab_size=-1)
-    plain, scaled = open_checkpoint(tmp_path).config, open_checkpoint(weights, rope_scale_factor=5).config
+    plain, scaled = (
+        open_checkpoint(tmp_path).config,
+        open_checkpoint(weights, rope_scale_factor=5).config,
+    )
     check_params(tmp_path / "config.json", plain)
     check_params(params, scaled)
     with pytest.raises(AneLlamaError, match="llama3 scaling"):

@@ -50,14 +50,23 @@ def save_bin(state, folder):
         if ".wq." in name or ".wk." in name:
             tensor = torch.cat([torch.cat([head[0::2], head[1::2]]) for head in tensor.split(8)])
         words = {new: old for old, new in META_NAMES.items()}
-        hf["model." * ("output" not in name) + ".".join(words.get(w, w) for w in name.split("."))] = tensor
-    torch.save(hf | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}, folder / "pytorch_model.bin")
+        hf[
+            "model." * ("output" not in name) + ".".join(words.get(w, w) for w in name.split("."))
+        ] = tensor
+    torch.save(
+        hf | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)},
+        folder / "pytorch_model.bin",
+    )
 
 
 WRITERS = {
     "bare": lambda s, f: torch.save(s | {"rope.freqs": torch.ones(4)}, f / "model.pth"),
-    "legacy_pickle": lambda s, f: torch.save(s, f / "model.pth", _use_new_zipfile_serialization=False),
-    "compiled": lambda s, f: torch.save({"model": {f"_orig_mod.{k}": v for k, v in s.items()}}, f / "a.pt"),
+    "legacy_pickle": lambda s, f: torch.save(
+        s, f / "model.pth", _use_new_zipfile_serialization=False
+    ),
+    "compiled": lambda s, f: torch.save(
+        {"model": {f"_orig_mod.{k}": v for k, v in s.items()}}, f / "a.pt"
+    ),
     "torchtune": lambda s, f: torch.save(renamed(s, TORCHTUNE), f / "model.pth"),
     "llama2_shards": lambda s, f: save_shards(s, f, embedding_axis=1),
     "llama3_shards": lambda s, f: save_shards(s, f, embedding_axis=0),
@@ -177,7 +186,9 @@ def test_two_sets_in_one_folder(model, tmp_path, caplog):
 
 
 @pytest.mark.parametrize("cause", [*PLACEHOLDERS, "cut off"])
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "meta/model.pth", "meta/params.json"])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "meta/model.pth", "meta/params.json"]
+)
 def test_failed_download(model, tmp_path, name, cause):
     save_meta(model, tmp_path / "meta")
     file = tmp_path / name
@@ -197,4 +208,7 @@ def test_names_in_any_case(model, tmp_path):
     for file in list(tmp_path.iterdir()):
         file.rename(file.with_suffix(file.suffix.upper()))
     checkpoint = open_checkpoint(tmp_path)
-    assert torch.equal(checkpoint.read("head"), model.lm_head.weight) and checkpoint.tokenizer.chat_template
+    assert (
+        torch.equal(checkpoint.read("head"), model.lm_head.weight)
+        and checkpoint.tokenizer.chat_template
+    )

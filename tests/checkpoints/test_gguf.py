@@ -20,7 +20,11 @@ IDS = random_ids(40)
 SCALES = {"embedding_scale": 3.0, "attention.scale": 0.1, "residual_scale": 0.4, "logit_scale": 2.0}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 64}
-YARN = {"rope.scaling.type": "yarn", "rope.scaling.factor": 8.0, "rope.scaling.original_context_length": 64}
+YARN = {
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 8.0,
+    "rope.scaling.original_context_length": 64,
+}
 SHORT, LONG = [1.0, 1.5, 2.0, 3.0], [4.0] * 4
 
 
@@ -33,17 +37,31 @@ MODELS = {
     "tied": ({"tie_word_embeddings": True}, {}),
     "qwen2": ({"family": "qwen2"}, {}),
     "qwen3": ({"family": "qwen3"}, {"attention.key_length": 32}),
-    "granite": ({"family": "granite"}, SCALES | {"expert_count": 0, "rope.scaling.finetuned": True}),
+    "granite": (
+        {"family": "granite"},
+        SCALES | {"expert_count": 0, "rope.scaling.finetuned": True},
+    ),
     "smollm3": ({"family": "smollm3", "num_hidden_layers": 4, "no_rope_layer_interval": 4}, {}),
-    "smollm3_listed": ({"family": "smollm3", "no_rope_layers": [0, 1]}, {"attention.rope_pattern": [False, True]}),
-    "linear": (rope(rope_type="linear", factor=2.0), {"rope.scaling.type": "linear", "rope.scaling.factor": 2.0}),
+    "smollm3_listed": (
+        {"family": "smollm3", "no_rope_layers": [0, 1]},
+        {"attention.rope_pattern": [False, True]},
+    ),
+    "linear": (
+        rope(rope_type="linear", factor=2.0),
+        {"rope.scaling.type": "linear", "rope.scaling.factor": 2.0},
+    ),
     "yarn": (rope(rope_type="yarn", factor=8.0, **ORIGINAL), YARN),
     "llama3": (rope(**LLAMA3, **ORIGINAL), {}),
     "phi3": (
         {
             "family": "phi3",
             **ORIGINAL,
-            **rope(rope_type="longrope", partial_rotary_factor=0.5, short_factor=SHORT, long_factor=LONG),
+            **rope(
+                rope_type="longrope",
+                partial_rotary_factor=0.5,
+                short_factor=SHORT,
+                long_factor=LONG,
+            ),
         },
         {
             "rope.scaling.original_context_length": 64,
@@ -62,15 +80,23 @@ def logits(path):
 def test_each_family_and_scaling(tmp_path, name):
     model, extra = hf_model(tmp_path / "hf", **MODELS[name][0]), {}
     if name == "llama3":
-        extra = {"rope_freqs.weight": 500.0 ** -(torch.arange(8) / 8) / model.model.rotary_emb.inv_freq}
+        extra = {
+            "rope_freqs.weight": 500.0 ** -(torch.arange(8) / 8) / model.model.rotary_emb.inv_freq
+        }
     if name == "phi3":
-        extra = {"rope_factors_short.weight": torch.tensor(SHORT), "rope_factors_long.weight": torch.tensor(LONG)}
+        extra = {
+            "rope_factors_short.weight": torch.tensor(SHORT),
+            "rope_factors_long.weight": torch.tensor(LONG),
+        }
     path = save_gguf(tmp_path / "hf", tmp_path / "m.gguf", keys=MODELS[name][1], extra=extra)
-    torch.testing.assert_close(logits(path), model(torch.tensor([IDS])).logits[0], atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        logits(path), model(torch.tensor([IDS])).logits[0], atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
-    ("kind", "limit"), [("F16", 1e-5), ("BF16", 1e-3), ("Q8_0", 1e-3), ("Q5_1", 0.05), ("Q4_0", 0.1)]
+    ("kind", "limit"),
+    [("F16", 1e-5), ("BF16", 1e-3), ("Q8_0", 1e-3), ("Q5_1", 0.05), ("Q4_0", 0.1)],
 )
 def test_types(tiny, tmp_path, kind, limit):
     path = save_gguf(tiny.folder, tmp_path / "m.gguf", kind)
@@ -92,28 +118,52 @@ def test_ids_and_chat_with_spare_rows(tmp_path):
     hf_model(tmp_path / "hf", vocab_size=330)
     save_tokenizer(tmp_path / "hf", bos=True)
     ours = open_checkpoint(save_gguf(tmp_path / "hf", tmp_path / "m.gguf")).tokenizer
-    theirs, text = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"), PASSAGE + " 🦙\n\n12<|im_end|>é"
+    theirs, text = (
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"),
+        PASSAGE + " 🦙\n\n12<|im_end|>é",
+    )
     assert (ours.encode_prompt(text), ours.vocab_size) == (theirs.encode(text), 320)
-    chat = theirs.apply_chat_template([{"role": "user", "content": "the tin"}], add_generation_prompt=True)
+    chat = theirs.apply_chat_template(
+        [{"role": "user", "content": "the tin"}], add_generation_prompt=True
+    )
     assert first_turn(ours.chat_template, None, "the tin")[0] == chat["input_ids"]
 
 
 def test_sentencepiece_gives_llama_cpps_published_ids(shared, tmp_path):
-    hf_model(tmp_path, vocab_size=32000, hidden_size=8, num_hidden_layers=1, bos_token_id=1, eos_token_id=2)
+    hf_model(
+        tmp_path,
+        vocab_size=32000,
+        hidden_size=8,
+        num_hidden_layers=1,
+        bos_token_id=1,
+        eos_token_id=2,
+    )
     shutil.copy(shared / "tokenizers/llama2/tokenizer.model", tmp_path)
     tokenizer, stem = (
         open_tokenizer(save_gguf(tmp_path, tmp_path / "m.gguf")),
         shared / "vectors/ggml-vocab-llama-spm.gguf",
     )
     texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    expected = [list(map(int, line.split())) for line in Path(f"{stem}.out").read_text().splitlines()]
-    assert [tokenizer.encode(text) for text in texts[: len(expected)]] == expected and tokenizer.bos_id == 1
+    expected = [
+        list(map(int, line.split())) for line in Path(f"{stem}.out").read_text().splitlines()
+    ]
+    assert [
+        tokenizer.encode(text) for text in texts[: len(expected)]
+    ] == expected and tokenizer.bos_id == 1
 
 
 def test_an_export_carries_it_all_and_warns_of_a_second_quantizing(cli, tiny, tmp_path):
     path = save_gguf(tiny.folder, tmp_path / "m.gguf", "Q8_0")
     result = cli(
-        "export", "-c", path, "-n", tmp_path / "m.pte", "--coreml-quantize", "c8w", "--compute_units", "cpu_only"
+        "export",
+        "-c",
+        path,
+        "-n",
+        tmp_path / "m.pte",
+        "--coreml-quantize",
+        "c8w",
+        "--compute_units",
+        "cpu_only",
     )
     assert "already quantized (Q8_0)" in result.err
     assert ane_llama.load(tmp_path / "m.pte").tokenizer.chat_template
@@ -123,7 +173,10 @@ def test_an_export_carries_it_all_and_warns_of_a_second_quantizing(cli, tiny, tm
 def test_what_is_refused(cli, refused, tiny, tmp_path):
     run = ("run", "--use_eager", "--n_steps", 1, "-c", path := tmp_path / "m.gguf")
     save_gguf(tiny.folder, path, pre="novel")
-    assert re.search("pre-tokenizer novel.*--tokenizer", refused(*run)) and cli(*run, "-t", tiny.folder).status == 0
+    assert (
+        re.search("pre-tokenizer novel.*--tokenizer", refused(*run))
+        and cli(*run, "-t", tiny.folder).status == 0
+    )
     save_gguf(tiny.folder, path, keys={"expert_count": 8})
     assert "expert_count" in refused(*run)
     whole = save_gguf(tiny.folder, path).read_bytes()

@@ -32,21 +32,33 @@ def hub(tmp_path, monkeypatch):
             raise state.failure
         if state.failure:
             return httpx2.Response(state.failure[0], headers={"X-Error-Code": state.failure[1]})
-        verb, revision, name = re.search(r"owner/name/?(\w*)/?(\w*)/?(.*)", request.url.path).groups()
+        verb, revision, name = re.search(
+            r"owner/name/?(\w*)/?(\w*)/?(.*)", request.url.path
+        ).groups()
         root = state.folder / (commit := COMMITS.get(revision or "main", revision))
         if not root.exists():
             return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         if verb != "resolve":
             state.listings += revision == commit
-            files = [{"rfilename": str(file.relative_to(root))} for file in root.rglob("*") if file.is_file()]
+            files = [
+                {"rfilename": str(file.relative_to(root))}
+                for file in root.rglob("*")
+                if file.is_file()
+            ]
             return httpx2.Response(200, json={"id": "owner/name", "sha": commit, "siblings": files})
         data = (root / name).read_bytes()
         state.downloaded += [name] * (request.method == "GET")
-        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest(), "Content-Length": str(len(data))}
+        headers = {
+            "X-Repo-Commit": commit,
+            "ETag": hashlib.sha256(data).hexdigest(),
+            "Content-Length": str(len(data)),
+        }
         return httpx2.Response(200, headers=headers, content=data)
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(answer)))
+    huggingface_hub.set_client_factory(
+        lambda: httpx2.Client(transport=httpx2.MockTransport(answer))
+    )
     yield state
     huggingface_hub.set_client_factory(_http.default_client_factory)
 
@@ -59,7 +71,9 @@ def test_one_listing_and_one_set_of_weights(hub):
     for name in ("pytorch_model.bin", "consolidated.safetensors", "README.md"):
         (remote / name).touch()
     checkpoint = open_checkpoint("owner/name")
-    assert checkpoint.hf_folder == checkpoint.folder and torch.equal(checkpoint.read("head"), hub.model.lm_head.weight)
+    assert checkpoint.hf_folder == checkpoint.folder and torch.equal(
+        checkpoint.read("head"), hub.model.lm_head.weight
+    )
     assert (hub.listings, sorted(hub.downloaded)) == (1, sorted(wanted))
 
 
@@ -73,7 +87,10 @@ def test_a_cached_model_needs_no_hub_and_shows_no_bar(cli, hub, failure):
 
 def test_a_revision_a_folder_and_a_file(hub):
     other = hf_model(hub.folder / COMMITS["v2"] / "runs" / "last", seed=1)
-    for source in ("owner/name/runs/last@v2", f"owner/name/runs/last/model.safetensors@{COMMITS['v2']}"):
+    for source in (
+        "owner/name/runs/last@v2",
+        f"owner/name/runs/last/model.safetensors@{COMMITS['v2']}",
+    ):
         for hub.failure in (None, httpx2.ConnectError("no route")):
             assert torch.equal(open_checkpoint(source).read("head"), other.lm_head.weight)
     hub.failure = None
@@ -101,7 +118,12 @@ def test_hub_failures(hub, source, failure, advice):
 def test_an_adapter_whose_base_is_a_gguf(hub, tmp_path):
     (remote := hub.folder / COMMITS["v2"] / "lora").mkdir(parents=True)
     save_gguf(hub.folder / COMMITS["main"], hub.folder / COMMITS["main"] / "m.gguf")
-    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 2, "base_model_name_or_path": "owner/name/m.gguf"}
+    config = {
+        "peft_type": "LORA",
+        "r": 1,
+        "lora_alpha": 2,
+        "base_model_name_or_path": "owner/name/m.gguf",
+    }
     (remote / "adapter_config.json").write_text(json.dumps(config))
     lora = {
         "base_model.model.lm_head.lora_A.weight": torch.ones(1, 64),
@@ -109,5 +131,8 @@ def test_an_adapter_whose_base_is_a_gguf(hub, tmp_path):
     }
     save_file(lora, remote / "adapter_model.safetensors")
     checkpoint = open_checkpoint("owner/name/lora@v2")
-    assert torch.equal(checkpoint.read("head"), hub.model.lm_head.weight + 2) and checkpoint.tokenizer.chat_template
+    assert (
+        torch.equal(checkpoint.read("head"), hub.model.lm_head.weight + 2)
+        and checkpoint.tokenizer.chat_template
+    )
     assert "model.safetensors" not in hub.downloaded

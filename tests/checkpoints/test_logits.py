@@ -14,7 +14,12 @@ CACHE = 16
 IDS = torch.randint(320, (45,), generator=torch.Generator().manual_seed(0))
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
-TINYLLAMA = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 32, "num_key_value_heads": 4}
+TINYLLAMA = {
+    "hidden_size": 128,
+    "intermediate_size": 352,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+}
 
 
 def error(checkpoint, model):
@@ -75,7 +80,12 @@ def test_qk_layouts(tmp_path):
     assert error(wrong, model) > 0.1
     assert error(wrong.other_qk_layout(), model) < 1e-4
     fix = json.loads(f"{{{wrong.qk_layout_fix}}}")
-    assert error(open_checkpoint(*save_meta(model, tmp_path / "fixed", interleave=False, **fix)), model) < 1e-4
+    assert (
+        error(
+            open_checkpoint(*save_meta(model, tmp_path / "fixed", interleave=False, **fix)), model
+        )
+        < 1e-4
+    )
 
 
 def test_meta_scaled_rope(tmp_path):
@@ -88,7 +98,11 @@ def test_meta_scaled_rope(tmp_path):
 def test_transformers_4_spelling(tmp_path, spelling):
     model = hf_model(tmp_path, **SCALINGS["linear"])
     config = json.loads((tmp_path / "config.json").read_text())
-    config |= {"rope_parameters": None, "rope_theta": 500, "rope_scaling": {spelling: "linear", "factor": 3}}
+    config |= {
+        "rope_parameters": None,
+        "rope_theta": 500,
+        "rope_scaling": {spelling: "linear", "factor": 3},
+    }
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert error(open_checkpoint(tmp_path), model) < 1e-4
 
@@ -107,8 +121,14 @@ def test_sharded_bf16(tmp_path):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        ("llama", rope(**YARN, attn_factor=0.8) | {"tokenizer": "x", "num_local_experts": 8, "factor": 3}),
-        ("llama", {"rope_parameters": None, "rope_scaling": {"factor": 2}, "partial_rotary_factor": 0.5}),
+        (
+            "llama",
+            rope(**YARN, attn_factor=0.8) | {"tokenizer": "x", "num_local_experts": 8, "factor": 3},
+        ),
+        (
+            "llama",
+            {"rope_parameters": None, "rope_scaling": {"factor": 2}, "partial_rotary_factor": 0.5},
+        ),
         ("mistral", {"attention_bias": True, "mlp_bias": True, "use_sliding_window": True}),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}, "attention_bias": True}),
         ("qwen3", {"mlp_bias": True, "rope_interleaved": True}),
@@ -116,7 +136,9 @@ def test_sharded_bf16(tmp_path):
 )
 def test_keys_that_transformers_ignores_load_with_one_note(tmp_path, caplog, family, keys):
     hf_model(tmp_path, family)
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | keys))
+    (tmp_path / "config.json").write_text(
+        json.dumps(json.loads((tmp_path / "config.json").read_text()) | keys)
+    )
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager")
     with caplog.at_level("INFO", "ane_llama"):
         assert error(open_checkpoint(tmp_path), model) < 1e-4

@@ -24,7 +24,10 @@ def plan(cli, tiny, tmp_path, unlowered):
     def run(*flags):
         result = cli("export", "-c", tiny.folder, "-n", tmp_path / "m.pte", *flags)
         assert result.status == 0, result.err
-        unlowered[-1].err, unlowered[-1].codes = result.err, unlowered[-1].weights.layers[1].down.values
+        unlowered[-1].err, unlowered[-1].codes = (
+            result.err,
+            unlowered[-1].weights.layers[1].down.values,
+        )
         return unlowered[-1]
 
     return run
@@ -33,14 +36,30 @@ def plan(cli, tiny, tmp_path, unlowered):
 def test_defaults(plan):
     made = plan()
     assert (made.seq_length, made.cache_size, made.max_seq_length) == (32, 992, 1024)
-    assert (made.backend, made.dtype, made.compute_units, made.quality) == ("coreml", "fp16", "cpu_and_ne", None)
+    assert (made.backend, made.dtype, made.compute_units, made.quality) == (
+        "coreml",
+        "fp16",
+        "cpu_and_ne",
+        None,
+    )
 
 
 def test_shape_flags_in_either_spelling(plan):
     made = plan(
-        "--seq-length", 4, "--max_seq_length=40", "--target-split-size", 16, "--max_splits", 3, "--use-cache-list"
+        "--seq-length",
+        4,
+        "--max_seq_length=40",
+        "--target-split-size",
+        16,
+        "--max_splits",
+        3,
+        "--use-cache-list",
     )
-    assert (made.seq_length, made.cache_size, vars(made.splitting)) == (4, 36, {"target_size": 16, "max_splits": 3})
+    assert (made.seq_length, made.cache_size, vars(made.splitting)) == (
+        4,
+        36,
+        {"target_size": 16, "max_splits": 3},
+    )
     assert "--use_cache_list" in made.err
     assert plan("--cache_size", 1).cache_size == 1
 
@@ -88,18 +107,40 @@ def test_params_tokenizer_and_rope_scale_factor(plan, tiny, tmp_path):
 
 
 def test_max_size_is_kept_and_an_impossible_one_names_the_smallest(cli, refused, tiny, tmp_path):
-    flags = ("export", "-c", tiny.folder, "-n", tmp_path / "m.pte", "--compute_units", "cpu_only", *C4W, "--max_size")
+    flags = (
+        "export",
+        "-c",
+        tiny.folder,
+        "-n",
+        tmp_path / "m.pte",
+        "--compute_units",
+        "cpu_only",
+        *C4W,
+        "--max_size",
+    )
     smallest = float(re.search(r"smallest possible is ([\d.]+) MB", refused(*flags, 0.01))[1])
     result = cli(*flags, smallest + 0.02, "--json").json
     assert result["bytes"] == (tmp_path / "m.pte").stat().st_size <= (smallest + 0.02) * 1e6
     assert read_contents(tmp_path / "m.pte").signature.quantization.eight_bit
     pieces = read_program(tmp_path / "m.pte").pieces
-    assert {op.inputs["data"][0].dtype for piece in pieces[1:] for op in piece.ops if op.is_weight} == {"int4", "int8"}
+    assert {
+        op.inputs["data"][0].dtype for piece in pieces[1:] for op in piece.ops if op.is_weight
+    } == {"int4", "int8"}
     assert pieces[0].compile_specs["compute_units"] in ("cpu_only", b"cpu_only")
 
 
 def test_b4w_warns_that_it_runs_on_the_cpu(cli, tiny, tmp_path):
-    result = cli("export", "-c", tiny.folder, "-n", tmp_path / "m", "--coreml-quantize", "b4w", "--rounding", "nearest")
+    result = cli(
+        "export",
+        "-c",
+        tiny.folder,
+        "-n",
+        tmp_path / "m",
+        "--coreml-quantize",
+        "b4w",
+        "--rounding",
+        "nearest",
+    )
     assert result.status == 0 and "CPU" in result.err and (tmp_path / "m.pte").exists()
 
 
@@ -143,7 +184,9 @@ def test_refused_before_any_weight_is_read(refused, tiny, tmp_path, monkeypatch,
 
 
 def test_a_tokenizer_of_another_model_is_refused_with_both_sizes(refused, tiny, tmp_path):
-    message = refused("export", "-c", tiny.folder, "-t", save_tokenizer(tmp_path, 900), "-n", tmp_path / "m.pte")
+    message = refused(
+        "export", "-c", tiny.folder, "-t", save_tokenizer(tmp_path, 900), "-n", tmp_path / "m.pte"
+    )
     assert "900" in message and "320" in message
 
 
@@ -153,11 +196,17 @@ def test_a_tokenizer_that_cannot_load_stops_the_export(refused, tiny, tmp_path):
     (folder / "tokenizer.json").write_text(json.dumps(spec | {"normalizer": {"type": "Novel"}}))
     with pytest.raises(Exception) as library:
         tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    assert str(library.value).split(" at line")[0] in refused("export", "-c", folder, "-n", tmp_path / "m.pte")
+    assert str(library.value).split(" at line")[0] in refused(
+        "export", "-c", folder, "-n", tmp_path / "m.pte"
+    )
     assert not (tmp_path / "m.pte").exists()
 
 
-def test_a_template_that_never_ends_stops_the_export_and_a_broken_one_does_not(plan, refused, tiny, tmp_path):
+def test_a_template_that_never_ends_stops_the_export_and_a_broken_one_does_not(
+    plan, refused, tiny, tmp_path
+):
     loops = "{% for a in range(100000) %}{% for b in range(100000) %}{% endfor %}{% endfor %}"
-    assert "over a limit" in refused("export", "-c", tiny.folder, "-t", save_tokenizer(tmp_path, chat_template=loops))
+    assert "over a limit" in refused(
+        "export", "-c", tiny.folder, "-t", save_tokenizer(tmp_path, chat_template=loops)
+    )
     assert "no dialogues" in plan("-t", save_tokenizer(tmp_path, chat_template="{% for %}")).err

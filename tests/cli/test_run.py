@@ -8,7 +8,9 @@ from ane_llama.runtime.session import Session
 
 @pytest.fixture
 def run(cli, fp32_pte):
-    return lambda *flags: cli("run", "-m", fp32_pte, "--seed", 5, "--max_seq_length", 90, *flags, "--json").json
+    return lambda *flags: (
+        cli("run", "-m", fp32_pte, "--seed", 5, "--max_seq_length", 90, *flags, "--json").json
+    )
 
 
 def test_the_json_and_the_plain_output_agree(cli, run, fp32_pte):
@@ -45,7 +47,19 @@ def test_special_tokens_typed_in_a_prompt_are_special(run):
 
 
 def test_eager_gives_the_files_tokens(cli, run, tiny):
-    flags = ("run", "--use_eager", "-c", tiny.folder, "--seed", 5, "--max_seq_length", 90, "--seq_length", 5, "--json")
+    flags = (
+        "run",
+        "--use_eager",
+        "-c",
+        tiny.folder,
+        "--seed",
+        5,
+        "--max_seq_length",
+        90,
+        "--seq_length",
+        5,
+        "--json",
+    )
     result = cli(*flags, "--cache_size", 56).json
     assert (result["engine"], result["token_ids"]) == ("eager", run()["token_ids"])
     assert cli(*flags, "--cache_size", 6).json["token_ids"] != result["token_ids"]
@@ -82,14 +96,19 @@ def test_refusals(refused, fp32_pte, flags, words):
 
 
 def test_params_are_checked_against_the_file(cli, refused, fp32_pte, tiny, tmp_path):
-    assert cli("run", "-m", fp32_pte, "--n_steps", 1, "-p", save_meta(tiny.model, tmp_path)[1]).status == 0
+    assert (
+        cli("run", "-m", fp32_pte, "--n_steps", 1, "-p", save_meta(tiny.model, tmp_path)[1]).status
+        == 0
+    )
     message = refused("run", "-m", fp32_pte, "-p", save_meta(tiny.model, tmp_path, n_layers=7)[1])
     assert "7" in message and "2" in message
 
 
 def test_flags_without_effect_get_a_word(cli, fp32_pte, tmp_path):
     other = save_tokenizer(tmp_path, bos=True)
-    err = cli("run", "-m", fp32_pte, "--n_steps", 1, "--temperature", 0, "--top_k", 3, "-t", other).err
+    err = cli(
+        "run", "-m", fp32_pte, "--n_steps", 1, "--temperature", 0, "--top_k", 3, "-t", other
+    ).err
     assert "--top_k has no effect" in err and "is not the tokenizer" in err
 
 
@@ -103,4 +122,7 @@ def test_ctrl_c_ends_cleanly(cli, fp32_pte, monkeypatch):
 
 
 def test_the_eager_engine_has_no_neural_engine_limit(cli, tiny):
-    assert cli("run", "--use_eager", "-c", tiny.folder, "--cache_size", 20000, "--n_steps", 1).status == 0
+    assert (
+        cli("run", "--use_eager", "-c", tiny.folder, "--cache_size", 20000, "--n_steps", 1).status
+        == 0
+    )

@@ -19,7 +19,9 @@ def test_paste_history_editing_and_ctrl_c(tiny):
         "or ask(s, x, **k); m.Reply.take = lambda _: '.'; m.decode = lambda *_: iter(int, 1);"
     )
     command = [*COMMAND[:2], spy + COMMAND[2], "chat", "--use_eager", "-c", tiny.folder]
-    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"})
+    process = subprocess.Popen(
+        command, stdin=theirs, stdout=theirs, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    )
 
     def until(expected):
         seen = b""

@@ -32,7 +32,9 @@ def fragile_path(tmp_path_factory):
             mb.softmax(x=mb.add(x=mask, y=np.float16(1))),
         )
 
-    return write_pte(tmp_path_factory.mktemp("fragile") / "m.pte", build, *(half(2, 4) for _ in range(5)))
+    return write_pte(
+        tmp_path_factory.mktemp("fragile") / "m.pte", build, *(half(2, 4) for _ in range(5))
+    )
 
 
 def with_row(index, row):
@@ -58,7 +60,12 @@ def test_overflow_names_its_op_layer_and_ceiling(fragile_path, index, fine, too_
 
 
 def test_an_infinite_mask_is_no_overflow(fragile_path):
-    assert Emulator(fragile_path)(with_row(4, [0, 0, -np.inf, -np.inf]))[4][0].tolist() == [0.5, 0.5, 0, 0]
+    assert Emulator(fragile_path)(with_row(4, [0, 0, -np.inf, -np.inf]))[4][0].tolist() == [
+        0.5,
+        0.5,
+        0,
+        0,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +94,9 @@ def test_what_cannot_be_emulated_is_refused_at_load(tmp_path):
     with pytest.raises(AneLlamaError, match=r"lacks \(cumsum\)"):
         Emulator(write_pte(tmp_path / "a.pte", lambda x: mb.cumsum(x=x), half(4)))
     with pytest.raises(AneLlamaError, match=r"outside Core ML \(aten::sort\)"):
-        Emulator(write_pte(tmp_path / "b.pte", lambda x: mb.abs(x=x), half(4), host_op="aten::sort"))
+        Emulator(
+            write_pte(tmp_path / "b.pte", lambda x: mb.abs(x=x), half(4), host_op="aten::sort")
+        )
 
 
 @pytest.mark.parametrize("storage", [{}, {"segments": False}, {"shared": True}])
@@ -95,8 +104,12 @@ def test_lookup_in_each_kind_of_storage(tmp_path, storage):
     def build(ids):
         return mb.gather(x=random(5, 4), indices=ids)
 
-    model = Emulator(write_pte(tmp_path / "m.pte", build, mb.TensorSpec((2,), types.int32), **storage))
-    np.testing.assert_array_equal(model([torch.tensor([4, 1]).int()])[0].numpy(), random(5, 4)[[4, 1]])
+    model = Emulator(
+        write_pte(tmp_path / "m.pte", build, mb.TensorSpec((2,), types.int32), **storage)
+    )
+    np.testing.assert_array_equal(
+        model([torch.tensor([4, 1]).int()])[0].numpy(), random(5, 4)[[4, 1]]
+    )
     with pytest.raises(AneLlamaError, match="index 5 is outside a table of 5 rows"):
         model([torch.tensor([5, 1]).int()])
 

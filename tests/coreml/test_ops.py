@@ -25,7 +25,10 @@ def every_op(x, y):
     return [
         *(getattr(mb, name)(x=x) for name in UNARY),
         *(getattr(mb, name)(x=x, y=y) for name in BINARY),
-        *(mb.select(cond=getattr(mb, name)(x=x, y=mb.minimum(x=x, y=y)), a=x, b=y) for name in COMPARISONS),
+        *(
+            mb.select(cond=getattr(mb, name)(x=x, y=mb.minimum(x=x, y=y)), a=x, b=y)
+            for name in COMPARISONS
+        ),
         *(getattr(mb, name)(x=x, axes=[-1], keep_dims=True) for name in REDUCTIONS),
         mb.reduce_sum(x=x, axes=[0, 1]),
         mb.softmax(x=x, axis=1),
@@ -42,9 +45,15 @@ def every_op(x, y):
         mb.stack(values=[x, y], axis=-1),
         *mb.split(x=x, num_splits=2, axis=-1),
         *mb.split(x=x, split_sizes=[1, 2], axis=1),
-        mb.slice_by_index(x=x, begin=[1, 0, 1], end=[0, -1, 8], stride=[1, 1, 2], end_mask=[True, False, False]),
         mb.slice_by_index(
-            x=x, begin=[1, 2, 0], end=[2, 3, 4], begin_mask=[False, True, False], squeeze_mask=[True, False, False]
+            x=x, begin=[1, 0, 1], end=[0, -1, 8], stride=[1, 1, 2], end_mask=[True, False, False]
+        ),
+        mb.slice_by_index(
+            x=x,
+            begin=[1, 2, 0],
+            end=[2, 3, 4],
+            begin_mask=[False, True, False],
+            squeeze_mask=[True, False, False],
         ),
         mb.reshape(x=x, shape=[-1, 4]),
         mb.transpose(x=x, perm=[2, 0, 1]),
@@ -55,7 +64,9 @@ def every_op(x, y):
         mb.gather(x=x, indices=np.array([[2, 0]], np.int32), axis=1),
         mb.cast(x=x, dtype="int32"),
         mb.shape(x=x),
-        mb.scaled_dot_product_attention(query=x, key=y, value=x, attn_mask=random(3, 3).astype(dtype)),
+        mb.scaled_dot_product_attention(
+            query=x, key=y, value=x, attn_mask=random(3, 3).astype(dtype)
+        ),
         # The builder computes no value for silu, and ignores `interleave`.
         mb.silu(x=x),
         mb.concat(values=[x, y], axis=-1, interleave=True),
@@ -101,7 +112,9 @@ def test_lookup_tables_expand_as_coremltools_does(tmp_path, bits, tables):
 
 
 @pytest.mark.parametrize("budget", [0, 4 * 8 * 32, 10**9])
-def test_quantized_weights_expand_exactly_whether_at_load_or_per_call(tmp_path, monkeypatch, budget):
+def test_quantized_weights_expand_exactly_whether_at_load_or_per_call(
+    tmp_path, monkeypatch, budget
+):
     expected = []
 
     def build(x):
@@ -122,8 +135,12 @@ def test_quantized_weights_expand_exactly_whether_at_load_or_per_call(tmp_path, 
 def test_each_result_is_rounded_but_sums_are_wide(tmp_path):
     def build(x):
         big = np.float16(2048)
-        return mb.sub(x=mb.add(x=x, y=big), y=big), mb.linear(x=x, weight=np.ones((1, 4096), np.float16))
+        return mb.sub(x=mb.add(x=x, y=big), y=big), mb.linear(
+            x=x, weight=np.ones((1, 4096), np.float16)
+        )
 
-    rounded, total = Emulator(write_pte(tmp_path / "m.pte", build, half(1, 4096)))([torch.ones(1, 4096).half()])
+    rounded, total = Emulator(write_pte(tmp_path / "m.pte", build, half(1, 4096)))(
+        [torch.ones(1, 4096).half()]
+    )
     assert rounded.eq(0).all()
     assert total.item() == 4096

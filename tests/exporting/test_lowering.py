@@ -22,7 +22,11 @@ from ane_llama.runtime.session import Session
 
 def session(path, engine=None):
     signature = read_contents(path).signature
-    return Session(open_engine(path, signature, engine or ("emulator" if signature.backend == "coreml" else None)))
+    return Session(
+        open_engine(
+            path, signature, engine or ("emulator" if signature.backend == "coreml" else None)
+        )
+    )
 
 
 def ops(piece, kind):
@@ -54,10 +58,16 @@ def test_the_graph_keeps_the_neural_engines_rules(c4w_pte):
     ],
     ids=["c4w", "zero_points", "lut4"],
 )
-def test_the_file_holds_exactly_the_weights_that_were_computed(cli, tiny, tmp_path, monkeypatch, options, kinds):
+def test_the_file_holds_exactly_the_weights_that_were_computed(
+    cli, tiny, tmp_path, monkeypatch, options, kinds
+):
     computed, write = [], pipeline.lower
-    monkeypatch.setattr(pipeline, "lower", lambda made, *rest: computed.append(made.weights) or write(made, *rest))
-    path = ane_llama.export(tiny.folder, tmp_path / "m.pte", calibration_tokens=256, **options, **SMALL).path
+    monkeypatch.setattr(
+        pipeline, "lower", lambda made, *rest: computed.append(made.weights) or write(made, *rest)
+    )
+    path = ane_llama.export(
+        tiny.folder, tmp_path / "m.pte", calibration_tokens=256, **options, **SMALL
+    ).path
     program, stored, found = read_program(path), [], set()
     for piece in program.pieces[1:]:
         weights = {op.name: op for op in piece.ops if op.is_weight}
@@ -66,12 +76,16 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(cli, tiny, tmp_pa
             (data,) = inputs.get("data") or inputs["indices"]
             assert data.dtype != "int4" or ("offset" in inputs) == ("zero_points" in options)
             assert "lut" in inputs or inputs["scale"][0].shape == (data.shape[0], 1)
-            stored += (data.load().astype(int) - (inputs["lut"][0].shape[2] // 2 if "lut" in inputs else 0)).tolist()
+            stored += (
+                data.load().astype(int) - (inputs["lut"][0].shape[2] // 2 if "lut" in inputs else 0)
+            ).tolist()
             found.add(data.dtype)
     (weights,) = computed
     matrices = [getattr(layer, name) for layer in weights.layers for name in lowering.LINEARS]
     matrices += [*weights.head.blocks, weights.head.whitening]
-    assert found == kinds and sorted(stored) == sorted(row for m in matrices for row in m.values.tolist())
+    assert found == kinds and sorted(stored) == sorted(
+        row for m in matrices for row in m.values.tolist()
+    )
     ids = random_ids(40)
     assert kl(reference_logits(weights, ids), logits := session(path).logits(ids)) < 1e-4
     assert kl(hf_logits(tiny.model, ids), logits) < 0.1
@@ -98,14 +112,27 @@ def test_twelve_layers_in_several_pieces_meet_their_own_caches(tmp_path, monkeyp
     path = ane_llama.export(tmp_path, tmp_path / "m.pte", dtype="fp32", cache_size=10, **SMALL).path
     assert [len(piece.inputs) for piece in read_program(path).pieces] == [1, 16, 16, 1]
     ids = random_ids(40)
-    torch.testing.assert_close(session(path).logits(ids), hf_logits(model, ids, 10, 2), atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        session(path).logits(ids), hf_logits(model, ids, 10, 2), atol=2e-4, rtol=0
+    )
 
 
 def test_no_activation_exceeds_the_axis_limit(tmp_path):
-    sizes = {"vocab_size": 33000, "intermediate_size": 16500, "hidden_size": 16, "num_hidden_layers": 1}
+    sizes = {
+        "vocab_size": 33000,
+        "intermediate_size": 16500,
+        "hidden_size": 16,
+        "num_hidden_layers": 1,
+    }
     model = hf_model(tmp_path, mlp_bias=True, **sizes)
     path = ane_llama.export(tmp_path, tmp_path / "m.pte", max_splits=1, **SMALL).path
-    results = [out for piece in read_program(path).pieces for op in piece.ops for out in op.outputs if not op.is_weight]
+    results = [
+        out
+        for piece in read_program(path).pieces
+        for op in piece.ops
+        for out in op.outputs
+        if not op.is_weight
+    ]
     assert max(np.max(out.shape, initial=0) for out in results) == 16384
     assert kl(hf_logits(model, random_ids(20)), session(path).logits(random_ids(20))) < 1e-4
 
@@ -134,14 +161,21 @@ def test_an_emulator_user_is_told_once(cli, fp32_pte, monkeypatch):
         ("qwen2", {"coreml_quantize": "c4w", "calibration_tokens": 512, "max_size": 0.235}, 0.05),
         (
             "llama",
-            {"coreml_quantize": "c4w", "group_size": 32, "rounding": "nearest", "embedding_quantize": "8,32"},
+            {
+                "coreml_quantize": "c4w",
+                "group_size": 32,
+                "rounding": "nearest",
+                "embedding_quantize": "8,32",
+            },
             0.1,
         ),
     ],
 )
 def test_xnnpack_runs_on_the_real_runtime(tmp_path, family, options, limit):
     model, ids = hf_model(tmp_path, family, num_hidden_layers=1), random_ids(50)
-    result = ane_llama.export(tmp_path, tmp_path / "m.pte", backend="xnnpack", seq_length=8, cache_size=16, **options)
+    result = ane_llama.export(
+        tmp_path, tmp_path / "m.pte", backend="xnnpack", seq_length=8, cache_size=16, **options
+    )
     loaded = session(result.path)
     assert loaded.engine.name == "executorch"
     assert kl(hf_logits(model, ids, 16, 4), loaded.logits(ids)) < limit
@@ -151,19 +185,26 @@ def test_xnnpack_runs_on_the_real_runtime(tmp_path, family, options, limit):
 def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, failure):
     path = tmp_path / "model.pte"
     path.write_bytes(b"earlier")
-    with pytest.raises((KeyboardInterrupt, ane_llama.AneLlamaError)), lowering.replacing(path) as partial:
+    with (
+        pytest.raises((KeyboardInterrupt, ane_llama.AneLlamaError)),
+        lowering.replacing(path) as partial,
+    ):
         partial.write_bytes(b"half")
         raise failure
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(path, b"earlier")]
 
 
-def test_lowering_leaves_nothing_in_the_temporary_folder_and_names_a_full_one(refused, tiny, tmp_path, monkeypatch):
+def test_lowering_leaves_nothing_in_the_temporary_folder_and_names_a_full_one(
+    refused, tiny, tmp_path, monkeypatch
+):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     assert ane_llama.export(tiny.folder, tmp_path / "m.PTE").path.name == "m.PTE"
     assert [file for file in scratch.rglob("*") if file.is_file()] == []
     usage = shutil.disk_usage
     monkeypatch.setattr(
-        shutil, "disk_usage", lambda path: usage(path)._replace(free=0) if path == scratch else usage(path)
+        shutil,
+        "disk_usage",
+        lambda path: usage(path)._replace(free=0) if path == scratch else usage(path),
     )
     assert "TMPDIR" in refused("export", "-c", tiny.folder, "-n", tmp_path / "m.pte")

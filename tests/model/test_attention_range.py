@@ -40,7 +40,9 @@ def biased(folder, size, channel, zero_rows=True):
 def test_the_shift_is_taken_out_exactly_also_when_the_sinks_move(tmp_path, size, zero_rows):
     biased(tmp_path, size, 7, zero_rows)
     checkpoint, ids = open_checkpoint(tmp_path), random_ids(1200)
-    exact, half = (from_checkpoint(checkpoint, dtype).resized(32, 16).session for dtype in ("fp32", "fp16"))
+    exact, half = (
+        from_checkpoint(checkpoint, dtype).resized(32, 16).session for dtype in ("fp32", "fp16")
+    )
     assert kl(exact.logits(ids), half.logits(ids)) < 1e-4 and half.manager.sink_shift > 1000
 
 
@@ -48,9 +50,14 @@ def test_the_file_gives_transformers_logits_and_passes_verify(cli, tmp_path):
     model, ids = biased(tmp_path, 512, 7), random_ids(50)
     result = ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL)
     assert kl(hf_logits(model, ids), ane_llama.load(result.path).session.logits(ids)) < 1e-4
-    assert json.loads(result.signature.to_json())["format_version"] == 2 and not result.signature.fp16_loss
+    assert (
+        json.loads(result.signature.to_json())["format_version"] == 2
+        and not result.signature.fp16_loss
+    )
     assert cli("verify", "-m", result.path, "-c", tmp_path).status == 0
-    assert [finding.rule for finding in lint(read_program(result.path)) if finding.severity != "note"] == []
+    assert [
+        finding.rule for finding in lint(read_program(result.path)) if finding.severity != "note"
+    ] == []
 
 
 def test_a_shift_that_must_stay_is_measured_by_export_and_fails_verify(cli, tmp_path):
@@ -60,10 +67,18 @@ def test_a_shift_that_must_stay_is_measured_by_export_and_fails_verify(cli, tmp_
     model.save_pretrained(tmp_path)
     assert "fp16 loses this model" in cli("export", "-c", tmp_path, "-n", tmp_path / "m.pte").err
     failed = cli("verify", "-m", tmp_path / "m.pte", "-c", tmp_path, "--json").json["stages"][-1]
-    assert (failed["name"], failed["ok"]) == ("lowered_program", False) and "--dtype fp32" in failed["detail"]
+    assert (failed["name"], failed["ok"]) == (
+        "lowered_program",
+        False,
+    ) and "--dtype fp32" in failed["detail"]
 
 
 def test_a_flat_model_cannot_hide_changed_favourites_behind_a_small_kl():
-    logits, noise = (0.1 * torch.randn(200, 320, generator=torch.Generator().manual_seed(seed)) for seed in (0, 1))
-    rough, rounded = (Score().add(ours, reference=logits) for ours in (logits + noise / 4, logits.half().float()))
+    logits, noise = (
+        0.1 * torch.randn(200, 320, generator=torch.Generator().manual_seed(seed))
+        for seed in (0, 1)
+    )
+    rough, rounded = (
+        Score().add(ours, reference=logits) for ours in (logits + noise / 4, logits.half().float())
+    )
     assert rough.kl < FP16_KL and rough.upsets > FP16_UPSETS > rounded.upsets == 0

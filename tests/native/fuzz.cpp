@@ -1,6 +1,8 @@
-// Damages a .pte at random, and reads and runs each copy under the sanitizers: fuzz FILE SEED COUNT SCRATCH_FILE
+// Damages a .pte at random, and reads and runs each copy under the sanitizers: fuzz FILE SEED COUNT
+// SCRATCH_FILE
 //
-// A checksum would stop nearly all damage at the door, so most rounds damage a part after it has been checked.
+// A checksum would stop nearly all damage at the door, so most rounds damage a part after it has
+// been checked.
 #include <algorithm>
 #include <fstream>
 #include <iostream>
@@ -54,9 +56,11 @@ void damage(std::string& bytes, size_t span) {
   for (size_t times = 1 + below(3); times > 0 && !bytes.empty(); --times) {
     // Settings stand at the start of a file, before its long lists.
     const size_t place = below(std::min(below(2) == 0 ? span : 2000, bytes.size()));
-    const size_t value = bytes.find_first_of("0123456789tfn\"", std::min(bytes.find(':', place), bytes.size()));
+    const size_t value =
+        bytes.find_first_of("0123456789tfn\"", std::min(bytes.find(':', place), bytes.size()));
     if (const size_t kind = below(8); kind < 3 && value != std::string::npos) {
-      bytes.replace(value, bytes.find_first_of(",]}\n", value) - value, values[below(values.size())]);
+      bytes.replace(value, bytes.find_first_of(",]}\n", value) - value,
+                    values[below(values.size())]);
     } else if (kind == 3) {
       bytes.resize(below(bytes.size()));
     } else if (kind == 4) {
@@ -68,16 +72,21 @@ void damage(std::string& bytes, size_t span) {
 }
 
 void damage_one(ane_llama::Files& files) {
-  if (!files.empty()) damage(std::next(files.begin(), static_cast<ptrdiff_t>(below(files.size())))->second, SIZE_MAX);
+  if (!files.empty())
+    damage(std::next(files.begin(), static_cast<ptrdiff_t>(below(files.size())))->second, SIZE_MAX);
 }
 
 int main(const std::string& path, size_t count, const std::string& scratch) {
-  const std::string whole = (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
+  const std::string whole =
+      (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
   const ane_llama::Contents sound = ane_llama::read_contents(path);
-  const auto open_engine = [&sound](const std::string& /*path*/, const ane_llama::Signature& signature) {
-    const ane_llama::Signature& real = sound.signature;  // the real engine checks the same against its network
-    ane_llama::require(
-        signature.input_shapes() == real.input_shapes() && signature.output_shapes() == real.output_shapes(), "shapes");
+  const auto open_engine = [&sound](const std::string& /*path*/,
+                                    const ane_llama::Signature& signature) {
+    const ane_llama::Signature& real =
+        sound.signature;  // the real engine checks the same against its network
+    ane_llama::require(signature.input_shapes() == real.input_shapes() &&
+                           signature.output_shapes() == real.output_shapes(),
+                       "shapes");
     return std::make_unique<PatternEngine>(signature);
   };
   const auto damaged = [&](const std::string& /*path*/) {
@@ -120,7 +129,8 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
       const auto go_on = [](const std::string& /*text*/) { return true; };
       model.generate("Once upon  a time, 12 \xF0\x9F\xA6\x99<s><|im_end|>\n", params, go_on);
       if (!sound.chat.empty())
-        model.chat({{"system", "a"}, {"user", " b"}, {"assistant", ""}, {"user", "c"}}, params, go_on);
+        model.chat({{"system", "a"}, {"user", " b"}, {"assistant", ""}, {"user", "c"}}, params,
+                   go_on);
     } catch (const ane_llama::Error&) {  // any other exception ends the run
       ++refused;
     }

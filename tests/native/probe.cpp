@@ -1,4 +1,5 @@
-// The library for Python's ctypes: its C header over an engine that Python supplies, and a few of its parts alone.
+// The library for Python's ctypes: its C header over an engine that Python supplies, and a few of
+// its parts alone.
 #include <algorithm>
 #include <chrono>
 
@@ -16,7 +17,8 @@ Call next_engine = nullptr;
 
 class LentEngine : public ane_llama::Engine {
  public:
-  explicit LentEngine(const ane_llama::Signature& signature) : outputs_(signature.output_shapes().size()) {}
+  explicit LentEngine(const ane_llama::Signature& signature)
+      : outputs_(signature.output_shapes().size()) {}
   const Tensors& run(const Tensors& inputs) override {
     call_(inputs.data(), outputs_.data());
     return outputs_;
@@ -56,7 +58,8 @@ std::optional<ane_llama::Tokenizer> tokenizer;
 
 }  // namespace
 
-std::unique_ptr<ane_llama::Engine> ane_llama::open_executorch(const std::string& /*path*/, const Signature& signature) {
+std::unique_ptr<ane_llama::Engine> ane_llama::open_executorch(const std::string& /*path*/,
+                                                              const Signature& signature) {
   return std::make_unique<LentEngine>(signature);
 }
 
@@ -65,7 +68,8 @@ extern "C" {
 ANE_LLAMA_API void probe_lend_engine(Call call) { next_engine = call; }
 
 ANE_LLAMA_API const char* probe_tokenizer(const char* zip, size_t size) {
-  return answer([=] { return line(tokenizer.emplace(ane_llama::unzip({zip, size}), INT32_MAX).stop_ids); });
+  return answer(
+      [=] { return line(tokenizer.emplace(ane_llama::unzip({zip, size}), INT32_MAX).stop_ids); });
 }
 
 ANE_LLAMA_API const char* probe_encode(const char* text, size_t size) {
@@ -88,13 +92,15 @@ ANE_LLAMA_API const char* probe_chat(const char* format, const char* conversatio
   return answer([=] {
     const ane_llama::Json list = ane_llama::Json::parse(conversation);
     std::vector<ane_llama::Message> messages;
-    for (const ane_llama::Json& turn : list.items()) messages.push_back({turn["role"].text(), turn["content"].text()});
+    for (const ane_llama::Json& turn : list.items())
+      messages.push_back({turn["role"].text(), turn["content"].text()});
     const auto [ids, pinned] = ane_llama::encode_chat(format, *tokenizer, messages);
     return line(ids) + line(std::array{pinned});
   });
 }
 
-// For each step of a trace in fp32: room and shift, the tokens, the positions, the mask, and the slots.
+// For each step of a trace in fp32: room and shift, the tokens, the positions, the mask, and the
+// slots.
 ANE_LLAMA_API const char* probe_trace(const char* signature_json, const char* trace_json) {
   return answer([=] {
     const auto signature = ane_llama::Signature::parse(signature_json);
@@ -118,9 +124,11 @@ ANE_LLAMA_API const char* probe_trace(const char* signature_json, const char* tr
   });
 }
 
-// The time of each decode call in nanoseconds, on an engine that only takes turns with sets of outputs.
-ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char* table, size_t size, void** outputs,
-                                          size_t sets, int32_t n_steps) {
+// The time of each decode call in nanoseconds, on an engine that only takes turns with sets of
+// outputs.
+ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char* table,
+                                          size_t size, void** outputs, size_t sets,
+                                          int32_t n_steps) {
   struct FreeEngine : ane_llama::Engine {
     const Tensors& run(const Tensors& /*inputs*/) override { return sets[calls++ % sets.size()]; }
     std::vector<Tensors> sets;
@@ -132,8 +140,9 @@ ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char
     auto engine = std::make_unique<FreeEngine>();
     for (size_t set = 0; set < sets; ++set)
       engine->sets.emplace_back(outputs + set * count, outputs + (set + 1) * count);
-    ane_llama::Decoder decoder(signature, std::move(engine), {ane_llama::unzip({table, size}), signature.vocab_size},
-                               {}, signature.vocab_size);
+    ane_llama::Decoder decoder(signature, std::move(engine),
+                               {ane_llama::unzip({table, size}), signature.vocab_size}, {},
+                               signature.vocab_size);
     ane_llama::Generation result;
     while (result.prompt.size() < signature.cache_size)
       result.prompt.push_back(static_cast<int32_t>(result.prompt.size()));
@@ -144,7 +153,8 @@ ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char
     std::vector<int64_t> times;
     const auto note_time = [&] {
       if (!result.tokens.empty())
-        times.push_back(std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1));
+        times.push_back(std::chrono::steady_clock::now().time_since_epoch() /
+                        std::chrono::nanoseconds(1));
       return true;
     };
     decoder.decode(params, {[](int32_t /*token*/) { return false; }, note_time}, result);

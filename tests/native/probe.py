@@ -16,7 +16,10 @@ CALLBACK = c.CFUNCTYPE(c.c_bool, c.POINTER(c.c_char), c.c_size_t, c.c_void_p)
 class Params(c.Structure):
     _fields_ = (
         *((name, c.c_double) for name in ("temperature", "top_p", "min_p", "repetition_penalty")),
-        *((name, c.c_int32) for name in ("top_k", "n_steps", "max_seq_length", "n_sinks", "eviction")),
+        *(
+            (name, c.c_int32)
+            for name in ("top_k", "n_steps", "max_seq_length", "n_sinks", "eviction")
+        ),
         *(("seed", c.c_uint64), ("use_seed", c.c_bool), ("speculation", c.c_bool)),
         *(("stop", c.POINTER(c.c_char_p)), ("stop_count", c.c_size_t)),
     )
@@ -26,7 +29,12 @@ class Result(c.Structure):
     _fields_ = (
         *(("text", c.POINTER(c.c_char)), ("length", c.c_size_t), ("stop_reason", c.c_char_p)),
         *(("prompt", c.POINTER(c.c_int32)), ("prompt_count", c.c_size_t)),
-        *(("ids", c.POINTER(c.c_int32)), ("count", c.c_size_t), ("reused", c.c_size_t), ("calls", c.c_size_t)),
+        *(
+            ("ids", c.POINTER(c.c_int32)),
+            ("count", c.c_size_t),
+            ("reused", c.c_size_t),
+            ("calls", c.c_size_t),
+        ),
         *(("prefill", c.c_double), ("decode", c.c_double)),
     )
 
@@ -39,7 +47,10 @@ class Probe:
     def __init__(self):
         self.library = library = c.CDLL(str(BUILD / "probe" / "libprobe.so"))
         library.ane_llama_error.restype = c.c_char_p
-        library.ane_llama_default_params.restype, library.ane_llama_last_result.restype = Params, Result
+        library.ane_llama_default_params.restype, library.ane_llama_last_result.restype = (
+            Params,
+            Result,
+        )
 
     def __call__(self, name, *arguments):
         """A `probe_` function's lines of numbers. Dicts and lists go to it as JSON."""
@@ -68,7 +79,12 @@ class Probe:
 
 class NativeModel:
     def __init__(self, probe, path, engine=None):
-        self.probe, self.engine, self.handle, self._call = probe, engine, c.c_void_p(), CALL(self._run)
+        self.probe, self.engine, self.handle, self._call = (
+            probe,
+            engine,
+            c.c_void_p(),
+            CALL(self._run),
+        )
         probe.library.probe_lend_engine(self._call)
         probe.check(probe.library.ane_llama_open(bytes(path), c.byref(self.handle)))
 
@@ -78,7 +94,9 @@ class NativeModel:
     def _run(self, inputs, outputs):
         signature, self.inputs = self.engine.signature, []
         for pointer, (name, shape) in zip(inputs, signature.inputs().items(), strict=False):
-            dtype = np.dtype("int32" if name == "tokens" else signature.dtype.replace("fp", "float"))
+            dtype = np.dtype(
+                "int32" if name == "tokens" else signature.dtype.replace("fp", "float")
+            )
             data = bytearray(c.string_at(pointer, np.prod(shape).item() * dtype.itemsize))
             self.inputs.append(torch.from_numpy(np.frombuffer(data, dtype).reshape(shape)))
         self._outputs = [output.contiguous() for output in self.engine(self.inputs)]
@@ -90,14 +108,28 @@ class NativeModel:
         library, fragments = self.probe.library, []
         params = library.ane_llama_default_params()
         stops = (c.c_char_p * len(stop))(*map(str.encode, stop))
-        for name, value in (options | {"use_seed": "seed" in options, "stop": stops, "stop_count": len(stop)}).items():
+        for name, value in (
+            options | {"use_seed": "seed" in options, "stop": stops, "stop_count": len(stop)}
+        ).items():
             setattr(params, name, value)
-        rest = c.byref(params), CALLBACK(lambda text, n, _: fragments.append(text[:n]) or goes_on(text[:n])), None
+        rest = (
+            c.byref(params),
+            CALLBACK(lambda text, n, _: fragments.append(text[:n]) or goes_on(text[:n])),
+            None,
+        )
         if isinstance(prompt, list):
-            texts = (c.c_char_p * 2 * len(prompt))(*((m["role"].encode(), m["content"].encode()) for m in prompt))
-            self.probe.check(library.ane_llama_chat(self.handle, texts, c.c_size_t(len(prompt)), *rest))
+            texts = (c.c_char_p * 2 * len(prompt))(
+                *((m["role"].encode(), m["content"].encode()) for m in prompt)
+            )
+            self.probe.check(
+                library.ane_llama_chat(self.handle, texts, c.c_size_t(len(prompt)), *rest)
+            )
         else:
-            self.probe.check(library.ane_llama_generate(self.handle, prompt.encode(errors="surrogateescape"), *rest))
+            self.probe.check(
+                library.ane_llama_generate(
+                    self.handle, prompt.encode(errors="surrogateescape"), *rest
+                )
+            )
         last = library.ane_llama_last_result(self.handle)
         return SimpleNamespace(
             text=last.text[: last.length].decode(),

@@ -22,14 +22,21 @@ class CheapEngine:
     def __init__(self, signature):
         self.signature, generator = signature, torch.Generator().manual_seed(0)
         self.dtype = torch.half if signature.dtype == "fp16" else torch.float
-        self.table = (torch.randn(16, signature.config.vocab_size, generator=generator) * 16).round() / 4
+        self.table = (
+            torch.randn(16, signature.config.vocab_size, generator=generator) * 16
+        ).round() / 4
         self.table[:, :4] = -99  # no stop token
         self.keys = torch.randn(signature.cache_shape(1), generator=generator)
 
     def __call__(self, inputs):
         self.inputs = [tensor.clone() for tensor in inputs]
         tokens, _, _, mask, _, values, *_ = inputs
-        new = (tokens % 2).view(1, 1, -1, 1).expand(self.signature.cache_shape(len(mask))).to(self.dtype)
+        new = (
+            (tokens % 2)
+            .view(1, 1, -1, 1)
+            .expand(self.signature.cache_shape(len(mask)))
+            .to(self.dtype)
+        )
         seen = (mask == 0).float() @ torch.cat([values, new], 2)[0, 0, :, 0].float()
         logits = self.table[tokens[0] % 8 * 2 + seen.long() % 2][None].to(self.dtype)
         kv = [(new + self.keys).to(self.dtype), new] * self.signature.config.n_layers
@@ -42,33 +49,54 @@ class VariedKeys(CheapEngine):
         tokens, cos, sin = inputs[:3]
         turns = torch.arange(len(outputs[-1][0])).view(1, -1, 1, 1) + tokens[..., None] * sin
         varied = [(turns + i * cos).sin().to(self.dtype) for i in range(len(outputs) - count)]
-        return [*outputs[:count], varied[0], outputs[count + 1], *varied[2:]]  # the logits depend on the first V
+        return [
+            *outputs[:count],
+            varied[0],
+            outputs[count + 1],
+            *varied[2:],
+        ]  # the logits depend on the first V
 
 
 def pair(probe, path, engine=None):
     python = ane_llama.load(path, engine="emulator")
     if engine:
         python.session.engine = engine(python.signature)
-    return python, NativeModel(probe, path, engine(python.signature) if engine else python.session.engine)
+    return python, NativeModel(
+        probe, path, engine(python.signature) if engine else python.session.engine
+    )
 
 
 def assert_same(python, native, prompt, **options):
     (python.chat if isinstance(prompt, list) else python.generate)(prompt, **options)
     result = native.generate(prompt, **options)
-    assert {key: getattr(result, key) for key in SAME} == {key: getattr(python.last, key) for key in SAME}, options
+    assert {key: getattr(result, key) for key in SAME} == {
+        key: getattr(python.last, key) for key in SAME
+    }, options
     assert result.streamed == result.text
-    assert result.decode_calls == pytest.approx(python.last.decode_calls, rel=0.1, abs=2)  # ties may fall otherwise
+    assert result.decode_calls == pytest.approx(
+        python.last.decode_calls, rel=0.1, abs=2
+    )  # ties may fall otherwise
     return result
 
 
-@pytest.mark.parametrize("trace", json.loads((ROOT / "docs/traces.json").read_text()), ids=lambda trace: trace["name"])
+@pytest.mark.parametrize(
+    "trace", json.loads((ROOT / "docs/traces.json").read_text()), ids=lambda trace: trace["name"]
+)
 def test_the_published_traces_replay(probe, trace):
-    signature = bare_signature(trace["seq_length"], trace["cache_size"], trace["trained_length"], 1000)
+    signature = bare_signature(
+        trace["seq_length"], trace["cache_size"], trace["trained_length"], 1000
+    )
     signature = json.loads(signature.to_json()) | {"logit_parts": [1000]}
     expected = []
     for step in trace["steps"]:
         mask = [0 if seen == "1" else -30000 for seen in "".join(step["mask"])]
-        expected += [[step["room"], step["sink_shift"]], step["padded_tokens"], step["positions"], mask, step["slots"]]
+        expected += [
+            [step["room"], step["sink_shift"]],
+            step["padded_tokens"],
+            step["positions"],
+            mask,
+            step["slots"],
+        ]
     assert probe("trace", signature, trace) == expected
 
 
@@ -85,14 +113,22 @@ def test_files_of_released_formats_give_their_ids_and_move_their_sinks_alike(pro
 
 
 def test_the_released_core_ml_file_of_a_trained_model(probe, shared):
-    expected = json.loads((shared / "released/expected.json").read_text())[name := "format1-coreml-c4w.pte"]
-    result = pair(probe, shared / "released" / name)[1].generate(expected["prompt"], temperature=0, n_steps=60)
+    expected = json.loads((shared / "released/expected.json").read_text())[
+        name := "format1-coreml-c4w.pte"
+    ]
+    result = pair(probe, shared / "released" / name)[1].generate(
+        expected["prompt"], temperature=0, n_steps=60
+    )
     assert result.token_ids == expected["token_ids"]
 
 
 @pytest.mark.parametrize("file", ["fp32_pte", "c4w_pte"])
 def test_random_calls_give_pythons_results_and_reuse_as_much(probe, request, file):
-    (python, native), rng, prompt = pair(probe, request.getfixturevalue(file), CheapEngine), random.Random(0), "a"
+    (python, native), rng, prompt = (
+        pair(probe, request.getfixturevalue(file), CheapEngine),
+        random.Random(0),
+        "a",
+    )
     choices = {
         "temperature": [0, 0.6, 1, 3],
         "top_p": [0.3, 0.9, 1],
@@ -106,7 +142,9 @@ def test_random_calls_give_pythons_results_and_reuse_as_much(probe, request, fil
     }
     reasons, reused = set(), 0
     for _ in range(80):
-        prompt = (prompt[: -rng.choice([1, 9, 40])] or "a") + "".join(rng.choices("the tin é", k=rng.randrange(45)))
+        prompt = (prompt[: -rng.choice([1, 9, 40])] or "a") + "".join(
+            rng.choices("the tin é", k=rng.randrange(45))
+        )
         options = {name: rng.choice(values) for name, values in choices.items()}
         result = assert_same(python, native, prompt, max_seq_length=9999, **options)
         reasons, reused = reasons | {result.stop_reason}, reused + result.reused_tokens
@@ -118,16 +156,23 @@ def test_going_back_over_a_move_of_the_sinks(probe, fp32_pte):
     for length in (500, 530, 505, 990, 950):  # they move at 512 and 968
         assert_same(python, native, "#" * length, n_steps=1, max_seq_length=9999, seed=0)
         torch.testing.assert_close(native.inputs, python.session.engine.inputs)
-    assert native.generate("#" * 100, n_steps=1, max_seq_length=9999).reused_tokens == 0  # too far back
+    assert (
+        native.generate("#" * 100, n_steps=1, max_seq_length=9999).reused_tokens == 0
+    )  # too far back
 
 
 @pytest.mark.parametrize("file", ["fp32_pte", "c4w_pte"])
 def test_keydiff_fills_the_cache_as_pythons_does(probe, request, file):
     path, rng, prompt, reused = request.getfixturevalue(file), random.Random(0), "", 0
     python = ane_llama.load(path, engine="emulator", eviction="keydiff")
-    python.session.engine, native = VariedKeys(python.signature), NativeModel(probe, path, VariedKeys(python.signature))
+    python.session.engine, native = (
+        VariedKeys(python.signature),
+        NativeModel(probe, path, VariedKeys(python.signature)),
+    )
     for turn in range(30):
-        prompt = prompt[: -rng.choice([1, 3, 40])] + "".join(rng.choices("#$%&*+", k=rng.randrange(5, 70)))
+        prompt = prompt[: -rng.choice([1, 3, 40])] + "".join(
+            rng.choices("#$%&*+", k=rng.randrange(5, 70))
+        )
         options = {"n_steps": 3, "max_seq_length": 9999, "seed": 0, "speculation": False}
         if turn % 7 == 1:
             native.generate(prompt, **options)  # with the ring in between
@@ -173,7 +218,9 @@ def test_cancelling_and_refusals_leave_the_model_usable(probe, fp32_pte):
             native.generate(prompt, **options)
     statuses = []
     nested = probe.library.ane_llama_generate
-    native.generate("a", lambda _: statuses.append(nested(native.handle, b"a", None, None, None)), n_steps=1)
+    native.generate(
+        "a", lambda _: statuses.append(nested(native.handle, b"a", None, None, None)), n_steps=1
+    )
     assert statuses == [1] and native.generate("the tin", seed=1).token_ids == whole.token_ids
 
     native.engine.table[:, 9] = torch.nan

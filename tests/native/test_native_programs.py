@@ -33,7 +33,9 @@ def chat_pte(tmp_path_factory):
     """Its sinks move every 32 tokens."""
     save_tokenizer(folder := tmp_path_factory.mktemp("chat"))
     hf_model(folder, num_hidden_layers=1, max_position_embeddings=64)
-    return ane_llama.export(folder, folder / "m.pte", backend="xnnpack", seq_length=8, cache_size=40).path
+    return ane_llama.export(
+        folder, folder / "m.pte", backend="xnnpack", seq_length=8, cache_size=40
+    ).path
 
 
 def test_the_released_file_gives_its_recorded_ids(shared, stories):
@@ -57,7 +59,10 @@ def test_ids_equal_pythons_through_wraps_and_moves_of_the_sinks(cli, chat_pte, s
         words = ["-m", path, "--n_steps", steps, "--max_seq_length", 999, "--json", *flags.split()]
         ours, python = json.loads(runner(*words).stdout), cli("run", *words).json
         assert ours.keys() == python.keys()
-        assert all(ours[key] == python[key] for key in ("prompt_token_ids", "token_ids", "text", "stop_reason"))
+        assert all(
+            ours[key] == python[key]
+            for key in ("prompt_token_ids", "token_ids", "text", "stop_reason")
+        )
 
 
 def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pte, tmp_path):
@@ -66,14 +71,29 @@ def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pt
         (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
     for words in (
         ["--install", BUILD, "--prefix", tmp_path / "prefix"],
-        ["-S", tmp_path, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix", "-DCMAKE_C_FLAGS=-Wall -Werror"],
+        [
+            "-S",
+            tmp_path,
+            "-B",
+            tmp_path,
+            f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix",
+            "-DCMAKE_C_FLAGS=-Wall -Werror",
+        ],
         ["--build", tmp_path],
     ):
         assert (done := run("cmake", *words)).returncode == 0, done.stdout + done.stderr
-    expected = ane_llama.load(chat_pte).chat([{"role": "user", "content": "Hi"}], temperature=0, n_steps=64)
+    expected = ane_llama.load(chat_pte).chat(
+        [{"role": "user", "content": "Hi"}], temperature=0, n_steps=64
+    )
     flags = ["-m", chat_pte, "--chat", "--prompt", "Hi", "--temperature", 0, "--n_steps", 64]
-    for words in ([tmp_path / "chat", chat_pte, "Hi"], [tmp_path / "prefix/bin/ane-llama-run", *flags]):
-        assert subprocess.run(list(map(str, words)), capture_output=True).stdout.decode() == expected + "\n"
+    for words in (
+        [tmp_path / "chat", chat_pte, "Hi"],
+        [tmp_path / "prefix/bin/ane-llama-run", *flags],
+    ):
+        assert (
+            subprocess.run(list(map(str, words)), capture_output=True).stdout.decode()
+            == expected + "\n"
+        )
     failed = run(tmp_path / "chat", tmp_path / "none.pte", "Hi")
     assert failed.returncode == 1 and "cannot read" in failed.stderr
 
@@ -92,7 +112,11 @@ def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pt
 def test_a_damaged_or_newer_file_is_one_message(chat_pte, tmp_path, change, words):
     (path := tmp_path / "m.pte").write_bytes(change(chat_pte.read_bytes()))
     result = runner("-m", path)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1) and words in result.stderr
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (
+        2,
+        "",
+        1,
+    ) and words in result.stderr
 
 
 def test_an_older_file_whose_signature_does_not_fit_its_network(stories, tmp_path):

@@ -23,7 +23,10 @@ TEMPLATES = {
 
 def conversation(rng):
     roles = ["system"] * rng.randrange(2) + ["user", "assistant"] * rng.randrange(3) + ["user"]
-    return [{"role": role, "content": "".join(rng.choices(FRAGMENTS, k=rng.randrange(5)))} for role in roles]
+    return [
+        {"role": role, "content": "".join(rng.choices(FRAGMENTS, k=rng.randrange(5)))}
+        for role in roles
+    ]
 
 
 def native_chat(probe, tokenizer, messages, stored=None):
@@ -34,12 +37,19 @@ def native_chat(probe, tokenizer, messages, stored=None):
 def assert_chats_agree(probe, tokenizer, count=25):
     rng, stored = random.Random(0), turn_format(tokenizer.chat_template)
     for messages in (conversation(rng) for _ in range(count)):
-        assert native_chat(probe, tokenizer, messages, stored) == tokenizer.chat_template.encode(messages), messages
+        assert native_chat(probe, tokenizer, messages, stored) == tokenizer.chat_template.encode(
+            messages
+        ), messages
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama2", "spm"), ("llama2-hf", "spm"), ("llama3", "bpe")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama2", "spm"), ("llama2-hf", "spm"), ("llama3", "bpe")]
+)
 def test_published_cases(probe, shared, name, kind):
-    stem, tokenizer = f"vectors/ggml-vocab-llama-{kind}.gguf", load_tokenizer(shared / "tokenizers" / name)
+    stem, tokenizer = (
+        f"vectors/ggml-vocab-llama-{kind}.gguf",
+        load_tokenizer(shared / "tokenizers" / name),
+    )
     texts = (shared / f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     assert set(probe.use(tokenizer)) == set(tokenizer.stop_ids) and len(texts) == 46
     for text, line in zip(texts, (shared / f"{stem}.out").read_text().splitlines(), strict=True):
@@ -69,7 +79,11 @@ def test_a_generated_folder_gives_pythons_ids_and_text(probe, tmp_path, spm, see
 @pytest.mark.parametrize("bos", [False, True])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_chat_gives_the_templates_ids(probe, tmp_path, name, bos):
-    probe.use(tokenizer := load_tokenizer(save_tokenizer(tmp_path, bos=bos, chat_template=TEMPLATES[name])))
+    probe.use(
+        tokenizer := load_tokenizer(
+            save_tokenizer(tmp_path, bos=bos, chat_template=TEMPLATES[name])
+        )
+    )
     assert_chats_agree(probe, tokenizer)
 
 
@@ -83,11 +97,15 @@ def test_metas_dialog(probe, shared, tmp_path):
 
 def test_qwen3s_template_is_followed_and_its_special_rules_are_refused(probe, shared, tmp_path):
     config = json.loads((shared / "configs/hf/qwen3-1.7b/tokenizer_config.json").read_text())
-    probe.use(tokenizer := load_tokenizer(save_tokenizer(tmp_path, chat_template=config["chat_template"])))
+    probe.use(
+        tokenizer := load_tokenizer(save_tokenizer(tmp_path, chat_template=config["chat_template"]))
+    )
     assert_chats_agree(probe, tokenizer)
     user = {"role": "user", "content": "Hi"}
     with pytest.raises(Refusal, match="</think> in a"):
-        native_chat(probe, tokenizer, [user, {"role": "assistant", "content": "<think>a</think>b"}, user])
+        native_chat(
+            probe, tokenizer, [user, {"role": "assistant", "content": "<think>a</think>b"}, user]
+        )
 
 
 @pytest.mark.parametrize(
@@ -102,7 +120,8 @@ def test_qwen3s_template_is_followed_and_its_special_rules_are_refused(probe, sh
 def test_a_template_that_does_more_is_refused_and_never_guessed(probe, tmp_path, source, words):
     probe.use(tokenizer := load_tokenizer(save_tokenizer(tmp_path, chat_template=source)))
     messages = [
-        {"role": role, "content": "a "} for role in ("system", "user", "assistant", "user", "assistant", "user")
+        {"role": role, "content": "a "}
+        for role in ("system", "user", "assistant", "user", "assistant", "user")
     ]
     with pytest.raises(Refusal, match=words):
         native_chat(probe, tokenizer, messages)
@@ -110,4 +129,7 @@ def test_a_template_that_does_more_is_refused_and_never_guessed(probe, tmp_path,
 
 def test_export_says_when_it_cannot_store_a_template(cli, tiny, tmp_path):
     save_tokenizer(tmp_path, chat_template=CHATML % "m.content | upper")
-    assert "only plain prompts" in cli("export", "-c", tiny.folder, "-t", tmp_path, "-n", tmp_path / "m.pte").err
+    assert (
+        "only plain prompts"
+        in cli("export", "-c", tiny.folder, "-t", tmp_path, "-n", tmp_path / "m.pte").err
+    )

@@ -22,8 +22,14 @@ from ane_llama.runtime import engines
         (lambda data: data[: len(data) // 2], "cut off"),
         (lambda data: data[:-5000] + bytes([data[-5000] ^ 1]) + data[-4999:], "checksum"),
         (lambda data: data[:48] + bytes(4000) + data[4048:], "damaged"),
-        (lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "format version 9"),
-        (lambda data: data.replace(b"ane_llama_signature", b"some_other_metadata"), "no ane-llama signature"),
+        (
+            lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'),
+            "format version 9",
+        ),
+        (
+            lambda data: data.replace(b"ane_llama_signature", b"some_other_metadata"),
+            "no ane-llama signature",
+        ),
     ],
 )
 def test_each_kind_of_bad_file_has_its_message(refused, fp32_pte, tmp_path, damage, words):
@@ -37,26 +43,45 @@ def test_every_flipped_bit_is_refused_before_executorch_sees_it(c4w_pte, tmp_pat
     monkeypatch.delattr(engines, "_runtime")
     data, rng, path = c4w_pte.read_bytes(), random.Random(0), tmp_path / "flipped.pte"
     base = int.from_bytes(data[24:32], "little")
-    marks = [match.start() + i for match in re.finditer(b"crc32:|file_checksum", data[:base]) for i in range(-6, 16)]
-    for offset in (*range(48), *marks, *rng.sample(range(base), 400), *rng.sample(range(len(data)), 50)):
-        path.write_bytes(data[:offset] + bytes([data[offset] ^ 1 << rng.randrange(8)]) + data[offset + 1 :])
+    marks = [
+        match.start() + i
+        for match in re.finditer(b"crc32:|file_checksum", data[:base])
+        for i in range(-6, 16)
+    ]
+    for offset in (
+        *range(48),
+        *marks,
+        *rng.sample(range(base), 400),
+        *rng.sample(range(len(data)), 50),
+    ):
+        path.write_bytes(
+            data[:offset] + bytes([data[offset] ^ 1 << rng.randrange(8)]) + data[offset + 1 :]
+        )
         with pytest.raises(ane_llama.AneLlamaError, match=r"flipped\.pte"):
             ane_llama.load(path)
 
 
 def test_a_new_file_keeps_what_released_runners_check(c4w_pte):
     program = engines.open_program(c4w_pte)
-    signature, checksum = (program.load_method(f"ane_llama_{name}").call([])[0] for name in ("signature", "checksum"))
+    signature, checksum = (
+        program.load_method(f"ane_llama_{name}").call([])[0] for name in ("signature", "checksum")
+    )
     data = c4w_pte.read_bytes()
     assert checksum == f"crc32:{zlib.crc32(data[int.from_bytes(data[24:32], 'little') :]):08x}"
     assert json.loads(signature)["format_version"] == 1
 
 
 def test_a_released_file_with_a_flipped_program_never_hangs_or_gives_a_traceback(tmp_path):
-    data, rng, path = (RELEASED / "format1.pte").read_bytes(), random.Random(0), tmp_path / "flipped.pte"
+    data, rng, path = (
+        (RELEASED / "format1.pte").read_bytes(),
+        random.Random(0),
+        tmp_path / "flipped.pte",
+    )
     refusals = 0
     for offset in rng.sample(range(40, 700), 120):
-        path.write_bytes(data[:offset] + bytes([data[offset] ^ 1 << rng.randrange(8)]) + data[offset + 1 :])
+        path.write_bytes(
+            data[:offset] + bytes([data[offset] ^ 1 << rng.randrange(8)]) + data[offset + 1 :]
+        )
         try:
             read_contents(path), read_program(path)
         except ane_llama.AneLlamaError:

@@ -16,10 +16,17 @@ def model(fp32_pte):
 
 
 def test_numpy_numbers_work(model):
-    plain = {"n_steps": 6, "seed": 1, "temperature": 0.5, "top_p": 0.75, "top_k": 9, "speculation": True}
-    assert model.generate("a", **{name: np.array([value])[0] for name, value in plain.items()}) == model.generate(
-        "a", **plain
-    )
+    plain = {
+        "n_steps": 6,
+        "seed": 1,
+        "temperature": 0.5,
+        "top_p": 0.75,
+        "top_k": 9,
+        "speculation": True,
+    }
+    assert model.generate(
+        "a", **{name: np.array([value])[0] for name, value in plain.items()}
+    ) == model.generate("a", **plain)
     manager = ane_llama.InputManager(model.signature, cache_size=np.int64(9))
     assert manager.prepare(np.array([5, 6]), np.array([-1, 0]))[0][0, :2].tolist() == [5, 6]
     recipe, shapes = ExportOptions(seq_length=np.int64(8), seed=np.uint8(3), backend=None).settled()

@@ -26,7 +26,11 @@ def correlated(size, seed):
 
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}), ("qwen2", {}), ("qwen3", {})],
+    [
+        ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
 )
 def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, settings):
     model, ids = hf_model(tmp_path, family, **settings), random_ids(30)
@@ -38,25 +42,34 @@ def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, se
     parts = (embedding_table(source, recipe), layers, uncalibrated_head(source, recipe))
     weights = Weights(checkpoint.config, *parts, source.reference.residual_scale)
     assert weights.residual_scale == 1 / 16
-    torch.testing.assert_close(eager_session(weights, 8, 32).logits(ids), hf_logits(model, ids), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        eager_session(weights, 8, 32).logits(ids), hf_logits(model, ids), atol=1e-4, rtol=0
+    )
 
 
 def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding(monkeypatch):
     monkeypatch.setattr("ane_llama.quantization.gptq._BLOCK", 6)
     monkeypatch.setattr("ane_llama.quantization.gptq._PANEL", 16)
-    moment, weight = correlated(40, 0), torch.randn(40, 5, generator=torch.Generator().manual_seed(1))
+    moment, weight = (
+        correlated(40, 0),
+        torch.randn(40, 5, generator=torch.Generator().manual_seed(1)),
+    )
     hessian = HessianFactor.of(moment)
     codes, losses = _sweep(weight, hessian, Grid(4), torch.full((40, 5), 0.3))
     h, expected = moment[hessian.order][:, hessian.order].double(), torch.zeros(40, 5).double()
     for j in range(40):
-        best = weight[j:] + torch.linalg.solve(h[j:, j:], h[j:, :j] @ (weight[:j] - 0.3 * expected[:j]))
+        best = weight[j:] + torch.linalg.solve(
+            h[j:, j:], h[j:, :j] @ (weight[:j] - 0.3 * expected[:j])
+        )
         expected[j] = (best[0] / 0.3).round().clamp(-8, 7)
     assert torch.equal(codes.double(), expected)
     error = weight - 0.3 * expected
     torch.testing.assert_close(losses.double(), (error * (h @ error)).sum(0), rtol=1e-3, atol=0)
 
 
-@pytest.mark.parametrize("grid", [Grid(4), Grid(4, 32), Grid(8), Grid(4, 32, True), Grid(4, tabled=True)])
+@pytest.mark.parametrize(
+    "grid", [Grid(4), Grid(4, 32), Grid(8), Grid(4, 32, True), Grid(4, tabled=True)]
+)
 def test_each_kind_of_feedback_lowers_the_loss(grid):
     matrix = Matrix(torch.randn(96, 64, generator=torch.Generator().manual_seed(0)))
     inputs, outputs = correlated(64, 1), correlated(96, 2)
@@ -68,24 +81,37 @@ def test_each_kind_of_feedback_lowers_the_loss(grid):
         return torch.trace(outputs @ error @ inputs @ error.T)
 
     one_side, two_sides = (
-        round_matrix(matrix, HessianFactor.of(inputs), grid, 4, g) for g in (None, HessianFactor.of(outputs))
+        round_matrix(matrix, HessianFactor.of(inputs), grid, 4, g)
+        for g in (None, HessianFactor.of(outputs))
     )
     assert loss(two_sides) < 0.8 * loss(one_side) < 0.4 * loss(grid.nearest(matrix))
 
 
 def test_a_row_of_zeros_stays_zero():
     matrix = Matrix(torch.zeros(2, 8))
-    for rounded in (Grid(4).nearest(matrix), round_matrix(matrix, HessianFactor.of(torch.eye(8)), Grid(4), 2)):
+    for rounded in (
+        Grid(4).nearest(matrix),
+        round_matrix(matrix, HessianFactor.of(torch.eye(8)), Grid(4), 2),
+    ):
         assert torch.equal(rounded.dense(), matrix.values)
 
 
 def test_samples_follow_their_scripts_and_record_the_models_predictions(tiny):
     checkpoint, tokenizer = open_checkpoint(tiny.folder), load_tokenizer(tiny.folder)
-    samples = sample(read_weights(checkpoint), [fixed([5, 6, 7]), *openings(checkpoint.config, tokenizer, 2, 0)], 64, 0)
+    samples = sample(
+        read_weights(checkpoint),
+        [fixed([5, 6, 7]), *openings(checkpoint.config, tokenizer, 2, 0)],
+        64,
+        0,
+    )
     plain, _, dialogue = samples.tokens.tolist()
     assert plain[:3] == [5, 6, 7]
-    assert tokenizer.decode(dialogue).startswith("user\n") and "\nassistant\n" in tokenizer.decode(dialogue)
-    torch.testing.assert_close(samples.top_logits[0], hf_logits(tiny.model, plain).topk(8).values, atol=0.1, rtol=0)
+    assert tokenizer.decode(dialogue).startswith("user\n") and "\nassistant\n" in tokenizer.decode(
+        dialogue
+    )
+    torch.testing.assert_close(
+        samples.top_logits[0], hf_logits(tiny.model, plain).topk(8).values, atol=0.1, rtol=0
+    )
 
 
 def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
@@ -94,9 +120,13 @@ def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
     model.save_pretrained(tmp_path)
     checkpoint = open_checkpoint(tmp_path)
     source = FloatWeights(checkpoint, None, Rotation.random(checkpoint.config, 0))
-    costs = measure_sensitivity(source, torch.tensor(random_ids(256)).view(8, 32), 0, lambda *_: None).costs
+    costs = measure_sensitivity(
+        source, torch.tensor(random_ids(256)).view(8, 32), 0, lambda *_: None
+    ).costs
     assert len(costs) == 2 * len(LINEARS) + 2  # the head and the embedding
-    assert set(sorted(costs, key=costs.get)[:3]) == {f"layers.0.{name}" for name in ("gate", "up", "down")}
+    assert set(sorted(costs, key=costs.get)[:3]) == {
+        f"layers.0.{name}" for name in ("gate", "up", "down")
+    }
 
 
 def test_the_budget_buys_the_most_per_byte_and_fills_up():
@@ -110,7 +140,12 @@ def test_the_budget_buys_the_most_per_byte_and_fills_up():
 def test_each_grid_suits_its_own_weights():
     def error(grid, weight):
         return (
-            (round_matrix(Matrix(weight), HessianFactor.of(torch.eye(2048)), grid, 4).dense() - weight).square().mean()
+            (
+                round_matrix(Matrix(weight), HessianFactor.of(torch.eye(2048)), grid, 4).dense()
+                - weight
+            )
+            .square()
+            .mean()
         )
 
     normal = torch.randn(8, 2048, generator=torch.Generator().manual_seed(0))
@@ -132,16 +167,27 @@ def test_a_massive_activation_does_not_drown_out_the_other_tokens(tmp_path, unlo
     model.save_pretrained(tmp_path)
 
     def kl():
-        options = {"coreml_quantize": "c4w", "calibration_tokens": 2048, "embedding_quantize": "8,0", "no_cache": True}
-        return ane_llama.export(tmp_path, tmp_path / "m.pte", dtype="fp32", **options).signature.quality.kl
+        options = {
+            "coreml_quantize": "c4w",
+            "calibration_tokens": 2048,
+            "embedding_quantize": "8,0",
+            "no_cache": True,
+        }
+        return ane_llama.export(
+            tmp_path, tmp_path / "m.pte", dtype="fp32", **options
+        ).signature.quality.kl
 
     weighed = kl()
     for module in ("calibration", "sensitivity"):
-        monkeypatch.setattr(f"ane_llama.quantization.{module}.token_weights", lambda x: torch.ones_like(x[..., :1]))
+        monkeypatch.setattr(
+            f"ane_llama.quantization.{module}.token_weights", lambda x: torch.ones_like(x[..., :1])
+        )
     assert weighed < 0.7 * kl() and weighed < 0.04
 
 
-def test_the_integer_sampler_with_an_fp16_cache_follows_the_model_despite_outliers(tmp_path, monkeypatch):
+def test_the_integer_sampler_with_an_fp16_cache_follows_the_model_despite_outliers(
+    tmp_path, monkeypatch
+):
     model = hf_model(tmp_path, hidden_size=320, intermediate_size=320, mlp_bias=True)
     model.model.layers[0].input_layernorm.weight[7] = 8
     model.save_pretrained(tmp_path)
@@ -154,7 +200,9 @@ def test_the_integer_sampler_with_an_fp16_cache_follows_the_model_despite_outlie
 
 def test_the_moments_and_the_regression_equal_their_definitions():
     generator = torch.Generator().manual_seed(0)
-    x, y, prior = (torch.randn(*shape, generator=generator) for shape in ((6, 150, 600), (6, 150, 5), (5, 600)))
+    x, y, prior = (
+        torch.randn(*shape, generator=generator) for shape in ((6, 150, 600), (6, 150, 5), (5, 600))
+    )
     moments = _Moments.of(zip(x.split(4), y.split(4), strict=True))
     moments.count_first(0.5)
     moments.count_first(3)

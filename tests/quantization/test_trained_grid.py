@@ -36,18 +36,29 @@ def test_the_integers_are_kept(cli, tmp_path, unlowered, settings, spared, raise
     integers = train(model := hf_model(tmp_path, **settings), spared)
     model.save_pretrained(tmp_path)
     for _ in ("made", "reused"):
-        assert "kept exactly" in cli("export", "-c", tmp_path, "-n", tmp_path / "m.pte", "--coreml-quantize", "c4w").err
+        assert (
+            "kept exactly"
+            in cli(
+                "export", "-c", tmp_path, "-n", tmp_path / "m.pte", "--coreml-quantize", "c4w"
+            ).err
+        )
     made, ids = unlowered[-1], random_ids(40)
     for name, module in {"q": "self_attn.q_proj", "down": "mlp.down_proj"}.items():
         assert torch.equal(
-            getattr(made.weights.layers[1], name).values.float(), integers[f"model.layers.1.{module}.weight"]
+            getattr(made.weights.layers[1], name).values.float(),
+            integers[f"model.layers.1.{module}.weight"],
         )
     assert (made.quantization.rounding, made.quantization.eight_bit) == ("kept", raised)
-    assert kl(hf_logits(model, ids), eager_session(made.weights.resident(), 8, 40).logits(ids)) < 1e-3
+    assert (
+        kl(hf_logits(model, ids), eager_session(made.weights.resident(), 8, 40).logits(ids)) < 1e-3
+    )
 
 
 def test_what_only_looks_like_a_grid_is_not_taken_for_one():
     weight = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
     outlier = weight.clone().index_fill_(1, torch.tensor([3]), 300)
-    five_bit, groups = Grid(5).nearest(Matrix(weight)).dense(), Grid(4, 32).nearest(Matrix(weight)).dense()
+    five_bit, groups = (
+        Grid(5).nearest(Matrix(weight)).dense(),
+        Grid(4, 32).nearest(Matrix(weight)).dense(),
+    )
     assert [on_grid(Matrix(w), Grid(4)) for w in (weight, outlier, five_bit, groups)] == [None] * 4

@@ -45,9 +45,15 @@ def deep(tmp_path_factory):
     root = tmp_path_factory.mktemp("deep")
     save_tokenizer(root / "model")
     model = hf_model(root / "model", "qwen2", num_hidden_layers=4)
-    options = {"coreml_quantize": "c4w", "calibration_tokens": 1024, "weights_dir": root / "weights"}
+    options = {
+        "coreml_quantize": "c4w",
+        "calibration_tokens": 1024,
+        "weights_dir": root / "weights",
+    }
     pte = ane_llama.export(root / "model", root / "m.pte", **options, **SMALL).path
-    return SimpleNamespace(checkpoint=root / "model", weights=root / "weights", pte=pte, model=model)
+    return SimpleNamespace(
+        checkpoint=root / "model", weights=root / "weights", pte=pte, model=model
+    )
 
 
 @pytest.fixture
@@ -77,11 +83,19 @@ def rounded(monkeypatch):
 
 def test_a_second_shape_reuses_the_weights_and_says_so(export, user_cache, rounded, deep):
     first = export(*C4W, "--max_size", 0.5)
-    second = export(*C4W, "--max_size", 0.5, "--seq_length", 64, "--cache_size", 64, "--compute_units", "all")
-    assert (first.json["reused"], second.json["reused"], rounded.layers) == (False, True, [0, 1, 2, 3])
+    second = export(
+        *C4W, "--max_size", 0.5, "--seq_length", 64, "--cache_size", 64, "--compute_units", "all"
+    )
+    assert (first.json["reused"], second.json["reused"], rounded.layers) == (
+        False,
+        True,
+        [0, 1, 2, 3],
+    )
     folder = first.json["weights_dir"]
     assert folder == second.json["weights_dir"] and Path(folder).is_relative_to(user_cache)
-    assert re.search(r"Estimate: about \d+ s on cpu, [\d.]+ GB of memory and \d+ MB of disk", first.err)
+    assert re.search(
+        r"Estimate: about \d+ s on cpu, [\d.]+ GB of memory and \d+ MB of disk", first.err
+    )
     assert f"Reusing the weights in {folder} (0.5 MB)" in second.err and folder in first.err
 
 
@@ -96,8 +110,20 @@ def test_no_cache_reads_and_keeps_nothing(export, user_cache, rounded, tmp_path,
 
 
 def test_whatever_decides_the_weights_prevents_reuse(export, tiny, tmp_path, text, monkeypatch):
-    model, own = shutil.copytree(tiny.folder, tmp_path / "model"), shutil.copy(text, tmp_path / "own.txt")
-    base = ("-c", model, "--coreml-quantize", "c4w", "--calibration_tokens", 256, "--calibration", own)
+    model, own = (
+        shutil.copytree(tiny.folder, tmp_path / "model"),
+        shutil.copy(text, tmp_path / "own.txt"),
+    )
+    base = (
+        "-c",
+        model,
+        "--coreml-quantize",
+        "c4w",
+        "--calibration_tokens",
+        256,
+        "--calibration",
+        own,
+    )
 
     def fresh(*flags):
         return not export(*base, *flags).json["reused"]
@@ -135,15 +161,24 @@ def test_the_row_order_of_a_pth_counts(export, tiny, tmp_path):
     assert not export("-c", weights).json["reused"]
 
 
-def test_a_checkpoint_saved_over_during_the_export_is_not_stored(export, deep, tmp_path, monkeypatch):
+def test_a_checkpoint_saved_over_during_the_export_is_not_stored(
+    export, deep, tmp_path, monkeypatch
+):
     model, layer = shutil.copytree(deep.checkpoint, tmp_path / "model"), Calibration.layer
-    monkeypatch.setattr(Calibration, "layer", lambda *given: flip(model / "model.safetensors") or layer(*given))
-    assert "changed during" in export("-c", model, *C4W, "--weights_dir", tmp_path / "w", status=2).err
+    monkeypatch.setattr(
+        Calibration, "layer", lambda *given: flip(model / "model.safetensors") or layer(*given)
+    )
+    assert (
+        "changed during" in export("-c", model, *C4W, "--weights_dir", tmp_path / "w", status=2).err
+    )
     assert not list((tmp_path / "w").glob("layer*"))
 
 
 def test_a_named_folder_that_holds_something_else_is_left_as_it_was(export, deep, tiny, tmp_path):
-    theirs, ours = shutil.copytree(tiny.folder, tmp_path / "theirs"), shutil.copytree(deep.weights, tmp_path / "ours")
+    theirs, ours = (
+        shutil.copytree(tiny.folder, tmp_path / "theirs"),
+        shutil.copytree(deep.weights, tmp_path / "ours"),
+    )
     (theirs / "manifest.json").write_text("{}")
     for folder, flags, words in (
         (theirs, (), "not a weights folder"),
@@ -156,7 +191,9 @@ def test_a_named_folder_that_holds_something_else_is_left_as_it_was(export, deep
     assert "is a file" in export("--weights_dir", theirs / "config.json", status=2).err
 
 
-@pytest.mark.parametrize("failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+@pytest.mark.parametrize(
+    "failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")]
+)
 def test_a_broken_run_goes_on_from_its_last_layer_to_the_same_bytes(
     export, deep, tmp_path, rounded, failure, monkeypatch
 ):
@@ -196,7 +233,16 @@ def test_a_killed_process_frees_its_folder(export, deep, tmp_path):
         "c.Calibration.layer = lambda s, i, *a: os.kill(os.getpid(), 9) if i == 2 else layer(s, i, *a);"
     )
     flags = (*C4W, "--weights_dir", tmp_path / "w", "--device", "cpu")
-    command = [*COMMAND[:2], kill + COMMAND[2], "export", "-c", deep.checkpoint, "-n", tmp_path / "m.pte", *flags]
+    command = [
+        *COMMAND[:2],
+        kill + COMMAND[2],
+        "export",
+        "-c",
+        deep.checkpoint,
+        "-n",
+        tmp_path / "m.pte",
+        *flags,
+    ]
     assert subprocess.run(list(map(str, command)), capture_output=True).returncode == -9
     (tmp_path / "w" / f".{'0' * 32}.partial").touch()
     assert "holds 2 of the 4 layers" in export(*flags).err
@@ -205,7 +251,11 @@ def test_a_killed_process_frees_its_folder(export, deep, tmp_path):
 
 @pytest.mark.parametrize(
     ("names", "layers"),
-    [("layer-002", [2]), ("layer-000 layer-003 samples sensitivity", [0, 3]), ("head embedding", [])],
+    [
+        ("layer-002", [2]),
+        ("layer-000 layer-003 samples sensitivity", [0, 3]),
+        ("head embedding", []),
+    ],
 )
 def test_damaged_files_alone_are_made_again(export, deep, tmp_path, rounded, names, layers):
     folder = shutil.copytree(deep.weights, tmp_path / "w")
@@ -217,10 +267,14 @@ def test_damaged_files_alone_are_made_again(export, deep, tmp_path, rounded, nam
     assert contents(folder) == contents(deep.weights)
 
 
-def test_a_layer_that_comes_out_otherwise_takes_the_later_ones_with_it(export, deep, tmp_path, rounded, monkeypatch):
+def test_a_layer_that_comes_out_otherwise_takes_the_later_ones_with_it(
+    export, deep, tmp_path, rounded, monkeypatch
+):
     folder = shutil.copytree(deep.weights, tmp_path / "w")
     (folder / "layer-001.safetensors").unlink()
-    monkeypatch.setattr("ane_llama.quantization.calibration._RIDGE", 1.0)  # as another machine's rounding would
+    monkeypatch.setattr(
+        "ane_llama.quantization.calibration._RIDGE", 1.0
+    )  # as another machine's rounding would
     export(*C4W, "--weights_dir", folder)
     assert rounded.layers == [1, 2, 3] and export("-c", folder).json["reused"]
 
@@ -228,9 +282,13 @@ def test_a_layer_that_comes_out_otherwise_takes_the_later_ones_with_it(export, d
 def test_an_edited_manifest_is_not_believed(export, deep):
     folder = Path(export(*C4W).json["weights_dir"])
     manifest = (folder / "manifest.json").read_text()
-    (folder / "manifest.json").write_text(manifest.replace('"format_version": 2', '"format_version": 3'))
+    (folder / "manifest.json").write_text(
+        manifest.replace('"format_version": 2', '"format_version": 3')
+    )
     assert "Upgrade" in export("-c", folder, status=2).err
-    (folder / "manifest.json").write_text(manifest.replace('"residual_scale": 1.0', '"residual_scale": 0.5'))
+    (folder / "manifest.json").write_text(
+        manifest.replace('"residual_scale": 1.0', '"residual_scale": 0.5')
+    )
     assert "damaged or edited" in export("-c", folder, status=2).err
     assert not export(*C4W).json["reused"] and contents(folder) == contents(deep.weights)
 
@@ -238,8 +296,17 @@ def test_an_edited_manifest_is_not_believed(export, deep):
 def test_two_exports_at_once_share_the_work(deep, tmp_path, unlowered, rounded):
     options = {"coreml_quantize": "c4w", "calibration_tokens": 1024, "weights_dir": tmp_path / "w"}
     with ThreadPoolExecutor() as pool:
-        results = list(pool.map(lambda name: ane_llama.export(deep.checkpoint, tmp_path / name, **options), "ab"))
-    assert sorted(result.reused for result in results) == [False, True] and rounded.layers == [0, 1, 2, 3]
+        results = list(
+            pool.map(
+                lambda name: ane_llama.export(deep.checkpoint, tmp_path / name, **options), "ab"
+            )
+        )
+    assert sorted(result.reused for result in results) == [False, True] and rounded.layers == [
+        0,
+        1,
+        2,
+        3,
+    ]
     assert contents(tmp_path / "w") == contents(deep.weights)
 
 
@@ -263,9 +330,13 @@ def test_too_small_a_disk_is_refused_before_any_weight_is_read(export, monkeypat
     usage = shutil.disk_usage("/")
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage._replace(free=500_000))
     monkeypatch.delattr(Checkpoint, "read")
-    assert re.search(r"0.5 MB free, and the export needs .* --weights_dir", export(*C4W, status=2).err)
+    assert re.search(
+        r"0.5 MB free, and the export needs .* --weights_dir", export(*C4W, status=2).err
+    )
     for seed in (0, 1):  # the first leaves nothing that the second could mistake for other weights
-        assert "MB free" in export(*C4W, "--seed", seed, "--weights_dir", tmp_path / "w", status=2).err
+        assert (
+            "MB free" in export(*C4W, "--seed", seed, "--weights_dir", tmp_path / "w", status=2).err
+        )
 
 
 def test_a_cache_that_cannot_be_written_does_not_stop_the_export(export, text, monkeypatch):
@@ -277,7 +348,12 @@ def test_a_cache_that_cannot_be_written_does_not_stop_the_export(export, text, m
 def test_every_command_takes_the_folder_with_the_checkpoint_gone(cli, deep, tmp_path, text):
     folder = shutil.copytree(deep.weights, tmp_path / "w")
     shapes = ("--seq_length", 4, "--cache_size", 40)
-    assert cli("export", "-c", folder, "-n", tmp_path / "x.pte", "--compute_units", "cpu_only", *shapes).status == 0
+    assert (
+        cli(
+            "export", "-c", folder, "-n", tmp_path / "x.pte", "--compute_units", "cpu_only", *shapes
+        ).status
+        == 0
+    )
     stored = [
         [
             op.inputs["data"][0].load().tolist() + op.inputs["scale"][0].load().tolist()
@@ -292,12 +368,15 @@ def test_every_command_takes_the_folder_with_the_checkpoint_gone(cli, deep, tmp_
     def both(*arguments):
         eager = ("--use_eager", *shapes) if arguments[0] == "run" else ()
         return [
-            cli(*arguments, *source, "--json").json for source in (("-m", tmp_path / "x.pte"), ("-c", folder, *eager))
+            cli(*arguments, *source, "--json").json
+            for source in (("-m", tmp_path / "x.pte"), ("-c", folder, *eager))
         ]
 
     file, eager = both("run", "--temperature", 0, "--n_steps", 6)
     assert file["token_ids"] == eager["token_ids"]
-    file, eager = both("eval", "--text", text, "--window_size", 32, "--windows", 2, "--reference", deep.checkpoint)
+    file, eager = both(
+        "eval", "--text", text, "--window_size", 32, "--windows", 2, "--reference", deep.checkpoint
+    )
     assert eager["kl"] == pytest.approx(file["kl"], rel=0.05) and eager["kl"] > 0.005
     file, eager = both("sweep", "--text", text, "--tokens", 64, "--cache_size", 16)
     assert eager["rows"][0]["perplexity"] == pytest.approx(file["rows"][0]["perplexity"], rel=0.01)
@@ -307,7 +386,9 @@ def test_every_command_takes_the_folder_with_the_checkpoint_gone(cli, deep, tmp_
 def test_verify_tells_one_folder_from_another(cli, export, deep):
     other = export(*C4W, "--seed", 1).json["weights_dir"]
     last = cli("verify", "-m", deep.pte, "-c", other, "--json").json["stages"][-1]
-    assert (last["name"], last["ok"]) == ("quantized_weights", False) and "other weights" in last["detail"]
+    assert (last["name"], last["ok"]) == ("quantized_weights", False) and "other weights" in last[
+        "detail"
+    ]
 
 
 def test_a_folder_takes_only_the_flags_that_agree_with_it(export, deep, unlowered):
@@ -332,5 +413,6 @@ def test_the_files_read_as_documented(deep):
     codes = [half - 8 for byte in tensors["up.values"].tolist() for half in (byte % 16, byte // 16)]
     layer = open_source(deep.weights).weights.layers[1]
     assert torch.equal(
-        torch.tensor(codes).view(*tensors["up.shape"]) * torch.tensor(tensors["up.scales"]), layer.up.dense()
+        torch.tensor(codes).view(*tensors["up.shape"]) * torch.tensor(tensors["up.scales"]),
+        layer.up.dense(),
     )

@@ -29,7 +29,11 @@ SCHEMA = {
     "type": "object",
     "properties": {
         "temperature_unit": {"enum": ["celsius", "fahrenheit"]},
-        "readings": {"type": "array", "items": {"type": "integer", "minimum": -9, "maximum": 99}, "maxItems": 3},
+        "readings": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": -9, "maximum": 99},
+            "maxItems": 3,
+        },
         "note é": {"type": "string", "maxLength": 4},
     },
     "required": ["temperature_unit", "readings", "note é"],
@@ -54,35 +58,61 @@ def test_ten_turns_feed_only_their_new_tokens_and_pin_the_system_prompt(tiny):
         last = model.last
         assert last.reused_tokens >= held and last.prompt_token_ids.count(2) == 2 * index + 2
         held, ids = len(last.prompt_token_ids), last.prompt_token_ids + last.token_ids
-        assert hf_logits(tiny.model, ids, 40, len(pinned))[held - 1 : -1].argmax(1).tolist() == last.token_ids
-    assert model.session.manager.slot_positions[: len(pinned)].tolist() == list(range(len(pinned))) and held > 300
+        assert (
+            hf_logits(tiny.model, ids, 40, len(pinned))[held - 1 : -1].argmax(1).tolist()
+            == last.token_ids
+        )
+    assert (
+        model.session.manager.slot_positions[: len(pinned)].tolist() == list(range(len(pinned)))
+        and held > 300
+    )
 
 
 def test_an_edit_a_retry_and_an_abandoned_stream_give_a_fresh_models_reply(tiny):
     model, options = eager(tiny), {"seed": 1, "n_steps": 50}
     long = [turn("user", PASSAGE[:70]), turn("assistant", "so"), turn("user", "then the tin")]
     edited = [*long[:2], turn("user", "then a hat")]
-    for messages in (long, long, edited, [turn("system", "be kind"), *edited], [turn("user", "hi"), *edited[1:]], long):
+    for messages in (
+        long,
+        long,
+        edited,
+        [turn("system", "be kind"), *edited],
+        [turn("user", "hi"), *edited[1:]],
+        long,
+    ):
         assert model.chat(messages, **options) == eager(tiny).chat(messages, **options)
         abandoned = model.chat_stream(messages, seed=2)
-        assert list(islice(abandoned, 9)) and model.last.reused_tokens == len(model.last.prompt_token_ids) - 1
+        assert (
+            list(islice(abandoned, 9))
+            and model.last.reused_tokens == len(model.last.prompt_token_ids) - 1
+        )
     for prompt in (PASSAGE[:90], PASSAGE[:80] + "?"):
         assert model.generate(prompt, **options) == eager(tiny).generate(prompt, **options)
     assert model.last.reused_tokens > 40
 
 
-@pytest.mark.parametrize(("template", "variables"), [(DROPS_THOUGHTS, {"enable_thinking": False}), (MOVES_SYSTEM, {})])
+@pytest.mark.parametrize(
+    ("template", "variables"), [(DROPS_THOUGHTS, {"enable_thinking": False}), (MOVES_SYSTEM, {})]
+)
 def test_templates_that_change_earlier_text(tiny, tmp_path, template, variables):
     save_tokenizer(tmp_path, chat_template=template)
-    model, theirs = eager(tiny, tokenizer=tmp_path), transformers.AutoTokenizer.from_pretrained(tmp_path)
-    messages, options = [turn("system", "be kind")], {"seed": 0, "n_steps": 9, "chat_template_kwargs": variables}
+    model, theirs = (
+        eager(tiny, tokenizer=tmp_path),
+        transformers.AutoTokenizer.from_pretrained(tmp_path),
+    )
+    messages, options = (
+        [turn("system", "be kind")],
+        {"seed": 0, "n_steps": 9, "chat_template_kwargs": variables},
+    )
     for text in ("one", "two", "three"):
         messages.append(turn("user", text))
         reply = model.chat(messages, **options)
-        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, return_dict=False, **variables)
-        assert model.last.prompt_token_ids == expected and reply == eager(tiny, tokenizer=tmp_path).chat(
-            messages, **options
+        expected = theirs.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False, **variables
         )
+        assert model.last.prompt_token_ids == expected and reply == eager(
+            tiny, tokenizer=tmp_path
+        ).chat(messages, **options)
         messages.append(turn("assistant", f"<think>hm</think>{reply}"))
 
 
@@ -91,7 +121,9 @@ def test_a_template_that_cannot_do_without_tools(tiny, tmp_path):
         "default": CHAT_TEMPLATE,
         "tool_use": "{% for tool in tools %}{{ tool | tojson }}{% endfor %}" + CHAT_TEMPLATE,
     }
-    save_tokenizer(tmp_path, chat_template=[{"name": name, "template": text} for name, text in named.items()])
+    save_tokenizer(
+        tmp_path, chat_template=[{"name": name, "template": text} for name, text in named.items()]
+    )
     tools, messages = [{"type": "function", "function": {"name": "é"}}], [turn("user", "hi")]
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         messages, tools, add_generation_prompt=True, return_dict=False
@@ -110,7 +142,9 @@ def test_a_stop_text_cuts_where_plain_search_would_and_is_never_shown(tiny, spec
     for _ in range(8):
         start = rng.randrange(len(whole) - 6)
         stop = whole[start : start + rng.randrange(2, 6)]
-        shown = "".join(model.stream("the", stop=[stop, whole[:3] + "\n\n"], speculation=speculation, **options))
+        shown = "".join(
+            model.stream("the", stop=[stop, whole[:3] + "\n\n"], speculation=speculation, **options)
+        )
         assert (shown, model.last.stop_reason) == (whole[: whole.index(stop)], "stop_text")
         assert model.last.token_ids == ids[: len(model.last.token_ids)]
     assert model.generate("the", stop=whole[-2:] + "never", **options) == whole
@@ -123,7 +157,10 @@ def test_a_schema_holds_and_forced_tokens_cost_no_call(tiny):
         text, drafted = model.chat([turn("user", "hi")], **options), model.last
         jsonschema.validate(json.loads(text), SCHEMA)
         assert model.chat([turn("user", "hi")], speculation=False, **options) == text
-        assert drafted.stop_reason == "stop_token" and 2.5 * drafted.decode_calls < model.last.decode_calls
+        assert (
+            drafted.stop_reason == "stop_token"
+            and 2.5 * drafted.decode_calls < model.last.decode_calls
+        )
 
 
 def test_a_schema_under_sentencepiece(shared):
@@ -135,7 +172,16 @@ def test_a_schema_under_sentencepiece(shared):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        (
+            {
+                "json_schema": {
+                    "type": "array",
+                    "uniqueItems": True,
+                    "x-guidance": {"lenient": True},
+                }
+            },
+            "uniqueItems",
+        ),
         ({"json_schema": {"$ref": "other.json"}}, "cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "cannot be enforced"),
         ({"json_schema": "{}"}, "JSON object"),
@@ -163,13 +209,22 @@ CALL = '{"name": "f", "arguments": {"x": "}"}}'
 @pytest.mark.parametrize(
     ("text", "shown", "count"),
     [
-        (f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Let me see.", 2),
+        (
+            f"Let me see.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
+            "Let me see.",
+            2,
+        ),
         (CALL.replace("arguments", "parameters"), "", 1),
         (f"[TOOL_CALLS] [{CALL}, {CALL}]", "", 2),
         (f"```json\n{CALL}\n```", "", 1),
         *(
             (text, text, 0)
-            for text in ("a < b [1] {x} ", CALL.replace('"f"', '"g"'), CALL[:-1], '{"name": "f", "age": 3}')
+            for text in (
+                "a < b [1] {x} ",
+                CALL.replace('"f"', '"g"'),
+                CALL[:-1],
+                '{"name": "f", "age": 3}',
+            )
         ),
     ],
 )
@@ -178,7 +233,10 @@ def test_tool_calls_in_each_familys_form(tiny, text, shown, count):
     reply = Reply(TextStream(tokenizer, ()), (), {"f"})
     streamed = "".join(reply.push(token) or reply.take() for token in tokenizer.encode(text))
     rest, calls = reply.finish(0)
-    assert (streamed + rest, [call["function"] for call in calls]) == (shown, [json.loads(CALL)] * count)
+    assert (streamed + rest, [call["function"] for call in calls]) == (
+        shown,
+        [json.loads(CALL)] * count,
+    )
     assert len({call["id"] for call in calls}) == count
 
 

@@ -38,7 +38,15 @@ class SummingEngine:
 def run(engine, options, drafter=None, stop_ids=(), prompt=(1, 2, 3), **limits):
     result, session = Generation("mock", list(prompt)), Session(engine)
     assert (
-        list(decode(session, result, Sampler(replace(options, **{"n_steps": 150} | limits)), drafter, stop_ids))
+        list(
+            decode(
+                session,
+                result,
+                Sampler(replace(options, **{"n_steps": 150} | limits)),
+                drafter,
+                stop_ids,
+            )
+        )
         == result.token_ids
     )
     return result, session
@@ -60,7 +68,9 @@ def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
     drafted, result = model.generate("the tin", **options), model.last
     assert "".join(model.stream("the tin", speculation=False, **options)) == drafted
     assert model.last.token_ids == result.token_ids
-    assert len(result.token_ids) > model.signature.cache_size  # the limit is the host's, not the mask's width
+    assert (
+        len(result.token_ids) > model.signature.cache_size
+    )  # the limit is the host's, not the mask's width
     assert result.decode_calls < model.last.decode_calls
 
 
@@ -68,10 +78,14 @@ def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
 def test_a_rewound_cache_is_that_of_a_fresh_one(cache_size, history, monkeypatch):
     monkeypatch.setattr("ane_llama.runtime.rewinding._HISTORY", history)
     engine, rng, ids, reused = SummingEngine(8, cache_size), random.Random(0), [], 0
-    engine.signature = replace(engine.signature, config=replace(engine.signature.config, rope=Rope((0.3,))))
+    engine.signature = replace(
+        engine.signature, config=replace(engine.signature.config, rope=Rope((0.3,)))
+    )
     session = Session(engine)
     for _ in range(150):
-        ids = ids[: len(ids) - rng.choice([0, 0, 1, 3, 9, 30, 70])] + rng.choices(range(12), k=rng.randrange(1, 30))
+        ids = ids[: len(ids) - rng.choice([0, 0, 1, 3, 9, 30, 70])] + rng.choices(
+            range(12), k=rng.randrange(1, 30)
+        )
         fresh = Session(engine, n_sinks := rng.choice([2] * 9 + [0, 5]))
         reused += (kept := session.manager.reuse(ids, n_sinks))
         assert torch.equal(session.logits(ids[kept:]), fresh.logits(ids)[kept:])
@@ -134,24 +148,33 @@ def test_sampling_follows_the_distribution_that_transformers_would_draw_from(opt
     numbers = random.Random(0)
     counts = Counter(Sampler(decoding, prompt=seen, numbers=numbers)(logits) for _ in range(4000))
     assert set(counts) <= set(expected[0].isfinite().nonzero()[:, 0].tolist())
-    assert [counts[i] / 4000 for i in range(20)] == pytest.approx(expected[0].softmax(0).tolist(), abs=0.025)
+    assert [counts[i] / 4000 for i in range(20)] == pytest.approx(
+        expected[0].softmax(0).tolist(), abs=0.025
+    )
 
 
 def test_ties_and_spare_rows_of_the_head():
     logits = torch.tensor([1.0, 5.0, 5.0, 0.0, 99.0])
-    assert {Sampler(DecodingOptions(1.0, top_k=1, seed=seed), 4)(logits) for seed in range(30)} == {1}
+    assert {Sampler(DecodingOptions(1.0, top_k=1, seed=seed), 4)(logits) for seed in range(30)} == {
+        1
+    }
 
 
 @pytest.mark.parametrize("widths", [(1024, 1024, 300), (128, 2048), (100, 50), (5,)])
 @pytest.mark.parametrize(
-    ("dtype", "mean"), [(torch.float32, -5), (torch.float32, 0), *((torch.float16, mean) for mean in (-5, -2.7, 0))]
+    ("dtype", "mean"),
+    [(torch.float32, -5), (torch.float32, 0), *((torch.float16, mean) for mean in (-5, -2.7, 0))],
 )
 def test_the_quick_top_k_equals_torchs(widths, dtype, mean):
-    logits = (torch.randn(5, sum(widths), generator=torch.Generator().manual_seed(0)) + mean).to(dtype)
+    logits = (torch.randn(5, sum(widths), generator=torch.Generator().manual_seed(0)) + mean).to(
+        dtype
+    )
     values, ids = top_logits([part.contiguous() for part in logits.split(widths, 1)], 8)
     expected = logits.float().topk(min(8, sum(widths))).values
     assert torch.equal(values, expected) and torch.equal(logits.gather(1, ids).float(), expected)
-    assert all(len(set(row)) == len(row) for row in ids.tolist())  # fp16 ties may come in any order, but once each
+    assert all(
+        len(set(row)) == len(row) for row in ids.tolist()
+    )  # fp16 ties may come in any order, but once each
 
 
 def test_a_draft_is_a_tree_within_its_rows_and_room():
@@ -177,18 +200,25 @@ def test_the_drafter_follows_the_text_the_models_predictions_and_the_files_table
     steps.learn([1, 2, 3, 4], range(-1, 3), [40 * torch.eye(20)[[2, 3, 4, 5]]])
     assert path(steps, 2) == [2, 3, 4, 5]
     tokens, logits = torch.arange(1, 17).view(2, 8), torch.tensor([40.0] + [0] * 7).expand(2, 8, 8)
-    table = pack_ngram_table(tokens, (tokens[..., None] + torch.arange(1, 9)) % 20, logits, torch.eye(20), 99)
+    table = pack_ngram_table(
+        tokens, (tokens[..., None] + torch.arange(1, 9)) % 20, logits, torch.eye(20), 99
+    )
     assert path(Drafter(NgramTable.unpack(table)), 11) == [11, 12, 13, 14]
 
 
 def test_a_table_that_is_cut_keeps_its_most_frequent_contexts():
     generator = torch.Generator().manual_seed(0)
     tokens = (500 ** torch.rand(8, 200, generator=generator)).long()
-    guesses = torch.randint(500, (8, 200, 8), generator=generator), torch.randn(8, 200, 8, generator=generator)
+    guesses = (
+        torch.randint(500, (8, 200, 8), generator=generator),
+        torch.randn(8, 200, 8, generator=generator),
+    )
     data = pack_ngram_table(tokens, *guesses, torch.randn(500, 4, generator=generator), 300)
     contexts = NgramTable.unpack(data).contexts.tolist()
     assert len(contexts) == 300 and len(data) < most_bytes(1600, 500, 300)
-    assert {token + 1 for token, _ in Counter(tokens.flatten().tolist()).most_common(30)} < set(contexts)
+    assert {token + 1 for token, _ in Counter(tokens.flatten().tolist()).most_common(30)} < set(
+        contexts
+    )
 
 
 def test_a_long_or_empty_prompt_is_refused_and_the_model_stays_usable(fp32_pte):
@@ -222,4 +252,6 @@ def test_chat_from_a_pipe_with_reset(cli, fp32_pte, monkeypatch):
 
 def test_chat_explains_what_it_cannot_do(refused, fp32_pte, tmp_path):
     assert "can pin 42" in refused("chat", "-m", fp32_pte, "--system", "#" * 60)
-    assert "no chat template" in refused("chat", "-m", fp32_pte, "-t", save_tokenizer(tmp_path, chat_template=None))
+    assert "no chat template" in refused(
+        "chat", "-m", fp32_pte, "-t", save_tokenizer(tmp_path, chat_template=None)
+    )

@@ -14,7 +14,11 @@ TRACES = json.loads((ROOT / "docs" / "traces.json").read_text())
 
 def labelled(labels, rows):
     """K and V whose rows hold their labels, so that the cache shows where each row went."""
-    kv = torch.tensor([*labels, *[-7.0] * (rows - len(labels))]).view(1, 1, rows, 1).repeat(1, 1, 1, 2)
+    kv = (
+        torch.tensor([*labels, *[-7.0] * (rows - len(labels))])
+        .view(1, 1, rows, 1)
+        .repeat(1, 1, 1, 2)
+    )
     return [kv, kv]
 
 
@@ -24,7 +28,9 @@ def test_each_row_sees_what_a_plain_list_says(seed):
     rows, slots = rng.randint(1, 9), rng.randint(1, 14)
     used = rng.randint(1, slots)
     n_sinks = rng.randrange(used)
-    manager = InputManager(bare_signature(rows, slots, trained_length=1), n_sinks=n_sinks, cache_size=used)
+    manager = InputManager(
+        bare_signature(rows, slots, trained_length=1), n_sinks=n_sinks, cache_size=used
+    )
     history = []
     for step in range(40):
         parents, paths = [-1], [[0]]
@@ -64,13 +70,18 @@ def test_a_cache_smaller_than_the_step_keeps_the_newest_tokens():
 
 
 def test_sinks_stay_close_behind_the_window_far_past_position_2048():
-    manager = InputManager(bare_signature(64, 16, trained_length=64, frequencies=(0.01,)), n_sinks=1)
+    manager = InputManager(
+        bare_signature(64, 16, trained_length=64, frequencies=(0.01,)), n_sinks=1
+    )
     key = torch.tensor([1.0, 0.0]).expand(1, 1, 64, 2)
     while manager.position < 5000:
         _, cos, _, _, k_cache, _ = manager.prepare([1] * manager.room)
         assert cos[0, 0].item() == pytest.approx(math.cos(0.01 * manager.position), abs=1e-6)
         angle = 0.01 * manager.sink_shift
-        assert k_cache[0, 0, 0].tolist() == pytest.approx([math.cos(angle), math.sin(angle)], abs=1e-6) or not angle
+        assert (
+            k_cache[0, 0, 0].tolist() == pytest.approx([math.cos(angle), math.sin(angle)], abs=1e-6)
+            or not angle
+        )
         assert manager.position + manager.room - manager.sink_shift <= 64
         manager.commit([key, key])
     assert manager.sink_shift > 4900
@@ -116,13 +127,16 @@ def test_misuse_is_refused_and_changes_nothing(misuse):
 def test_the_published_traces_replay(trace):
     rows = trace["seq_length"]
     manager = InputManager(
-        bare_signature(rows, trace["cache_size"], trace["trained_length"], 1000, (0.01,)), n_sinks=trace["n_sinks"]
+        bare_signature(rows, trace["cache_size"], trace["trained_length"], 1000, (0.01,)),
+        n_sinks=trace["n_sinks"],
     )
     for step in trace["steps"]:
         assert (manager.room, manager.sink_shift) == (step["room"], step["sink_shift"])
         tokens, _, sin, mask, *_ = manager.prepare(step["tokens"], step["parents"])
         assert tokens[0].tolist() == step["padded_tokens"]
         assert (sin[:, 1].asin() * 100).round().tolist() == step["positions"]
-        assert ["".join("1" if value == 0 else "0" for value in row) for row in mask] == step["mask"]
+        assert ["".join("1" if value == 0 else "0" for value in row) for row in mask] == step[
+            "mask"
+        ]
         manager.commit(labelled([], rows), step["commit"])
         assert manager.slot_positions.tolist() == step["slots"]

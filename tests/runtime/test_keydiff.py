@@ -21,10 +21,15 @@ def session(tiny, rows, cache_size, n_sinks, trained_length=512):
 @torch.no_grad()
 def plain_logits(model, ids, size, n_sinks, batch, reach):
     def stacked(heads):
-        return [torch.stack([torch.stack([held[i] for held in head]) for head in heads])[None] for i in (1, 2)]
+        return [
+            torch.stack([torch.stack([held[i] for held in head]) for head in heads])[None]
+            for i in (1, 2)
+        ]
 
     config, logits = model.config, []
-    past = [[[] for _ in range(config.num_key_value_heads)] for _ in range(config.num_hidden_layers)]
+    past = [
+        [[] for _ in range(config.num_key_value_heads)] for _ in range(config.num_hidden_layers)
+    ]
     for position, token in enumerate(ids):
         row, layers = hf_step(model, [token], position, map(stacked, past) if position else [])
         logits.append(row)
@@ -34,10 +39,18 @@ def plain_logits(model, ids, size, n_sinks, batch, reach):
                 head.append((position, *(kv[0, h, -1] for kv in layers[index])))
                 if len(head) < size:
                     continue
-                sinks, rest = hf_step(model, ids[: max(n_sinks, 1)], shift, [])[1][index], head[n_sinks:]
+                sinks, rest = (
+                    hf_step(model, ids[: max(n_sinks, 1)], shift, [])[1][index],
+                    head[n_sinks:],
+                )
                 mean = sum(key / key.norm() for _, key, _ in rest)
                 older = rest[: len(rest) - len(rest) // 4]
-                older.sort(key=lambda held: (held[0] < shift + n_sinks, torch.cosine_similarity(held[1], mean, 0)))
+                older.sort(
+                    key=lambda held: (
+                        held[0] < shift + n_sinks,
+                        torch.cosine_similarity(held[1], mean, 0),
+                    )
+                )
                 dropped = {held[0] for held in older[-batch:]}
                 head[:n_sinks] = [(i, *(kv[0, h, i] for kv in sinks)) for i in range(n_sinks)]
                 head[n_sinks:] = [held for held in rest if held[0] not in dropped]
@@ -51,26 +64,47 @@ def plain_logits(model, ids, size, n_sinks, batch, reach):
 def test_logits_are_those_of_the_plain_rule(tiny, rows, size, n_sinks, batch, reach):
     ids = random_ids(size + 5 * batch + 3)
     expected = plain_logits(tiny.model, ids, size, n_sinks, batch, reach)
-    torch.testing.assert_close(session(tiny, rows, size, n_sinks, reach).logits(ids), expected, atol=2e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        session(tiny, rows, size, n_sinks, reach).logits(ids), expected, atol=2e-4, rtol=1e-4
+    )
 
 
 def test_going_back_equals_starting_afresh(tiny):
     reusing, rng, ids, reused = session(tiny, 8, 20, 4, 40), random.Random(0), [], 0
     for seed in range(40):
-        ids = ids[: max(len(ids) - rng.choice([0, 2, 7, 12, 30]), 0)] + random_ids(rng.randrange(1, 22), seed)
+        ids = ids[: max(len(ids) - rng.choice([0, 2, 7, 12, 30]), 0)] + random_ids(
+            rng.randrange(1, 22), seed
+        )
         reused += (kept := reusing.manager.reuse(ids, n_sinks := rng.choice([4] * 7 + [6]))) > 20
-        torch.testing.assert_close(reusing.logits(ids[kept:]), session(tiny, 8, 20, n_sinks, 40).logits(ids)[kept:])
+        torch.testing.assert_close(
+            reusing.logits(ids[kept:]), session(tiny, 8, 20, n_sinks, 40).logits(ids)[kept:]
+        )
     assert reused > 10
 
 
 def test_the_flag_reaches_the_cache_and_speculation_keeps_the_text(cli, fp32_pte):
-    flags = ["run", "-m", fp32_pte, "--seed", 3, "--n_steps", 150, "--max_seq_length", 999, "--json"]
+    flags = [
+        "run",
+        "-m",
+        fp32_pte,
+        "--seed",
+        3,
+        "--n_steps",
+        150,
+        "--max_seq_length",
+        999,
+        "--json",
+    ]
     plain, guessed, sinks = (
-        cli(*flags, *more.split()).json for more in ("--eviction keydiff --no_speculation", "--eviction keydiff", "")
+        cli(*flags, *more.split()).json
+        for more in ("--eviction keydiff --no_speculation", "--eviction keydiff", "")
     )
     assert plain["token_ids"] == guessed["token_ids"] != sinks["token_ids"]
     model = ane_llama.load(fp32_pte, eviction="keydiff")
-    assert model.generate("Once upon a time,", seed=3, n_steps=150, max_seq_length=999) == plain["text"]
+    assert (
+        model.generate("Once upon a time,", seed=3, n_steps=150, max_seq_length=999)
+        == plain["text"]
+    )
     with pytest.raises(ane_llama.AneLlamaError, match="one of sinks, keydiff"):
         ane_llama.load(fp32_pte, eviction="h2o")
 
@@ -78,9 +112,21 @@ def test_the_flag_reaches_the_cache_and_speculation_keeps_the_text(cli, fp32_pte
 def test_sweep_compares_the_policies(cli, tiny, text, tmp_path):
     flags = ["sweep", "-c", tiny.folder, "--text", text, "--tokens", 200, "--cache_size", 64]
     result = cli(
-        *flags, "--eviction", "sinks", "keydiff", "--plot", tmp_path / "p.svg", "--csv", tmp_path / "c", "--json"
+        *flags,
+        "--eviction",
+        "sinks",
+        "keydiff",
+        "--plot",
+        tmp_path / "p.svg",
+        "--csv",
+        tmp_path / "c",
+        "--json",
     )
     sinks, keydiff = result.json["rows"]
-    assert cli(*flags, "--json").json["rows"][0]["perplexity"] == sinks["perplexity"] != keydiff["perplexity"]
+    assert (
+        cli(*flags, "--json").json["rows"][0]["perplexity"]
+        == sinks["perplexity"]
+        != keydiff["perplexity"]
+    )
     assert all("keydiff" in (tmp_path / name).read_text() for name in ("p.svg", "c"))
     assert "--eviction keydiff. To export" in cli(*flags, "--eviction", "keydiff").out

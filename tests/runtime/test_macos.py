@@ -17,7 +17,13 @@ from ane_llama.runtime import engines
 @pytest.fixture
 def mac(monkeypatch, no_core_ml):
     state = SimpleNamespace(
-        version="15.2", machine="arm64", load_error=None, noise=0.0, log="", device="Neural Engine", loads=[]
+        version="15.2",
+        machine="arm64",
+        load_error=None,
+        noise=0.0,
+        log="",
+        device="Neural Engine",
+        loads=[],
     )
 
     def open_program(path):
@@ -42,7 +48,9 @@ def mac(monkeypatch, no_core_ml):
 
         return SimpleNamespace(load_method=load_method)
 
-    fake = SimpleNamespace(system=lambda: "Darwin", machine=lambda: state.machine, mac_ver=lambda: (state.version,))
+    fake = SimpleNamespace(
+        system=lambda: "Darwin", machine=lambda: state.machine, mac_ver=lambda: (state.version,)
+    )
     monkeypatch.setattr(engines, "platform", fake)
     monkeypatch.setattr(engines, "has_backend", lambda name: True)
     monkeypatch.setattr(engines, "open_program", open_program)
@@ -59,7 +67,11 @@ def test_a_mac_runs_on_executorch_and_is_told_about_the_first_load(cli, mac, c4w
 
 @pytest.mark.parametrize(
     ("change", "words"),
-    [({"version": "14.6"}, "macOS 15"), ({"machine": "x86_64"}, "Intel"), ({"load_error": "error 0x23"}, "cpu_only")],
+    [
+        ({"version": "14.6"}, "macOS 15"),
+        ({"machine": "x86_64"}, "Intel"),
+        ({"load_error": "error 0x23"}, "cpu_only"),
+    ],
 )
 def test_bare_failures_become_advice(refused, mac, c4w_pte, change, words):
     vars(mac).update(change)
@@ -89,7 +101,9 @@ def device_check(cli, tiny, tmp_path, monkeypatch):
 
     commands, speed = [], device_check.speed
     monkeypatch.setattr(device_check, "command", in_process)
-    monkeypatch.setattr(device_check, "speed", lambda *given: commands.append("speed") or speed(*given))
+    monkeypatch.setattr(
+        device_check, "speed", lambda *given: commands.append("speed") or speed(*given)
+    )
     return run
 
 
@@ -101,9 +115,13 @@ def test_the_device_check_writes_its_report(device_check):
     assert commands[:2] == ["export", "speed"]  # so the first load is cold
 
 
-def test_the_device_check_fails_when_a_later_shape_is_off_the_neural_engine(mac, device_check, monkeypatch):
+def test_the_device_check_fails_when_a_later_shape_is_off_the_neural_engine(
+    mac, device_check, monkeypatch
+):
     monkeypatch.setattr(
-        placement, "_place", lambda piece: {"CPU" if 16 in piece.inputs[0].shape else "Neural Engine": 9}
+        placement,
+        "_place",
+        lambda piece: {"CPU" if 16 in piece.inputs[0].shape else "Neural Engine": 9},
     )
     status, report, _ = device_check("--shapes 8,24 16,16 --forms c4w")
     assert status == 1 and report.count("Every stage passed") == 1
@@ -113,7 +131,11 @@ def test_the_device_check_fails_when_a_later_shape_is_off_the_neural_engine(mac,
 def test_a_failed_compile_is_a_warning_of_run_and_fails_verify(cli, mac, c4w_pte, tiny):
     mac.log = "E5RT: MILCompilerForANE error: failed to compile ANE model using ANEF. ANECCompile() FAILED"
     result = cli("run", "-m", c4w_pte, "--n_steps", 1)
-    assert result.status == 0 and "warning: Core ML could not compile" in result.err and "chatter" not in result.err
+    assert (
+        result.status == 0
+        and "warning: Core ML could not compile" in result.err
+        and "chatter" not in result.err
+    )
     assert "chatter" in cli("run", "-m", c4w_pte, "--n_steps", 1, "--verbose").err
     last = cli("verify", "-m", c4w_pte, "-c", tiny.folder, "--json").json["stages"][-1]
     assert (last["name"], last["ok"]) == ("device", False)
@@ -127,4 +149,7 @@ def test_a_failed_load_gives_the_runtimes_log(refused, mac, c4w_pte):
 def test_a_crash_while_loading_leaves_a_message():
     code = "import os; from ane_llama.runtime.native_log import captured_output as c\n"
     code += "with c([], 'it crashed'): os.write(2, b'last words'); os.kill(os.getpid(), 9)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).stderr == b"error: it crashed\nlast words"
+    assert (
+        subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
+        == b"error: it crashed\nlast words"
+    )

@@ -29,7 +29,10 @@ TEMPLATE = (
 HI = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 CITY |= {"$defs": {"city": {"enum": ["Oslo", "Bern"]}}, "additionalProperties": False}
-TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
+TOOLS = [
+    {"type": "function", "function": {"name": name, "parameters": CITY}}
+    for name in ("weather", "time")
+]
 ENDLESS = {"type": "array", "items": {"type": "integer"}, "minItems": 900}
 
 
@@ -46,7 +49,9 @@ def server(tiny, tmp_path_factory):
                 r"Serving \S+ on (http://127.0.0.1:(\d+)/v1)\n", process.stderr.readline()
             ).groups()
             client = openai.OpenAI(base_url=url, api_key="sesame", max_retries=0, timeout=120)
-            model = from_checkpoint(open_checkpoint(tiny.folder, tokenizer=tokenizer)).resized(8, 48)
+            model = from_checkpoint(open_checkpoint(tiny.folder, tokenizer=tokenizer)).resized(
+                8, 48
+            )
             yield SimpleNamespace(client=client, port=int(port), model=model, tokenizer=tokenizer)
         finally:
             process.terminate()
@@ -56,24 +61,41 @@ def server(tiny, tmp_path_factory):
 def send(server, body, path="/v1/chat/completions", key="sesame"):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
     connection.request(
-        "POST", path, body if isinstance(body, bytes) else json.dumps(body), {"Authorization": f"Bearer {key}"}
+        "POST",
+        path,
+        body if isinstance(body, bytes) else json.dumps(body),
+        {"Authorization": f"Bearer {key}"},
     )
     return connection
 
 
 def endless(stream):
-    return HI | {"stream": stream, "response_format": {"type": "json_schema", "json_schema": {"schema": ENDLESS}}}
+    return HI | {
+        "stream": stream,
+        "response_format": {"type": "json_schema", "json_schema": {"schema": ENDLESS}},
+    }
 
 
 def test_plain_and_streamed_equal_python(server):
     client, options = server.client, {"seed": 1, "max_tokens": 12, "extra_body": {"min_p": 0.1}}
     expected = server.model.chat(HI["messages"], seed=1, n_steps=12, min_p=0.1)
     whole = client.chat.completions.create(**HI, **options)
-    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (expected, "length")
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(server.model.last.prompt_token_ids), 12)
-    *chunks, last = client.chat.completions.create(**HI, **options, stream=True, stream_options={"include_usage": True})
+    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (
+        expected,
+        "length",
+    )
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
+        len(server.model.last.prompt_token_ids),
+        12,
+    )
+    *chunks, last = client.chat.completions.create(
+        **HI, **options, stream=True, stream_options={"include_usage": True}
+    )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-    assert (chunks[-1].choices[0].finish_reason, last.usage.total_tokens) == ("length", whole.usage.total_tokens)
+    assert (chunks[-1].choices[0].finish_reason, last.usage.total_tokens) == (
+        "length",
+        whole.usage.total_tokens,
+    )
     following = [*HI["messages"], {"role": "assistant", "content": "so"}, *HI["messages"]]
     usage = client.chat.completions.create(model="x", messages=following, max_tokens=1).usage
     assert last.usage.prompt_tokens_details.cached_tokens == 0
@@ -87,7 +109,12 @@ def test_completions(server):
         server.model.generate("the", temperature=0, n_steps=16),
         {"model": "x", "prompt": "the", "temperature": 0},
     )
-    assert "".join(chunk.choices[0].text for chunk in server.client.completions.create(**ask, stream=True)) == text
+    assert (
+        "".join(
+            chunk.choices[0].text for chunk in server.client.completions.create(**ask, stream=True)
+        )
+        == text
+    )
     (choice,) = server.client.completions.create(**ask, stop=[text[5:8]]).choices
     assert (choice.text, choice.finish_reason) == (text[: text.index(text[5:8])], "stop")
 
@@ -101,10 +128,18 @@ def test_a_schema(server):
 
 
 def test_a_tool_call_and_its_result(server):
-    ask = HI | {"tools": TOOLS, "seed": 0, "tool_choice": {"type": "function", "function": {"name": "time"}}}
+    ask = HI | {
+        "tools": TOOLS,
+        "seed": 0,
+        "tool_choice": {"type": "function", "function": {"name": "time"}},
+    }
     (choice,) = server.client.chat.completions.create(**ask).choices
     (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "time")
+    assert (choice.finish_reason, choice.message.content, call.function.name) == (
+        "tool_calls",
+        None,
+        "time",
+    )
     jsonschema.validate(arguments := json.loads(call.function.arguments), CITY)
     (streamed,) = [
         c
@@ -115,7 +150,11 @@ def test_a_tool_call_and_its_result(server):
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "noon"}
     answer = server.client.chat.completions.create(
-        model="x", messages=[*HI["messages"], choice.message, result], tools=TOOLS, seed=0, max_tokens=6
+        model="x",
+        messages=[*HI["messages"], choice.message, result],
+        tools=TOOLS,
+        seed=0,
+        max_tokens=6,
     )
     called = {
         "role": "assistant",
@@ -123,9 +162,13 @@ def test_a_tool_call_and_its_result(server):
         "tool_calls": [{"function": {"name": "time", "arguments": arguments}}],
     }
     messages = [*HI["messages"], called, result]
-    assert answer.choices[0].message.content == server.model.chat(messages, tools=TOOLS, seed=0, n_steps=6)
+    assert answer.choices[0].message.content == server.model.chat(
+        messages, tools=TOOLS, seed=0, n_steps=6
+    )
     theirs = transformers.AutoTokenizer.from_pretrained(server.tokenizer)
-    assert server.model.last.prompt_token_ids == theirs.apply_chat_template(messages, TOOLS, return_dict=False)
+    assert server.model.last.prompt_token_ids == theirs.apply_chat_template(
+        messages, TOOLS, return_dict=False
+    )
 
 
 BAD = [
@@ -139,9 +182,17 @@ BAD = [
     ),
     (HI | {"chat_template": "{{ 1 }}"}, 400, "chat_template: this server cannot honour it"),
     (HI | {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "images"),
-    (HI | {"messages": [{"role": "user", "content": "#" * 100000}]}, 400, "max_seq_length is 100000"),
     (
-        HI | {"response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}}, "stream": True},
+        HI | {"messages": [{"role": "user", "content": "#" * 100000}]},
+        400,
+        "max_seq_length is 100000",
+    ),
+    (
+        HI
+        | {
+            "response_format": {"type": "json_schema", "json_schema": {"schema": {"not": {}}}},
+            "stream": True,
+        },
         400,
         "enforced",
     ),
@@ -153,7 +204,10 @@ def assert_error(connection, status, words):
     with closing(connection):
         response = connection.getresponse()
         error = json.load(response)["error"]
-    assert (response.status, set(error)) == (status, {"message", "type", "param", "code"}) and words in error["message"]
+    assert (response.status, set(error)) == (
+        status,
+        {"message", "type", "param", "code"},
+    ) and words in error["message"]
 
 
 def test_errors_have_openais_shape(server):
@@ -173,7 +227,9 @@ def test_twenty_clients_at_once_with_some_leaving_and_some_malformed(server):
                 return index % 2 or connection.getresponse().read(600)
         messages = [{"role": "user", "content": PASSAGE[: 10 * index]}]
         return (
-            server.client.chat.completions.create(model="x", messages=messages, seed=index, max_tokens=20)
+            server.client.chat.completions.create(
+                model="x", messages=messages, seed=index, max_tokens=20
+            )
             .choices[0]
             .message.content
         )
@@ -188,11 +244,17 @@ def test_twenty_clients_at_once_with_some_leaving_and_some_malformed(server):
 
 def test_the_queue_has_a_limit_and_those_who_leave_free_it(server):
     with ExitStack() as waiting:
-        connections = (waiting.enter_context(closing(send(server, endless(stream=True)))) for _ in range(22))
-        statuses = [waiting.enter_context(connection.getresponse()).status for connection in connections]
+        connections = (
+            waiting.enter_context(closing(send(server, endless(stream=True)))) for _ in range(22)
+        )
+        statuses = [
+            waiting.enter_context(connection.getresponse()).status for connection in connections
+        ]
     assert statuses == [200] * 21 + [429]
     assert (
-        server.client.with_options(max_retries=3).chat.completions.create(**HI, max_tokens=1).usage.completion_tokens
+        server.client.with_options(max_retries=3)
+        .chat.completions.create(**HI, max_tokens=1)
+        .usage.completion_tokens
         == 1
     )
 
@@ -201,6 +263,8 @@ def test_a_port_in_use_is_refused_and_an_open_server_warns(cli, refused, fp32_pt
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in refused("serve", "-m", fp32_pte, "--port", taken.getsockname()[1])
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
-    monkeypatch.setattr("ane_llama.cli.serve._listen", lambda *_: socket.socket())  # unbound: its address is 0.0.0.0
+    monkeypatch.setattr(
+        "ane_llama.cli.serve._listen", lambda *_: socket.socket()
+    )  # unbound: its address is 0.0.0.0
     assert "anyone on the network" in cli("serve", "-m", fp32_pte).err
     assert "anyone" not in cli("serve", "-m", fp32_pte, "--api_key", "k").err

@@ -36,13 +36,17 @@ def test_a_generated_folder_gives_transformers_ids_text_and_stop_token(tmp_path,
 
 def sentencepiece_folder(folder, spm, **config):
     (folder / "tokenizer.model").write_bytes(spm)
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"} | config))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"tokenizer_class": "LlamaTokenizer"} | config)
+    )
     return load_tokenizer(folder)
 
 
 def test_an_added_word_is_printed_and_is_found_in_a_turn(tmp_path, spm):
     added = {"400": {"content": "zorp", "special": False}}
-    tokenizer = sentencepiece_folder(tmp_path, spm, added_tokens_decoder=added, chat_template=TEMPLATE)
+    tokenizer = sentencepiece_folder(
+        tmp_path, spm, added_tokens_decoder=added, chat_template=TEMPLATE
+    )
     assert tokenizer.decode([400, 400]) == "zorpzorp"
     assert first_turn(tokenizer.chat_template, None, "a zorp")[0].count(400) == 1
 
@@ -54,7 +58,11 @@ def test_llama_2_after_a_typed_bos_and_before_a_typed_space(shared):
         == reference(shared / "tokenizers/llama2-hf").encode("Hi<s>Hi")[-2:]
         == [1, 18567]
     )
-    assert tokenizer.encode_prompt(" Hi") == [1, 29871, 6324]  # as SentencePiece; transformers drops the space
+    assert tokenizer.encode_prompt(" Hi") == [
+        1,
+        29871,
+        6324,
+    ]  # as SentencePiece; transformers drops the space
 
 
 @pytest.mark.parametrize(("value", "bos_id"), [("false", None), ("True", 1), (0, None)])
@@ -65,12 +73,15 @@ def test_a_switch_in_quotes_means_what_it_says(tmp_path, spm, value, bos_id):
 
 
 @pytest.mark.parametrize(
-    "named", [lambda t: {"tool_use": "x", "default": t}, lambda t: [{"name": "default", "template": t}]]
+    "named",
+    [lambda t: {"tool_use": "x", "default": t}, lambda t: [{"name": "default", "template": t}]],
 )
 def test_named_templates_and_tojsons_positional_arguments(tmp_path, spm, named):
     source = "{{ {'b': 'é', 'a': messages[0].role} | tojson(true, 2, none, true) }}{{ messages[0].content }}"
     tokenizer = sentencepiece_folder(tmp_path, spm, chat_template=named(source))
-    expected = reference(tmp_path).apply_chat_template([{"role": "user", "content": "Hi"}], return_dict=False)
+    expected = reference(tmp_path).apply_chat_template(
+        [{"role": "user", "content": "Hi"}], return_dict=False
+    )
     assert first_turn(tokenizer.chat_template, None, "Hi")[0] == [1, *expected]
 
 
@@ -79,10 +90,14 @@ def test_a_pad_token_with_no_row_is_an_error_only_when_used(cli, refused, fp32_p
     model.add_special_tokens(["<pad>"])
     model.save(str(path))
     assert cli("run", "-m", fp32_pte, "-t", tmp_path, "--n_steps", 3).status == 0
-    assert "<pad> has id 320" in refused("run", "-m", fp32_pte, "-t", tmp_path, "--prompt", "a<pad>")
+    assert "<pad> has id 320" in refused(
+        "run", "-m", fp32_pte, "-t", tmp_path, "--prompt", "a<pad>"
+    )
 
 
 def test_an_end_token_that_is_not_marked_special_stops_and_is_not_printed(tmp_path, spm):
     added = {"400": {"content": "<|im_end|>", "special": False}}
-    tokenizer = sentencepiece_folder(tmp_path, spm, added_tokens_decoder=added, eos_token="<|im_end|>")
+    tokenizer = sentencepiece_folder(
+        tmp_path, spm, added_tokens_decoder=added, eos_token="<|im_end|>"
+    )
     assert 400 in tokenizer.stop_ids and tokenizer.decode([400]) == ""

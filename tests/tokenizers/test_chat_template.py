@@ -10,7 +10,9 @@ from tiny_models import CHAT_TEMPLATE, save_tokenizer
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import load_tokenizer
 
-DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind<|im_end|>\n{% endif %}"
+DEFAULT_SYSTEM = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind<|im_end|>\n{% endif %}"
+)
 BRACKETS = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}"
     "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]{{ '\\n' }}"
@@ -27,11 +29,17 @@ def assert_equals_transformers(folder, system):
 
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer = load_tokenizer(folder)
-    messages = [("system", system)] * bool(system) + [("user", "Hi there"), ("assistant", "42"), ("user", "Why?")]
+    messages = [("system", system)] * bool(system) + [
+        ("user", "Hi there"),
+        ("assistant", "42"),
+        ("user", "Why?"),
+    ]
 
     messages = [{"role": role, "content": content} for role, content in messages]
     for chat in (messages[:-2], messages):
-        expected = reference.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+        expected = reference.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=False
+        )
         assert tokenizer.chat_template.encode(chat)[0] == expected
 
 
@@ -66,8 +74,12 @@ def test_sentencepiece_style(shared, tmp_path):
 def test_template_helpers(tmp_path):
     from transformers import AutoTokenizer
 
-    template = load_tokenizer(save_tokenizer(tmp_path, chat_template=HELPERS + CHAT_TEMPLATE)).chat_template
-    assert first_turn(template, None, "Hi")[0] == AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+    template = load_tokenizer(
+        save_tokenizer(tmp_path, chat_template=HELPERS + CHAT_TEMPLATE)
+    ).chat_template
+    assert first_turn(template, None, "Hi")[0] == AutoTokenizer.from_pretrained(
+        tmp_path
+    ).apply_chat_template(
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_dict=False
     )
 
@@ -80,9 +92,9 @@ def test_meta_dialog(shared, tmp_path):
     assert first_turn(template, *(m["content"] for m in dialog["messages"])) == (dialog["ids"], 12)
     assert first_turn(template, None, "<|eot_id|>")[0].count(128009) == 1
     assert (
-        template.encode([{"role": role, "content": "<|eot_id|>"} for role in ("user", "assistant", "user")])[0].count(
-            128009
-        )
+        template.encode(
+            [{"role": role, "content": "<|eot_id|>"} for role in ("user", "assistant", "user")]
+        )[0].count(128009)
         == 3
     )
 
@@ -91,7 +103,9 @@ def test_user_prefix_and_suffix(tmp_path):
     tokenizer = load_tokenizer(save_tokenizer(tmp_path))
     template = tokenizer.chat_template
     assert template.user_prefix() == tokenizer.encode("<|im_start|>user\n", special=True)
-    assert template.user_suffix() == tokenizer.encode("<|im_end|>\n<|im_start|>assistant\n", special=True)
+    assert template.user_suffix() == tokenizer.encode(
+        "<|im_end|>\n<|im_start|>assistant\n", special=True
+    )
 
 
 def test_bos_under_a_template_that_has_none(tmp_path):

@@ -15,10 +15,15 @@ from ane_llama.tokenizers import TextStream, find_tokenizer, load_tokenizer, unp
 
 @pytest.fixture(scope="module")
 def real(shared):
-    return {name: load_tokenizer(shared / "tokenizers" / name) for name in ("llama2", "llama2-hf", "llama3")}
+    return {
+        name: load_tokenizer(shared / "tokenizers" / name)
+        for name in ("llama2", "llama2-hf", "llama3")
+    }
 
 
-@pytest.mark.parametrize(("name", "kind"), [("llama2", "spm"), ("llama2-hf", "spm"), ("llama3", "bpe")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("llama2", "spm"), ("llama2-hf", "spm"), ("llama3", "bpe")]
+)
 def test_published_cases(shared, real, name, kind):
     stem = f"vectors/ggml-vocab-llama-{kind}.gguf"
     texts = (shared / f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
@@ -41,7 +46,9 @@ def test_published_cases(shared, real, name, kind):
 def test_special_tokens(real, name, bos, bos_id, stops):
     tokenizer = real[name]
     assert tokenizer.encode_prompt("Hi") == [bos_id, *tokenizer.encode("Hi")]
-    assert tokenizer.encode_prompt(bos + "Hi") == ([1, 18567] if name == "llama2-hf" else tokenizer.encode_prompt("Hi"))
+    assert tokenizer.encode_prompt(bos + "Hi") == (
+        [1, 18567] if name == "llama2-hf" else tokenizer.encode_prompt("Hi")
+    )
     assert tokenizer.encode_prompt("") == tokenizer.encode(bos, special=True) == [bos_id]
     assert tokenizer.decode(tokenizer.encode(bos)) == bos
     assert set(tokenizer.stop_ids) == stops
@@ -51,7 +58,11 @@ def test_special_tokens(real, name, bos, bos_id, stops):
 
 @pytest.mark.parametrize(
     ("name", "ids"),
-    [("llama2", [243, 162, 169, 156]), ("llama2-hf", [243, 162, 169, 156]), ("llama3", [9468, 99, 247])],
+    [
+        ("llama2", [243, 162, 169, 156]),
+        ("llama2-hf", [243, 162, 169, 156]),
+        ("llama3", [9468, 99, 247]),
+    ],
 )
 def test_character_split_across_tokens(real, name, ids):
     stream = TextStream(real[name], [])
@@ -66,7 +77,9 @@ def test_stream_keeps_its_space_after_the_prompt(real):
 
 def test_golden_story_from_bos(shared):
     story = (shared / "stories260K/greedy_200.txt").read_text()
-    ids = sentencepiece.SentencePieceProcessor(str(shared / "stories260K/tok512.model")).encode(story)
+    ids = sentencepiece.SentencePieceProcessor(str(shared / "stories260K/tok512.model")).encode(
+        story
+    )
     assert "".join(map(TextStream(find_tokenizer(shared / "stories260K"), [1]).push, ids)) == story
 
 
@@ -105,12 +118,16 @@ def test_pack(tmp_path):
     original = load_tokenizer(save_tokenizer(tmp_path / "a", bos=True))
     data = original.pack()
     assert data == load_tokenizer(shutil.copytree(tmp_path / "a", tmp_path / "b")).pack()
-    assert first_turn(unpack_tokenizer(data).chat_template, "a", "b") == first_turn(original.chat_template, "a", "b")
+    assert first_turn(unpack_tokenizer(data).chat_template, "a", "b") == first_turn(
+        original.chat_template, "a", "b"
+    )
     with pytest.raises(AneLlamaError, match="damaged"):
         unpack_tokenizer(data[:-40])
 
 
-@pytest.mark.parametrize("name", ["llama2/tokenizer.model", "llama3/tokenizer.model", "llama2-hf/tokenizer.json"])
+@pytest.mark.parametrize(
+    "name", ["llama2/tokenizer.model", "llama3/tokenizer.model", "llama2-hf/tokenizer.json"]
+)
 def test_cut_off_file(shared, tmp_path, name):
     (tmp_path / "cut").write_bytes((shared / "tokenizers" / name).read_bytes()[:100_000])
     with pytest.raises(AneLlamaError, match=r"/cut .*cut off"):
@@ -119,7 +136,12 @@ def test_cut_off_file(shared, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(b"", "empty"), (b"<html>", "web page"), (b"version https://git-lfs", "LFS"), (b"\1\0\0", "unknown")],
+    [
+        (b"", "empty"),
+        (b"<html>", "web page"),
+        (b"version https://git-lfs", "LFS"),
+        (b"\1\0\0", "unknown"),
+    ],
 )
 def test_not_a_tokenizer(tmp_path, data, cause):
     assert find_tokenizer(tmp_path) is None

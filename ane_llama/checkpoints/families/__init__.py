@@ -23,16 +23,25 @@ class Family:
     optional: Callable[[Keys], dict[str, bool]]  # which biases and roles of its own its layers have
     sliding_window: Callable[[Keys], int | None]
     roles: Mapping[str, Role] = field(default_factory=dict)  # a layer's tensors, beyond Llama's
-    adjust: Callable[[Keys, Settings], Settings] = lambda _, settings: settings  # what its own keys change
+    adjust: Callable[[Keys, Settings], Settings] = lambda _, settings: (
+        settings
+    )  # what its own keys change
     # Hugging Face's modules that hold the rows of several roles, or that have another name than Llama's.
     modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers', where they are not Llama's
-    only: Mapping[str, tuple] = field(default_factory=dict)  # the values of its own keys that are implemented
-    scalings: Mapping[str, str] = field(default_factory=dict)  # names of RoPE scalings that it reads as others
+    defaults: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # transformers', where they are not Llama's
+    only: Mapping[str, tuple] = field(
+        default_factory=dict
+    )  # the values of its own keys that are implemented
+    scalings: Mapping[str, str] = field(
+        default_factory=dict
+    )  # names of RoPE scalings that it reads as others
     partial_rope: bool = False
 
 
 # By "model_type", which is the module's name.
 FAMILIES: dict[str, Family] = {
-    module.name: import_module(f"{__name__}.{module.name}").FAMILY for module in pkgutil.iter_modules(__path__)
+    module.name: import_module(f"{__name__}.{module.name}").FAMILY
+    for module in pkgutil.iter_modules(__path__)
 }

@@ -9,7 +9,9 @@ _KEYS = ("embedding_multiplier", "attention_multiplier", "residual_multiplier", 
 
 
 def _adjust(keys: Keys, settings: Settings) -> Settings:
-    embedding, attention, residual, divisor = (keys.number(key, 1, low=1e-6, high=1e4) for key in _KEYS)
+    embedding, attention, residual, divisor = (
+        keys.number(key, 1, low=1e-6, high=1e4) for key in _KEYS
+    )
     return replace(settings, multipliers=Multipliers(embedding, attention, residual, 1 / divisor))
 
 

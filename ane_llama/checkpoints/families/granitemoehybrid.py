@@ -6,10 +6,25 @@ from ane_llama.checkpoints.families import Family, granite, llama
 from ane_llama.checkpoints.settings import Keys, Settings
 
 _UNUSED = (
-    *("num_experts_per_tok", "router_aux_loss_coef", "time_step_limit", "init_method", "normalization_function"),
+    *(
+        "num_experts_per_tok",
+        "router_aux_loss_coef",
+        "time_step_limit",
+        "init_method",
+        "normalization_function",
+    ),
     *(
         f"mamba_{key}"
-        for key in ("chunk_size", "conv_bias", "d_conv", "d_head", "d_state", "expand", "n_groups", "n_heads")
+        for key in (
+            "chunk_size",
+            "conv_bias",
+            "d_conv",
+            "d_head",
+            "d_state",
+            "expand",
+            "n_groups",
+            "n_heads",
+        )
     ),
 )
 

@@ -6,7 +6,9 @@ from ane_llama.checkpoints.settings import Keys
 
 def _role(hf: str, meta: str, torchtune: str, axes: str, follows_rope: bool = False) -> Role:
     last = "weight" if " " in axes else "scale"
-    return Role((f"{hf}.weight", f"{meta}.weight", f"{torchtune}.{last}"), tuple(axes.split()), follows_rope)
+    return Role(
+        (f"{hf}.weight", f"{meta}.weight", f"{torchtune}.{last}"), tuple(axes.split()), follows_rope
+    )
 
 
 OUTSIDE_LAYERS = {
@@ -19,8 +21,16 @@ NORMS = {
     "ffn_norm": _role("post_attention_layernorm", "ffn_norm", "mlp_norm", "dim"),
 }
 LINEARS = {
-    "q": _role("self_attn.q_proj", "attention.wq", "attn.q_proj", "n_heads*head_dim dim", follows_rope=True),
-    "k": _role("self_attn.k_proj", "attention.wk", "attn.k_proj", "n_kv_heads*head_dim dim", follows_rope=True),
+    "q": _role(
+        "self_attn.q_proj", "attention.wq", "attn.q_proj", "n_heads*head_dim dim", follows_rope=True
+    ),
+    "k": _role(
+        "self_attn.k_proj",
+        "attention.wk",
+        "attn.k_proj",
+        "n_kv_heads*head_dim dim",
+        follows_rope=True,
+    ),
     "v": _role("self_attn.v_proj", "attention.wv", "attn.v_proj", "n_kv_heads*head_dim dim"),
     "o": _role("self_attn.o_proj", "attention.wo", "attn.output_proj", "dim n_heads*head_dim"),
     "gate": _role("mlp.gate_proj", "feed_forward.w1", "mlp.w1", "hidden_dim dim"),
@@ -28,7 +38,11 @@ LINEARS = {
     "down": _role("mlp.down_proj", "feed_forward.w2", "mlp.w2", "dim hidden_dim"),
 }
 _BIASES = {
-    f"{name}.bias": Role(tuple(s.replace(".weight", ".bias") for s in role.spellings), role.axes[:1], role.follows_rope)
+    f"{name}.bias": Role(
+        tuple(s.replace(".weight", ".bias") for s in role.spellings),
+        role.axes[:1],
+        role.follows_rope,
+    )
     for name, role in LINEARS.items()
 }
 
@@ -38,7 +52,9 @@ def biases(names: str, present: bool = True) -> dict[str, bool]:
 
 
 def _optional(keys: Keys) -> dict[str, bool]:
-    return biases("q k v o", keys.flag("attention_bias")) | biases("gate up down", keys.flag("mlp_bias"))
+    return biases("q k v o", keys.flag("attention_bias")) | biases(
+        "gate up down", keys.flag("mlp_bias")
+    )
 
 
 FAMILY = Family(

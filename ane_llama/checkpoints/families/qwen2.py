@@ -6,8 +6,14 @@ from ane_llama.checkpoints.settings import Keys
 
 def _sliding_window(keys: Keys) -> int | None:
     first = keys.values.get("max_window_layers", 28)
-    unreached = not keys.values.get("layer_types") and type(first) is int and first >= keys.size("num_hidden_layers")
-    return mistral.sliding_window(keys) if keys.flag("use_sliding_window") and not unreached else None
+    unreached = (
+        not keys.values.get("layer_types")
+        and type(first) is int
+        and first >= keys.size("num_hidden_layers")
+    )
+    return (
+        mistral.sliding_window(keys) if keys.flag("use_sliding_window") and not unreached else None
+    )
 
 
 FAMILY = Family(

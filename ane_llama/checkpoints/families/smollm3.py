@@ -12,19 +12,32 @@ def _adjust(keys: Keys, settings: Settings) -> Settings:
         interval = keys.size("no_rope_layer_interval")
         return replace(settings, has_rope=lambda layer: (layer + 1) % interval != 0)
     flags, count = keys.values["no_rope_layers"], keys.size("num_hidden_layers")
-    if not isinstance(flags, list) or len(flags) < count or any(flag not in (0, 1) for flag in flags):
+    if (
+        not isinstance(flags, list)
+        or len(flags) < count
+        or any(flag not in (0, 1) for flag in flags)
+    ):
         raise AneLlamaError(
             f"{keys.source} has {keys.show('no_rope_layers')}. It must hold 0 or 1 for each of {count} layers."
         )
-    return replace(settings, has_rope=lambda layer: bool(flags[layer]))  # despite the name, 1 is a layer with RoPE
+    return replace(
+        settings, has_rope=lambda layer: bool(flags[layer])
+    )  # despite the name, 1 is a layer with RoPE
 
 
 FAMILY = Family(
     keys=(*llama.FAMILY.keys, "no_rope_layers", "no_rope_layer_interval", "use_sliding_window"),
     optional=llama.FAMILY.optional,
     sliding_window=lambda keys: (
-        keys.optional_size("sliding_window") if keys.flag("use_sliding_window") or "layer_types" in keys else None
+        keys.optional_size("sliding_window")
+        if keys.flag("use_sliding_window") or "layer_types" in keys
+        else None
     ),
     adjust=_adjust,
-    defaults={"no_rope_layer_interval": 4, "tie_word_embeddings": True, "rope_theta": 2e6, "num_key_value_heads": 4},
+    defaults={
+        "no_rope_layer_interval": 4,
+        "tie_word_embeddings": True,
+        "rope_theta": 2e6,
+        "num_key_value_heads": 4,
+    },
 )

@@ -6,8 +6,8 @@
 namespace ane_llama {
 namespace {
 
-constexpr std::array<uint32_t, Guesses::kSources> kVotes = {183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42,
-                                                            8,   35,  33, 31, 119, 56,  43, 37, 23, 38};
+constexpr std::array<uint32_t, Guesses::kSources> kVotes = {
+    183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42, 8, 35, 33, 31, 119, 56, 43, 37, 23, 38};
 constexpr double kUnknown = 25500.0 * 25500.0;
 constexpr float kTemperature = 0.6F;  // sharper than the model's own, as decoding usually is
 
@@ -18,7 +18,8 @@ Context after(const Context& context, uint32_t token) {
 Guess guess_of(const Top& top) {
   std::array<float, kWidth> weights{};
   float total = 0;
-  for (size_t i = 0; i < kWidth; ++i) total += weights[i] = std::exp((top.logits[i] - top.logits[0]) / kTemperature);
+  for (size_t i = 0; i < kWidth; ++i)
+    total += weights[i] = std::exp((top.logits[i] - top.logits[0]) / kTemperature);
   Guess guess;
   for (size_t i = 0; i < kWidth; ++i) guess[i] = packed(top.ids[i], weights[i] / total);
   return guess;
@@ -26,7 +27,8 @@ Guess guess_of(const Top& top) {
 
 }  // namespace
 
-Drafter::Drafter(NgramTable shipped, size_t rows) : guesses_(std::move(shipped)), rows_(rows), contexts_(rows) {
+Drafter::Drafter(NgramTable shipped, size_t rows)
+    : guesses_(std::move(shipped)), rows_(rows), contexts_(rows) {
   best_.reserve(rows + 1);
   growing_.reserve(rows);
 }
@@ -41,7 +43,8 @@ void Drafter::extend(int32_t token) {
   text_ = after(text_, token);
 }
 
-void Drafter::learn(const Signature& signature, const Tensors& outputs, const Rows& rows, const Ids& path) {
+void Drafter::learn(const Signature& signature, const Tensors& outputs, const Rows& rows,
+                    const Ids& path) {
   guesses_.start_step();
   for (size_t row = 0; row < rows.tokens.size(); ++row) {
     contexts_[row] = after(row == 0 ? text_ : contexts_[rows.parents[row]], rows.tokens[row]);
@@ -56,7 +59,8 @@ void Drafter::add_children(const Node& parent) {
   const auto sources = guesses_.find(parent.context);
   for (size_t source = 0; source < sources.size(); ++source) {
     for (const uint32_t guess : sources[source] == nullptr ? Guess() : *sources[source]) {
-      if (guess % 256 > 0) cast[count++] = uint64_t{guess / 256} << 32U | uint64_t{guess % 256} * kVotes[source];
+      if (guess % 256 > 0)
+        cast[count++] = uint64_t{guess / 256} << 32U | uint64_t{guess % 256} * kVotes[source];
     }
   }
   std::sort(cast.begin(), cast.begin() + count);
@@ -71,8 +75,8 @@ void Drafter::add_children(const Node& parent) {
     const double chance = score(i) / total * parent.chance;
     if (best_.size() == rows_ && chance <= best_.back().chance) continue;
     // No child is likelier than its parent, so every node stays after its parent.
-    const auto place =
-        std::partition_point(best_.begin(), best_.end(), [chance](const Node& node) { return node.chance >= chance; });
+    const auto place = std::partition_point(
+        best_.begin(), best_.end(), [chance](const Node& node) { return node.chance >= chance; });
     best_.insert(place, {after(parent.context, cast[i] >> 32U), chance, found_++, parent.number});
     if (best_.size() > rows_) best_.pop_back();
   }
@@ -85,7 +89,8 @@ void Drafter::draft(int32_t root, size_t room, Rows& rows) {
     growing_.clear();
     for (const Node& node : best_) {
       // The children of a level's least likely nodes would seldom get a row.
-      if (node.number >= start && growing_.size() < std::max<size_t>(rows_ / 3, 2)) growing_.push_back(node);
+      if (node.number >= start && growing_.size() < std::max<size_t>(rows_ / 3, 2))
+        growing_.push_back(node);
     }
     start = found_;
     for (const Node& node : growing_) add_children(node);
@@ -93,10 +98,12 @@ void Drafter::draft(int32_t root, size_t room, Rows& rows) {
   rows.tokens.clear();
   rows.parents.clear();
   for (const Node& node : best_) {
-    const auto parent =
-        std::find_if(best_.begin(), best_.end(), [&node](const Node& other) { return other.number == node.parent; });
+    const auto parent = std::find_if(best_.begin(), best_.end(), [&node](const Node& other) {
+      return other.number == node.parent;
+    });
     rows.tokens.push_back(static_cast<int32_t>(node.context[0] - 1));
-    rows.parents.push_back(parent == best_.end() ? -1 : static_cast<int32_t>(parent - best_.begin()));
+    rows.parents.push_back(parent == best_.end() ? -1
+                                                 : static_cast<int32_t>(parent - best_.begin()));
   }
 }
 

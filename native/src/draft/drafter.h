@@ -1,4 +1,5 @@
-// A tree of guesses for the rows that a decode step would leave idle. ane_llama/runtime/drafting.py is the reference.
+// A tree of guesses for the rows that a decode step would leave idle. ane_llama/runtime/drafting.py
+// is the reference.
 #pragma once
 
 #include "draft/guesses.h"

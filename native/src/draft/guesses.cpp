@@ -30,7 +30,9 @@ constexpr uint32_t kFading = 32;
 
 uint32_t packed(int32_t id, float probability) {
   const float strength = std::sqrt(std::sqrt(probability)) * 255;
-  return strength >= 1 ? static_cast<uint32_t>(id) << 8U | static_cast<uint32_t>(std::min(strength, 255.0F)) : 0;
+  return strength >= 1
+             ? static_cast<uint32_t>(id) << 8U | static_cast<uint32_t>(std::min(strength, 255.0F))
+             : 0;
 }
 
 NgramTable::NgramTable(const Files& arrays, size_t vocab_size)
@@ -40,8 +42,8 @@ NgramTable::NgramTable(const Files& arrays, size_t vocab_size)
              common_ids = read_array<int32_t>(arrays, "common_ids", "<i4");
   const auto chances = read_array<uint8_t>(arrays, "chances", "|u1");
   const auto common_chances = read_array<float>(arrays, "common_chances", "<f4");
-  require(ids.size() == contexts.size() * kWidth && chances.size() == ids.size() && stand_ins.size() == vocab_size &&
-              common_ids.size() == common_chances.size(),
+  require(ids.size() == contexts.size() * kWidth && chances.size() == ids.size() &&
+              stand_ins.size() == vocab_size && common_ids.size() == common_chances.size(),
           "its drafter's sizes disagree");
   const auto known = [vocab_size](int32_t id) { return static_cast<size_t>(id) < vocab_size; };
   for (const Ids* list : {&ids, &common_ids, &std::as_const(stand_ins)}) {
@@ -50,15 +52,17 @@ NgramTable::NgramTable(const Files& arrays, size_t vocab_size)
   rows.resize(contexts.size());
   for (size_t index = 0; index < ids.size(); ++index) {
     rows[index / kWidth].first = contexts[index / kWidth];
-    rows[index / kWidth].second[index % kWidth] = packed(ids[index], static_cast<float>(chances[index]) / 255);
+    rows[index / kWidth].second[index % kWidth] =
+        packed(ids[index], static_cast<float>(chances[index]) / 255);
   }
   std::sort(rows.begin(), rows.end());
-  for (size_t i = 0; i < std::min(kWidth, common_ids.size()); ++i) common[i] = packed(common_ids[i], common_chances[i]);
+  for (size_t i = 0; i < std::min(kWidth, common_ids.size()); ++i)
+    common[i] = packed(common_ids[i], common_chances[i]);
 }
 
 const Guess* NgramTable::find(int64_t context) const {
-  const auto row =
-      std::partition_point(rows.begin(), rows.end(), [context](const auto& at) { return at.first < context; });
+  const auto row = std::partition_point(rows.begin(), rows.end(),
+                                        [context](const auto& at) { return at.first < context; });
   return row != rows.end() && row->first == context ? &row->second : nullptr;
 }
 
@@ -84,7 +88,8 @@ void Guesses::add_text(const Context& context, int32_t token) {
     const auto [key, slot] = locate(context, table);
     const bool known = slots_[slot].step > 0 && slots_[slot].key == key;
     Guess& guess = guesses_[slot][0];
-    for (size_t i = kWidth - 1; i > 0; --i) guess[i] = known ? std::max(guess[i - 1], kFading) - kFading : 0;
+    for (size_t i = kWidth - 1; i > 0; --i)
+      guess[i] = known ? std::max(guess[i - 1], kFading) - kFading : 0;
     guess[0] = packed(token, 1);
     slots_[slot] = {key, step_, 0};
   }
@@ -111,7 +116,8 @@ std::array<const Guess*, Guesses::kSources> Guesses::find(const Context& context
   for (size_t table = 0; table < kTables.size(); ++table) {
     const auto [key, slot] = locate(context, table);
     const bool known = slots_[slot].step > 0 && slots_[slot].key == key;
-    for (size_t age = 0; age < kTables[table].used; ++age) found[source++] = known ? &guesses_[slot][age] : nullptr;
+    for (size_t age = 0; age < kTables[table].used; ++age)
+      found[source++] = known ? &guesses_[slot][age] : nullptr;
   }
   if (shipped_.stand_ins.empty()) return found;
   const uint64_t one = context[0], two = one + (uint64_t{context[1]} << kTokenBits);

@@ -40,7 +40,8 @@ class Guesses {
   static constexpr size_t kKept = 3;
   struct Slot {
     uint64_t key = 0;
-    uint32_t step = 0, written = 0;  // when it was last written to, and how many rows of that step came to it
+    uint32_t step = 0,
+             written = 0;  // when it was last written to, and how many rows of that step came to it
   };
   std::pair<uint64_t, size_t> locate(const Context& context, size_t table) const;
 

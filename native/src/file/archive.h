@@ -13,7 +13,8 @@ using Files = std::map<std::string, std::string, std::less<>>;
 
 Files unzip(std::string_view bytes);
 
-// The values' bytes of `name`.npy, which must be in C order and of NumPy's type `kind`, such as "<i4".
+// The values' bytes of `name`.npy, which must be in C order and of NumPy's type `kind`, such as
+// "<i4".
 std::string_view array_bytes(const Files& files, const std::string& name, const std::string& kind);
 
 template <class T>

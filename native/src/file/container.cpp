@@ -20,10 +20,12 @@ constexpr const char* kEndsEarly = "it ends too early";
 // Read and not mapped, so that the weights do not count as our memory.
 class File {
  public:
-  explicit File(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  explicit File(const std::string& path)
+      : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     if (descriptor_ < 0) {
-      throw Error(ANE_LLAMA_BAD_FILE, "cannot read " + path + ": " + std::generic_category().message(errno) +
-                                          ". Give the path of a .pte that `ane-llama export` wrote.");
+      throw Error(ANE_LLAMA_BAD_FILE,
+                  "cannot read " + path + ": " + std::generic_category().message(errno) +
+                      ". Give the path of a .pte that `ane-llama export` wrote.");
     }
     struct stat status = {};
     if (fstat(descriptor_, &status) == 0 && S_ISREG(status.st_mode)) size = status.st_size;
@@ -36,8 +38,8 @@ class File {
     require(start <= size && count <= size - start, kEndsEarly);
     bytes.resize(count);
     for (uint64_t done = 0; done < count;) {
-      const ssize_t got =
-          pread(descriptor_, &bytes[done], std::min(count - done, kChunk), static_cast<off_t>(start + done));
+      const ssize_t got = pread(descriptor_, &bytes[done], std::min(count - done, kChunk),
+                                static_cast<off_t>(start + done));
       require(got > 0 || (got < 0 && errno == EINTR), "it cannot be read to its end");
       done += std::max<ssize_t>(got, 0);
     }
@@ -46,7 +48,8 @@ class File {
   uLong crc(uint64_t start, uint64_t end, uLong value = 0) const {
     for (std::string bytes; start < end; start += bytes.size()) {
       read(start, std::min(end - start, kChunk), bytes);
-      value = crc32(value, reinterpret_cast<const Bytef*>(bytes.data()), static_cast<uInt>(bytes.size()));
+      value = crc32(value, reinterpret_cast<const Bytef*>(bytes.data()),
+                    static_cast<uInt>(bytes.size()));
     }
     return value;
   }
@@ -66,11 +69,13 @@ T number_at(std::string_view bytes, uint64_t place) {
   return value;
 }
 
-// A FlatBuffers table, read by field number with every offset checked. The wheel has no header for the schema.
+// A FlatBuffers table, read by field number with every offset checked. The wheel has no header for
+// the schema.
 class Table {
  public:
   // The table that the offset at `place` leads to.
-  Table(std::string_view bytes, uint64_t place) : bytes_(bytes), start_(place + number_at<uint32_t>(bytes, place)) {}
+  Table(std::string_view bytes, uint64_t place)
+      : bytes_(bytes), start_(place + number_at<uint32_t>(bytes, place)) {}
 
   template <class T>
   T number(unsigned field) const {
@@ -87,13 +92,16 @@ class Table {
   Table table(unsigned field) const { return {bytes_, find(field)}; }
   Table table(unsigned field, uint32_t index) const { return {bytes_, element(field, index, 4)}; }
   std::string_view text(unsigned field) const {
-    return count(field) == 0 ? std::string_view() : bytes_.substr(element(field, 0, 1), count(field));
+    return count(field) == 0 ? std::string_view()
+                             : bytes_.substr(element(field, 0, 1), count(field));
   }
 
  private:
   uint64_t find(unsigned field) const {
-    const uint64_t layout = start_ - static_cast<int64_t>(number_at<int32_t>(bytes_, start_)), slot = 4 + 2 * field;
-    const uint16_t offset = slot < number_at<uint16_t>(bytes_, layout) ? number_at<uint16_t>(bytes_, layout + slot) : 0;
+    const uint64_t layout = start_ - static_cast<int64_t>(number_at<int32_t>(bytes_, start_)),
+                   slot = 4 + 2 * field;
+    const uint16_t offset =
+        slot < number_at<uint16_t>(bytes_, layout) ? number_at<uint16_t>(bytes_, layout + slot) : 0;
     return offset == 0 ? 0 : start_ + offset;
   }
   uint64_t element(unsigned field, uint32_t index, uint64_t width) const {
@@ -120,7 +128,8 @@ Files constant_methods(const File& file, std::string_view program) {
     if (value.number<uint8_t>(0) == kTensor) {
       const Table constants = root.table(5), segment = root.table(4, constants.number<uint32_t>(0));
       const auto offset = constants.number<uint64_t>(1, content.number<uint32_t>(5));
-      file.read(program.size() + segment.number<uint64_t>(0) + offset, content.number<uint32_t>(2, 0), bytes);
+      file.read(program.size() + segment.number<uint64_t>(0) + offset,
+                content.number<uint32_t>(2, 0), bytes);
     } else {
       bytes = content.text(0);
     }
@@ -130,10 +139,12 @@ Files constant_methods(const File& file, std::string_view program) {
 
 std::string hex(uLong crc) {
   std::array<char, 9> digits{};
-  return {digits.data(), static_cast<size_t>(std::snprintf(digits.data(), digits.size(), "%08lx", crc))};
+  return {digits.data(),
+          static_cast<size_t>(std::snprintf(digits.data(), digits.size(), "%08lx", crc))};
 }
 
-// Either the newer checksum's method or its text marks a file that has one, so no flipped bit can hide it.
+// Either the newer checksum's method or its text marks a file that has one, so no flipped bit can
+// hide it.
 bool intact(const File& file, std::string_view program, Files& methods) {
   const std::string_view mark = "file-crc32:";
   if (const size_t found = program.find(mark); found != std::string_view::npos) {
@@ -152,25 +163,30 @@ Contents read_contents(const std::string& path) {
   std::string program;
   file.read(0, std::min(file.size, kHeader), program);
   if (program.size() < kHeader || program.substr(4, 2) != "ET") {
-    throw Error(ANE_LLAMA_BAD_FILE,
-                path + " is not a .pte. It may be a folder, an empty file, a web page, a Git LFS " +
-                    "pointer or a checkpoint. Download it again, or make one with `ane-llama export`.");
+    throw Error(
+        ANE_LLAMA_BAD_FILE,
+        path + " is not a .pte. It may be a folder, an empty file, a web page, a Git LFS " +
+            "pointer or a checkpoint. Download it again, or make one with `ane-llama export`.");
   }
   const bool has_segments = program.substr(8, 4) == "eh00";
   const uint64_t base = has_segments ? number_at<uint64_t>(program, 24) : file.size;
-  require(base <= file.size && (!has_segments || number_at<uint64_t>(program, 32) <= file.size - base),
-          "it is cut off");
+  require(
+      base <= file.size && (!has_segments || number_at<uint64_t>(program, 32) <= file.size - base),
+      "it is cut off");
   file.read(0, base, program);
 
   Files methods = constant_methods(file, program);
   if (methods.empty()) {
-    throw Error(ANE_LLAMA_UNSUPPORTED, path + " has no ane-llama signature: another exporter wrote it, or it is " +
-                                           "damaged. Export the checkpoint with `ane-llama export`.");
+    throw Error(ANE_LLAMA_UNSUPPORTED,
+                path + " has no ane-llama signature: another exporter wrote it, or it is " +
+                    "damaged. Export the checkpoint with `ane-llama export`.");
   }
   // The version comes first: a later format may have other checksums.
   Signature signature = Signature::parse(methods["ane_llama_signature"]);
   require(intact(file, program, methods), "it does not match its checksum");
-  const auto unzipped = [&methods](const char* name) { return methods[name].empty() ? Files() : unzip(methods[name]); };
+  const auto unzipped = [&methods](const char* name) {
+    return methods[name].empty() ? Files() : unzip(methods[name]);
+  };
   return {std::move(signature), unzipped("ane_llama_tokenizer"), unzipped("ane_llama_drafter"),
           methods["ane_llama_chat"]};
 }

@@ -1,4 +1,5 @@
-// What a .pte carries beside its network. ExecuTorch trusts its input, so it is given only a file that passed here.
+// What a .pte carries beside its network. ExecuTorch trusts its input, so it is given only a file
+// that passed here.
 #pragma once
 
 #include <string>

@@ -12,7 +12,8 @@ Json Json::parse(std::string_view text) {
   if (text.substr(0, 3) == "\xEF\xBB\xBF") text.remove_prefix(3);
   json_error_t error;
   // Tokenizers' settings hold integers beyond 64 bits.
-  json_t* root = json_loadb(text.data(), text.size(), JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+  json_t* root =
+      json_loadb(text.data(), text.size(), JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
   require(root != nullptr, "its JSON cannot be read");
   return {std::shared_ptr<json_t>(root, json_decref), root};
 }
@@ -53,7 +54,8 @@ double Json::number() const {
 
 int32_t Json::integer(int32_t least, int32_t most) const {
   const double found = number();
-  require(found >= least && found <= most && found == std::floor(found), "its JSON has a number out of range");
+  require(found >= least && found <= most && found == std::floor(found),
+          "its JSON has a number out of range");
   return static_cast<int32_t>(found);
 }
 

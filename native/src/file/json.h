@@ -1,4 +1,5 @@
-// Reading JSON with Jansson. A key that is absent reads as null, and a value of the wrong type is damage.
+// Reading JSON with Jansson. A key that is absent reads as null, and a value of the wrong type is
+// damage.
 #pragma once
 
 #include <cstdint>
@@ -29,7 +30,9 @@ class Json {
   bool is(std::string_view other) const { return is_text() && text() == other; }
 
   std::string_view text() const;
-  std::string_view text_or(std::string_view otherwise) const { return is_null() ? otherwise : text(); }
+  std::string_view text_or(std::string_view otherwise) const {
+    return is_null() ? otherwise : text();
+  }
   double number() const;
   int32_t integer(int32_t least, int32_t most) const;
   std::optional<bool> flag() const;  // settings also spell one as 0 or 1, or in quotes

@@ -25,12 +25,14 @@ using executorch::extension::MmapDataLoader;
 // ExecuTorch returns a bare code, and gives the reason in its log.
 thread_local std::string logged;
 
-void keep_errors(et_timestamp_t /*time*/, et_pal_log_level_t level, const char* /*file*/, const char* /*function*/,
-                 size_t /*line*/, const char* message, size_t length) {
-  if (level == kFatal || (level == kError && logged.size() < 400)) logged.append("; ").append(message, length);
+void keep_errors(et_timestamp_t /*time*/, et_pal_log_level_t level, const char* /*file*/,
+                 const char* /*function*/, size_t /*line*/, const char* message, size_t length) {
+  if (level == kFatal || (level == kError && logged.size() < 400))
+    logged.append("; ").append(message, length);
 }
 
-// ExecuTorch asserts on some damage, which in a file with no checksum of the whole can get this far.
+// ExecuTorch asserts on some damage, which in a file with no checksum of the whole can get this
+// far.
 thread_local bool in_our_call = false;
 
 struct OurCall {
@@ -48,7 +50,8 @@ void stop() {
 }
 
 void start_runtime() {
-  et::register_pal(et::PalImpl::create(nullptr, stop, nullptr, nullptr, keep_errors, nullptr, nullptr, __FILE__));
+  et::register_pal(et::PalImpl::create(nullptr, stop, nullptr, nullptr, keep_errors, nullptr,
+                                       nullptr, __FILE__));
   et::runtime_init();
 }
 
@@ -58,7 +61,8 @@ class ExecuTorchEngine : public Engine {
       : path_(std::move(path)),
         core_ml_(signature.backend == "coreml"),
         loader_(loaded(MmapDataLoader::from(path_.c_str(), MmapDataLoader::MlockConfig::NoMlock))),
-        program_(loaded(et::Program::load(&loader_, et::Program::Verification::InternalConsistency))),
+        program_(
+            loaded(et::Program::load(&loader_, et::Program::Verification::InternalConsistency))),
         arenas_(plan_memory()),
         planned_({arenas_.data(), arenas_.size()}),
         memory_(&allocator_, &planned_, &temporary_),
@@ -81,11 +85,13 @@ class ExecuTorchEngine : public Engine {
  private:
   void check(et::Error code, const char* action) const {
     if (code == et::Error::Ok) return;
-    const char* advice = core_ml_ ? "Check the free disk space, and run `ane-llama inspect` on the file."
-                                  : "Copy it again, or export it again with this release.";
-    throw Error(code == et::Error::MemoryAllocationFailed ? ANE_LLAMA_OUT_OF_MEMORY : ANE_LLAMA_FAILED,
-                std::string("ExecuTorch could not ") + action + " " + path_ + " (error " +
-                    std::to_string(static_cast<int>(code)) + logged + "). " + advice);
+    const char* advice = core_ml_
+                             ? "Check the free disk space, and run `ane-llama inspect` on the file."
+                             : "Copy it again, or export it again with this release.";
+    throw Error(
+        code == et::Error::MemoryAllocationFailed ? ANE_LLAMA_OUT_OF_MEMORY : ANE_LLAMA_FAILED,
+        std::string("ExecuTorch could not ") + action + " " + path_ + " (error " +
+            std::to_string(static_cast<int>(code)) + logged + "). " + advice);
   }
 
   template <class T>
@@ -100,7 +106,8 @@ class ExecuTorchEngine : public Engine {
     for (size_t index = 0; index < meta.num_memory_planned_buffers(); ++index) {
       const int64_t bytes = loaded(meta.memory_planned_buffer_size(index));
       require(bytes >= 0, "its network's sizes are out of range");
-      arenas.emplace_back(reinterpret_cast<uint8_t*>(buffers_.emplace_back(bytes).data()), static_cast<size_t>(bytes));
+      arenas.emplace_back(reinterpret_cast<uint8_t*>(buffers_.emplace_back(bytes).data()),
+                          static_cast<size_t>(bytes));
     }
     return arenas;
   }
@@ -111,11 +118,12 @@ class ExecuTorchEngine : public Engine {
     const auto inputs = signature.input_shapes(), outputs = signature.output_shapes();
     const ScalarType dtype = signature.half ? ScalarType::Half : ScalarType::Float;
     const char* otherwise = "its signature does not describe its network";
-    const auto expect = [otherwise](et::Result<et::TensorInfo> info, const std::vector<size_t>& shape,
-                                    ScalarType type) {
+    const auto expect = [otherwise](et::Result<et::TensorInfo> info,
+                                    const std::vector<size_t>& shape, ScalarType type) {
       const auto same = [](size_t ours, int32_t its) { return ours == static_cast<size_t>(its); };
       require(info.ok() && info->scalar_type() == type &&
-                  std::equal(shape.begin(), shape.end(), info->sizes().begin(), info->sizes().end(), same),
+                  std::equal(shape.begin(), shape.end(), info->sizes().begin(), info->sizes().end(),
+                             same),
               otherwise);
     };
     require(meta.num_inputs() == inputs.size() && meta.num_outputs() == outputs.size(), otherwise);
@@ -153,10 +161,14 @@ std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature
   const OurCall call;
   const bool core_ml = signature.backend == "coreml";
   if (et::get_backend_class(core_ml ? "CoreMLBackend" : "XnnpackBackend") == nullptr) {
-    throw Error(ANE_LLAMA_UNSUPPORTED,
-                path + (core_ml ? " is for Core ML, which this build lacks: it runs only on Apple systems. Export with "
-                                  "`--backend xnnpack`, or use the emulator of `ane-llama run`."
-                                : " is for XNNPACK, which this build lacks. Link ExecuTorch's XNNPACK backend."));
+    throw Error(
+        ANE_LLAMA_UNSUPPORTED,
+        path +
+            (core_ml
+                 ? " is for Core ML, which this build lacks: it runs only on Apple systems. Export "
+                   "with "
+                   "`--backend xnnpack`, or use the emulator of `ane-llama run`."
+                 : " is for XNNPACK, which this build lacks. Link ExecuTorch's XNNPACK backend."));
   }
   return std::make_unique<ExecuTorchEngine>(path, signature);
 }

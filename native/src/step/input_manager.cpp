@@ -12,8 +12,9 @@ constexpr float kMasked = -30000;
 
 size_t sink_stride(const Signature& signature) {
   if (signature.trained_length == 0) return 256;
-  return std::clamp<size_t>(signature.trained_length - std::min(signature.cache_size, signature.trained_length), 32,
-                            1024);
+  return std::clamp<size_t>(
+      signature.trained_length - std::min(signature.cache_size, signature.trained_length), 32,
+      1024);
 }
 
 }  // namespace
@@ -28,11 +29,13 @@ InputManager::InputManager(const Signature& signature)
       tokens_(signature.seq_length * sizeof(int32_t)),
       cos_(signature.seq_length * head_bytes_),
       sin_(signature.seq_length * head_bytes_),
-      mask_(signature.seq_length * (signature.cache_size + signature.seq_length) * signature.value_bytes()),
+      mask_(signature.seq_length * (signature.cache_size + signature.seq_length) *
+            signature.value_bytes()),
       cache_(heads_ * signature.cache_size * head_bytes_),
       history_(heads_ * kHistory * head_bytes_),
       inputs_{tokens_.data(), cos_.data(), sin_.data(), mask_.data()} {
-  for (size_t head = 0; head < heads_; head += signature.n_kv_heads) inputs_.push_back(cached(head, 0));
+  for (size_t head = 0; head < heads_; head += signature.n_kv_heads)
+    inputs_.push_back(cached(head, 0));
 }
 
 char* InputManager::cached(size_t head, size_t slot) const {
@@ -46,23 +49,30 @@ char* InputManager::evicted(size_t head, size_t position) const {
 
 size_t InputManager::slot_of(size_t position) const {
   if (keydiff_) return position - keydiff_->dropped(position);
-  return position < n_sinks_ ? position : n_sinks_ + (position - n_sinks_) % (signature_.cache_size - n_sinks_);
+  return position < n_sinks_
+             ? position
+             : n_sinks_ + (position - n_sinks_) % (signature_.cache_size - n_sinks_);
 }
 
 size_t InputManager::sink_shift() const {
   if (keydiff_) return keydiff_->sink_shift(ids_.size());
-  return n_sinks_ == 0 ? 0 : (ids_.size() - std::min(signature_.cache_size, ids_.size())) / stride_ * stride_;
+  return n_sinks_ == 0
+             ? 0
+             : (ids_.size() - std::min(signature_.cache_size, ids_.size())) / stride_ * stride_;
 }
 
 size_t InputManager::room() const {
-  if (keydiff_) return std::min(signature_.seq_length, signature_.cache_size - slot_of(ids_.size()));
+  if (keydiff_)
+    return std::min(signature_.seq_length, signature_.cache_size - slot_of(ids_.size()));
   if (n_sinks_ == 0) return signature_.seq_length;
-  return std::min(signature_.seq_length, signature_.cache_size + sink_shift() + stride_ - ids_.size());
+  return std::min(signature_.seq_length,
+                  signature_.cache_size + sink_shift() + stride_ - ids_.size());
 }
 
 size_t InputManager::reuse(const Ids& ids, size_t n_sinks, bool keydiff) {
   const size_t slots = signature_.cache_size;
-  size_t length = std::mismatch(ids_.begin(), ids_.end(), ids.begin(), ids.end() - 1).first - ids_.begin();
+  size_t length =
+      std::mismatch(ids_.begin(), ids_.end(), ids.begin(), ids.end() - 1).first - ids_.begin();
   // These make no difference until the cache is full.
   if (n_sinks != n_sinks_ || keydiff != keydiff_.has_value())
     length = std::min(length, keydiff || keydiff_ ? slots - 1 : slots);
@@ -86,9 +96,11 @@ bool InputManager::can_go_back(size_t length) const {
 
 void InputManager::go_back(size_t length) {
   const size_t slots = signature_.cache_size, held = ids_.size(), shift = sink_shift();
-  for (size_t position = held; !keydiff_ && length > 0 && position-- > std::max(length, slots); --n_evicted_) {
+  for (size_t position = held; !keydiff_ && length > 0 && position-- > std::max(length, slots);
+       --n_evicted_) {
     const size_t slot = slot_of(position);
-    for (size_t head = 0; head < heads_; ++head) std::memcpy(cached(head, slot), evicted(head, position), head_bytes_);
+    for (size_t head = 0; head < heads_; ++head)
+      std::memcpy(cached(head, slot), evicted(head, position), head_bytes_);
     slot_positions_[slot] = static_cast<int32_t>(position - (slots - n_sinks_));
   }
   ids_.resize(length);
@@ -117,7 +129,9 @@ void InputManager::fill_row(const Rows& rows, size_t row, T* mask) {
     sin[i + half] = sine;
   }
   const T seen = 0.0F, hidden = kMasked;
-  const auto value = [=](int32_t held) { return held != kEmpty && (held >= oldest || held < sinks) ? seen : hidden; };
+  const auto value = [=](int32_t held) {
+    return held != kEmpty && (held >= oldest || held < sinks) ? seen : hidden;
+  };
   std::transform(slot_positions_.begin(), slot_positions_.end(), mask, value);
   std::fill_n(mask + slots, signature_.seq_length, hidden);
   for (auto above = static_cast<int32_t>(row); above >= 0; above = rows.parents[above]) {
@@ -126,13 +140,15 @@ void InputManager::fill_row(const Rows& rows, size_t row, T* mask) {
 }
 
 const Tensors& InputManager::prepare(const Rows& rows) {
-  const size_t mask_bytes = (signature_.cache_size + signature_.seq_length) * signature_.value_bytes();
+  const size_t mask_bytes =
+      (signature_.cache_size + signature_.seq_length) * signature_.value_bytes();
   auto* tokens = reinterpret_cast<int32_t*>(tokens_.data());
   for (size_t row = 0; row < signature_.seq_length; ++row) {
     char* mask = mask_.data() + row * mask_bytes;
     if (row < rows.tokens.size()) {
       tokens[row] = rows.tokens[row];
-      row_positions_[row] = row == 0 ? static_cast<int32_t>(ids_.size()) : row_positions_[rows.parents[row]] + 1;
+      row_positions_[row] =
+          row == 0 ? static_cast<int32_t>(ids_.size()) : row_positions_[rows.parents[row]] + 1;
       typed(signature_.half, mask, [&](auto* values) { fill_row(rows, row, values); });
     } else {  // padding repeats row 0, so it computes nothing that could overflow on its own
       tokens[row] = tokens[0];
@@ -152,9 +168,11 @@ void InputManager::commit(const Tensors& outputs, const Ids& path) {
     const bool evicts = !keydiff_ && position >= signature_.cache_size;
     ids_.push_back(reinterpret_cast<const int32_t*>(tokens_.data())[row]);
     for (size_t head = 0; head < heads_; ++head) {
-      const auto* fresh = static_cast<const char*>(outputs[signature_.logit_parts.size() + head / per_layer]);
+      const auto* fresh =
+          static_cast<const char*>(outputs[signature_.logit_parts.size() + head / per_layer]);
       if (evicts) std::memcpy(evicted(head, position), cached(head, slot), head_bytes_);
-      std::memcpy(cached(head, slot), fresh + (head % per_layer * signature_.seq_length + row) * head_bytes_,
+      std::memcpy(cached(head, slot),
+                  fresh + (head % per_layer * signature_.seq_length + row) * head_bytes_,
                   head_bytes_);
     }
     slot_positions_[slot] = static_cast<int32_t>(position);
@@ -183,13 +201,17 @@ void InputManager::move_sinks() {
     const size_t layer = index / signature_.n_kv_heads, head = index % signature_.n_kv_heads;
     if (!signature_.has_rope[layer]) continue;
     const std::vector<float>& offsets = signature_.key_offsets[layer];
-    const auto offset = [&](size_t i) { return offsets.empty() ? 0 : offsets[head * width + i % width]; };
+    const auto offset = [&](size_t i) {
+      return offsets.empty() ? 0 : offsets[head * width + i % width];
+    };
     float* original = &sink_keys_[index * per_head];
     typed(signature_.half, cached(2 * layer * signature_.n_kv_heads + head, 0), [&](auto* keys) {
-      for (size_t i = 0; first_move && i < per_head; ++i) original[i] = static_cast<float>(keys[i]) + offset(i);
+      for (size_t i = 0; first_move && i < per_head; ++i)
+        original[i] = static_cast<float>(keys[i]) + offset(i);
       for (size_t channel = 0; channel < half; ++channel) {
         const double angle = static_cast<double>(sink_shift()) * signature_.frequencies[channel];
-        const auto cos = static_cast<float>(std::cos(angle)), sin = static_cast<float>(std::sin(angle));
+        const auto cos = static_cast<float>(std::cos(angle)),
+                   sin = static_cast<float>(std::sin(angle));
         for (size_t i = channel; i < per_head; i += width) {
           keys[i] = original[i] * cos - original[i + half] * sin - offset(i);
           keys[i + half] = original[i + half] * cos + original[i] * sin - offset(i + half);

@@ -1,4 +1,5 @@
-// The host's side of a step: padding, positions, masks and the ring cache. docs/runner-contract.md has the rules.
+// The host's side of a step: padding, positions, masks and the ring cache. docs/runner-contract.md
+// has the rules.
 #pragma once
 
 #include <optional>
@@ -18,7 +19,8 @@ class InputManager {
  public:
   explicit InputManager(const Signature& signature);
 
-  // Becomes as if only the start of `ids` had been fed, and returns that length. The last id is always left to feed.
+  // Becomes as if only the start of `ids` had been fed, and returns that length. The last id is
+  // always left to feed.
   size_t reuse(const Ids& ids, size_t n_sinks, bool keydiff = false);
   // How many positions the next step may span.
   size_t room() const;

@@ -27,7 +27,8 @@ void KeyDiff::set_sinks(size_t n_sinks) {
 }
 
 size_t KeyDiff::dropped(size_t length) const {
-  return length < signature_.cache_size ? 0 : ((length - signature_.cache_size) / batch_ + 1) * batch_;
+  return length < signature_.cache_size ? 0
+                                        : ((length - signature_.cache_size) / batch_ + 1) * batch_;
 }
 
 size_t KeyDiff::sink_shift(size_t length) const {
@@ -50,7 +51,9 @@ void KeyDiff::score(const T* keys) {
   for (size_t slot = n_sinks_; slot < slots; ++slot) {
     double product = 0;
     for (size_t i = 0; i < width; ++i) product += widened(slot, i) * mean_[i];
-    scores_[slot] = std::isnan(product * scores_[slot]) ? 0 : product * scores_[slot];  // a NaN would break the sort
+    scores_[slot] = std::isnan(product * scores_[slot])
+                        ? 0
+                        : product * scores_[slot];  // a NaN would break the sort
   }
 }
 
@@ -58,17 +61,23 @@ template <class T>
 void KeyDiff::compact(T* slots, size_t width) const {
   const size_t kept = signature_.cache_size - batch_;
   for (size_t slot = n_sinks_; slot < kept; ++slot) {
-    if (order_[slot] != slot) std::copy_n(slots + order_[slot] * width, width, slots + slot * width);
+    if (order_[slot] != slot)
+      std::copy_n(slots + order_[slot] * width, width, slots + slot * width);
   }
   std::fill_n(slots + kept * width, batch_ * width, T{});
 }
 
 void KeyDiff::thin(char* cache, size_t length) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  const size_t slots = signature_.cache_size, kept = slots - batch_, per_layer = signature_.n_kv_heads;
-  const size_t bytes = signature_.head_dim * signature_.value_bytes(), fresh = length == slots ? slots : batch_;
-  const size_t horizon = sink_shift(length) + n_sinks_;  // further back than this, the model has learnt nothing
-  const auto sooner = [this](size_t a, size_t b) { return std::pair(scores_[a], a) < std::pair(scores_[b], b); };
+  const size_t slots = signature_.cache_size, kept = slots - batch_,
+               per_layer = signature_.n_kv_heads;
+  const size_t bytes = signature_.head_dim * signature_.value_bytes(),
+               fresh = length == slots ? slots : batch_;
+  const size_t horizon =
+      sink_shift(length) + n_sinks_;  // further back than this, the model has learnt nothing
+  const auto sooner = [this](size_t a, size_t b) {
+    return std::pair(scores_[a], a) < std::pair(scores_[b], b);
+  };
   for (size_t head = 0; head < signature_.n_layers * per_layer; ++head) {
     char* keys = cache + (head + head / per_layer * per_layer) * slots * bytes;
     size_t *origins = &origins_[head * slots], *order = order_.data();

@@ -1,4 +1,5 @@
-// Eviction by KeyDiff: each head drops the keys that are most like its mean key. docs/runner-contract.md has the rule.
+// Eviction by KeyDiff: each head drops the keys that are most like its mean key.
+// docs/runner-contract.md has the rule.
 #pragma once
 
 #include "file/signature.h"
@@ -13,7 +14,8 @@ class KeyDiff {
   // These two are for a text of `length` tokens.
   size_t dropped(size_t length) const;
   size_t sink_shift(size_t length) const;
-  // Frees a batch of slots at the end of a full cache, which is each layer's K heads and then its V heads.
+  // Frees a batch of slots at the end of a full cache, which is each layer's K heads and then its V
+  // heads.
   void thin(char* cache, size_t length);
 
  private:

@@ -13,7 +13,8 @@ namespace {
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 2, int16_t, int32_t>;
 
-// An integer that orders as the value does. Integers are scanned in vectors on every CPU, and fp16 is not.
+// An integer that orders as the value does. Integers are scanned in vectors on every CPU, and fp16
+// is not.
 template <class T>
 Bits<T> rank_of(const T& value) {
   Bits<T> bits = 0;
@@ -58,14 +59,16 @@ void for_each_part(const Signature& signature, const Tensors& outputs, size_t ro
   size_t first_id = 0;
   for (size_t part = 0; part < signature.logit_parts.size(); ++part) {
     const size_t width = signature.logit_parts[part];
-    typed(signature.half, outputs[part], [&](const auto* values) { work(values + row * width, width, first_id); });
+    typed(signature.half, outputs[part],
+          [&](const auto* values) { work(values + row * width, width, first_id); });
     first_id += width;
   }
 }
 
 }  // namespace
 
-WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs, size_t row, std::vector<float>& logits) {
+WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
+                              std::vector<float>& logits) {
   logits.resize(signature.vocab_size);
   float* all = logits.data();
   for_each_part(signature, outputs, row, [all](const auto* values, size_t count, size_t first_id) {
@@ -85,7 +88,9 @@ WIDE_VECTORS Top top_logits(const Signature& signature, const Tensors& outputs, 
   best.ranks.fill(std::numeric_limits<int32_t>::min());
   best.top.logits.fill(-std::numeric_limits<float>::infinity());
   for_each_part(signature, outputs, row,
-                [&best](const auto* values, size_t count, size_t first_id) { best.scan(values, count, first_id); });
+                [&best](const auto* values, size_t count, size_t first_id) {
+                  best.scan(values, count, first_id);
+                });
   return best.top;
 }
 

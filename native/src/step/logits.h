@@ -14,7 +14,8 @@ struct Top {
   std::array<float, kWidth> logits{};  // the largest first; -inf where the vocabulary is smaller
 };
 
-void read_logits(const Signature& signature, const Tensors& outputs, size_t row, std::vector<float>& logits);
+void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
+                 std::vector<float>& logits);
 Top top_logits(const Signature& signature, const Tensors& outputs, size_t row);
 
 }  // namespace ane_llama

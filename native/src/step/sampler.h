@@ -1,4 +1,5 @@
-// Choosing the next token from one row of logits. docs/runner-contract.md fixes the rule and the random numbers.
+// Choosing the next token from one row of logits. docs/runner-contract.md fixes the rule and the
+// random numbers.
 #pragma once
 
 #include <random>

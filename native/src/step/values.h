@@ -7,7 +7,8 @@
 #include <memory>
 #include <new>
 
-// For loops over the vocabulary. x86-64's baseline has only narrow vectors, so the loader picks a version by the CPU.
+// For loops over the vocabulary. x86-64's baseline has only narrow vectors, so the loader picks a
+// version by the CPU.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
 #define WIDE_VECTORS __attribute__((flatten, target_clones("arch=x86-64-v4", "avx2", "default")))
 #else
@@ -27,7 +28,8 @@ void typed(bool half, void* values, Work work) {
 // Zeros that take no memory until they are written.
 class Buffer {
  public:
-  explicit Buffer(size_t bytes) : memory_(static_cast<char*>(std::calloc(bytes + kOverread, 1)), std::free) {
+  explicit Buffer(size_t bytes)
+      : memory_(static_cast<char*>(std::calloc(bytes + kOverread, 1)), std::free) {
     if (!memory_) throw std::bad_alloc();
   }
   char* data() const { return memory_.get(); }

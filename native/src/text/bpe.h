@@ -19,8 +19,12 @@ class Spellings {
   void assign(std::vector<std::string> by_id);
 
   int32_t size() const { return static_cast<int32_t>(by_id_.size()); }
-  int32_t count() const { return static_cast<int32_t>(ids_.size()); }  // less than size() where ids are left out
-  std::string_view operator[](int32_t id) const { return id < size() ? by_id_[id] : std::string_view(); }
+  int32_t count() const {
+    return static_cast<int32_t>(ids_.size());
+  }  // less than size() where ids are left out
+  std::string_view operator[](int32_t id) const {
+    return id < size() ? by_id_[id] : std::string_view();
+  }
   int32_t find(std::string_view spelling) const;
 
  private:
@@ -32,7 +36,8 @@ struct Merge {
   int32_t rank, id;  // id is kNoId for a pair that stays apart
 };
 
-// Joins the neighbours of lowest rank, the leftmost first, until none can be; then appends what is left to `ids`.
+// Joins the neighbours of lowest rank, the leftmost first, until none can be; then appends what is
+// left to `ids`.
 void merge_pairs(Ids symbols, const std::function<Merge(int32_t, int32_t)>& merge_of, Ids& ids);
 
 }  // namespace ane_llama

@@ -35,18 +35,20 @@ std::string dated(const Json& stored) {
 std::string content_of(const Message& message, const Json& format, const Tokenizer& tokenizer) {
   const std::string role(message.role), text = tokenizer.escape(message.content);
   const Json rules = format["roles"][role.c_str()];
-  if (rules.is_null()) throw cannot_chat("this runner cannot give the chat template a " + role + " message.");
+  if (rules.is_null())
+    throw cannot_chat("this runner cannot give the chat template a " + role + " message.");
   const std::string_view bare = trimmed_right(trimmed_left(text));
   if (bare != text && rules["edges"].is("refused")) {
-    throw cannot_chat("the chat template has rules of its own for white space around a " + role + " message.");
+    throw cannot_chat("the chat template has rules of its own for white space around a " + role +
+                      " message.");
   }
   if (bare.empty() && !rules["may_be_empty"].flag().value_or(false)) {
     throw cannot_chat("the chat template has rules of its own for an empty " + role + " message.");
   }
   for (const Json& trigger : rules["triggers"].items()) {
     if (message.content.find(trigger.text()) == std::string_view::npos) continue;
-    throw cannot_chat("the chat template has rules of its own for " + std::string(trigger.text()) + " in a " + role +
-                      " message.");
+    throw cannot_chat("the chat template has rules of its own for " + std::string(trigger.text()) +
+                      " in a " + role + " message.");
   }
   return rules["edges"].is("trimmed") ? std::string(bare) : text;
 }
@@ -64,10 +66,12 @@ void check_order(const std::vector<Message>& messages, size_t first) {
 
 }  // namespace
 
-Conversation encode_chat(std::string_view format, const Tokenizer& tokenizer, const std::vector<Message>& messages) {
+Conversation encode_chat(std::string_view format, const Tokenizer& tokenizer,
+                         const std::vector<Message>& messages) {
   if (format.empty()) {
-    throw Error(ANE_LLAMA_UNSUPPORTED, "the file holds no chat format. Its model has no chat template, or an earlier " +
-                                           std::string("release exported it: export it again, or use a plain prompt."));
+    throw Error(ANE_LLAMA_UNSUPPORTED,
+                "the file holds no chat format. Its model has no chat template, or an earlier " +
+                    std::string("release exported it: export it again, or use a plain prompt."));
   }
   const Json turns = Json::parse(format);
   if (turns.has("problem")) throw cannot_chat(std::string(turns["problem"].text()));
@@ -84,8 +88,10 @@ Conversation encode_chat(std::string_view format, const Tokenizer& tokenizer, co
     text += content_of(messages[index], turns, tokenizer) + dated(turns[after]);
   }
   Ids ids = tokenizer.with_bos(tokenizer.encode_escaped(text));
-  const size_t header = turns[first == 0 ? "unpinned" : "unpinned_after_system"].integer(0, INT32_MAX);
-  const size_t shared = std::mismatch(opening.begin(), opening.end(), ids.begin(), ids.end()).first - opening.begin();
+  const size_t header =
+      turns[first == 0 ? "unpinned" : "unpinned_after_system"].integer(0, INT32_MAX);
+  const size_t shared =
+      std::mismatch(opening.begin(), opening.end(), ids.begin(), ids.end()).first - opening.begin();
   return {std::move(ids), std::min(opening.size() - std::min(header, opening.size()), shared)};
 }
 

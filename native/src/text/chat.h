@@ -1,4 +1,5 @@
-// A conversation's ids, from the texts that the exporter found the chat template to put around each turn.
+// A conversation's ids, from the texts that the exporter found the chat template to put around each
+// turn.
 #pragma once
 
 #include "text/tokenizer.h"
@@ -15,6 +16,7 @@ struct Conversation {
 };
 
 // `format` is the file's ane_llama_chat.
-Conversation encode_chat(std::string_view format, const Tokenizer& tokenizer, const std::vector<Message>& messages);
+Conversation encode_chat(std::string_view format, const Tokenizer& tokenizer,
+                         const std::vector<Message>& messages);
 
 }  // namespace ane_llama

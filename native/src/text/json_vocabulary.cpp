@@ -21,7 +21,8 @@ bool is_byte_level(const Json& spec) { return !step_named(spec["decoder"], "Byte
 bool drops_first_space(const Json& decoder) {
   const Json strip = step_named(decoder, "Strip"), meta = step_named(decoder, "Metaspace");
   if (!strip.is_null()) return strip["content"].is(" ") && strip["start"].number() > 0;
-  return !meta.is_null() && !meta["prepend_scheme"].is("never") && meta["add_prefix_space"].flag().value_or(true);
+  return !meta.is_null() && !meta["prepend_scheme"].is("never") &&
+         meta["add_prefix_space"].flag().value_or(true);
 }
 
 int32_t first_special_id(const Json& post_processor) {
@@ -56,7 +57,8 @@ class JsonVocabulary : public Vocabulary {
 
   std::string token_bytes(int32_t id) const override {
     const auto found = added.find(id);
-    const std::string token = found == added.end() ? std::string(spellings_[id]) : spelling(found->second);
+    const std::string token =
+        found == added.end() ? std::string(spellings_[id]) : spelling(found->second);
     return !byte_level_ ? sentencepiece_bytes(token) : id >= size ? token : byte_level_bytes(token);
   }
 
@@ -64,7 +66,8 @@ class JsonVocabulary : public Vocabulary {
   using Pair = std::pair<int32_t, int32_t>;
 
   void read_model(const Json& model) {
-    if (!model.has("merges")) throw unsupported_step(model["type"].text_or("a model other than BPE"));
+    if (!model.has("merges"))
+      throw unsupported_step(model["type"].text_or("a model other than BPE"));
     for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
       if (!model[key].text_or("").empty()) throw unsupported_step(key);
     }
@@ -77,7 +80,8 @@ class JsonVocabulary : public Vocabulary {
     spellings_.assign(std::move(by_id));
     size = spellings_.size();
     for (const Json& merge : model["merges"].items()) read_merge(merge);
-    std::stable_sort(merges_.begin(), merges_.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+    std::stable_sort(merges_.begin(), merges_.end(),
+                     [](const auto& a, const auto& b) { return a.first < b.first; });
 
     const auto on = [&](const char* key) { return model[key].flag().value_or(false); };
     unknown_ = spellings_.find(model["unk_token"].text_or(""));
@@ -96,8 +100,8 @@ class JsonVocabulary : public Vocabulary {
       right = halves[1].text();
     }
     const int32_t joined = spellings_.find(std::string(left).append(right));
-    merges_.push_back(
-        {{spellings_.find(left), spellings_.find(right)}, {static_cast<int32_t>(merges_.size()), joined}});
+    merges_.push_back({{spellings_.find(left), spellings_.find(right)},
+                       {static_cast<int32_t>(merges_.size()), joined}});
   }
 
   // A class takes only the vocabulary and the merges from the file.
@@ -114,8 +118,10 @@ class JsonVocabulary : public Vocabulary {
     } else if (settings.kind == "GPT2") {
       pre_tokenizers_ = {byte_level(prefix, true)};
     } else {
-      for (const Json& step : steps_of(spec["normalizer"])) normalizers_.push_back(normalizer_of(step));
-      for (const Json& step : steps_of(spec["pre_tokenizer"])) pre_tokenizers_.push_back(pre_tokenizer_of(step));
+      for (const Json& step : steps_of(spec["normalizer"]))
+        normalizers_.push_back(normalizer_of(step));
+      for (const Json& step : steps_of(spec["pre_tokenizer"]))
+        pre_tokenizers_.push_back(pre_tokenizer_of(step));
       adds_space = !byte_level_ && drops_first_space(spec["decoder"]);
     }
   }
@@ -126,7 +132,8 @@ class JsonVocabulary : public Vocabulary {
     const auto add = [&](const AddedToken& token) {
       if (token.content.empty()) return;
       int32_t id = spellings_.find(token.content);
-      if (id == kNoId) id = std::max(spellings_.count(), added.empty() ? 0 : added.rbegin()->first + 1);
+      if (id == kNoId)
+        id = std::max(spellings_.count(), added.empty() ? 0 : added.rbegin()->first + 1);
       added[known.emplace(token.content, id).first->second] = token;
     };
     AddedTokens own;
@@ -157,9 +164,11 @@ class JsonVocabulary : public Vocabulary {
       words = std::move(finer);
     }
     const auto merge_of = [this](int32_t left, int32_t right) {
-      const auto after = std::upper_bound(merges_.begin(), merges_.end(), Pair(left, right),
-                                          [](const Pair& pair, const auto& merge) { return pair < merge.first; });
-      return after != merges_.begin() && after[-1].first == Pair(left, right) ? after[-1].second : Merge{0, kNoId};
+      const auto after =
+          std::upper_bound(merges_.begin(), merges_.end(), Pair(left, right),
+                           [](const Pair& pair, const auto& merge) { return pair < merge.first; });
+      return after != merges_.begin() && after[-1].first == Pair(left, right) ? after[-1].second
+                                                                              : Merge{0, kNoId};
     };
     for (const Word& word : words) {
       const int32_t whole = takes_whole_words_ ? spellings_.find(word.text) : kNoId;
@@ -175,7 +184,8 @@ class JsonVocabulary : public Vocabulary {
       if (own[0] == kNoId && has_bytes_) own = byte_ids(first_character(word));
       const bool unknown = std::count(own.begin(), own.end(), kNoId) > 0;
       if (!unknown) symbols.insert(symbols.end(), own.begin(), own.end());
-      if (unknown && unknown_ != kNoId && !(was_unknown && fuses_unknown_)) symbols.push_back(unknown_);
+      if (unknown && unknown_ != kNoId && !(was_unknown && fuses_unknown_))
+        symbols.push_back(unknown_);
       was_unknown = unknown;
     }
     return symbols;
@@ -185,7 +195,8 @@ class JsonVocabulary : public Vocabulary {
     const std::string_view digits = "0123456789ABCDEF";
     Ids ids;
     for (const uint8_t byte : character) {
-      ids.push_back(spellings_.find(std::string("<0x") + digits[byte / 16] + digits[byte % 16] + ">"));
+      ids.push_back(
+          spellings_.find(std::string("<0x") + digits[byte / 16] + digits[byte % 16] + ">"));
     }
     return ids;
   }
@@ -196,7 +207,8 @@ class JsonVocabulary : public Vocabulary {
   std::vector<PreTokenizer> pre_tokenizers_;
   TokenFinder words_;
   int32_t unknown_ = kNoId;
-  bool byte_level_, fuses_unknown_ = false, has_bytes_ = false, takes_whole_words_ = false, keeps_space_ = false;
+  bool byte_level_, fuses_unknown_ = false, has_bytes_ = false, takes_whole_words_ = false,
+                    keeps_space_ = false;
 };
 
 }  // namespace

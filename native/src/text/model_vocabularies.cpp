@@ -15,15 +15,19 @@ namespace {
 class SentencePieceVocabulary : public Vocabulary {
  public:
   SentencePieceVocabulary(const Files& files, const std::string& data) : Vocabulary(files, false) {
-    // Protobuf merges appended fields into a message. These switch off two fields of normalizer_spec.
+    // Protobuf merges appended fields into a message. These switch off two fields of
+    // normalizer_spec.
     const std::string no_leading_space("\x1a\x02\x18\x00", 4), all_spaces("\x1a\x02\x20\x00", 4);
     const bool has_class = !settings.kind.empty();
-    require(model_.LoadFromSerializedProto(data).ok() &&
-                bare_.LoadFromSerializedProto(data + no_leading_space + (has_class ? all_spaces : "")).ok(),
-            "its SentencePiece model cannot be read");
+    require(
+        model_.LoadFromSerializedProto(data).ok() &&
+            bare_.LoadFromSerializedProto(data + no_leading_space + (has_class ? all_spaces : ""))
+                .ok(),
+        "its SentencePiece model cannot be read");
     size = model_.GetPieceSize();
     adds_space = pieces(model_, "a") != pieces(bare_, "a");
-    // Without a scheme, SentencePiece itself puts a space before every run of text, as Meta's code does.
+    // Without a scheme, SentencePiece itself puts a space before every run of text, as Meta's code
+    // does.
     if (!settings.flag("legacy").value_or(true) && adds_space) scheme_ = "first";
     if (has_class) {
       scheme_ = settings.prepend_scheme();
@@ -34,7 +38,8 @@ class SentencePieceVocabulary : public Vocabulary {
     }
     int32_t free = size;
     for (AddedToken token : settings.tokens_to_add({})) {
-      if (!has_class) token.normalized = false;  // transformers then looks for all added tokens at once
+      if (!has_class)
+        token.normalized = false;  // transformers then looks for all added tokens at once
       const int32_t id = model_.PieceToId(token.content);
       added[model_.IdToPiece(id) == token.content ? id : free++] = token;
     }
@@ -48,7 +53,8 @@ class SentencePieceVocabulary : public Vocabulary {
   void encode(std::string_view text, bool first, Ids& ids) const override {
     const bool wants_space = scheme_ == "always" || (scheme_ == "first" && first);
     const bool prepends = wants_space && !starts_with(text, " ") && !starts_with(text, kMetaspace);
-    const Ids found = pieces(scheme_.empty() ? model_ : bare_, (prepends ? " " : "") + std::string(text));
+    const Ids found =
+        pieces(scheme_.empty() ? model_ : bare_, (prepends ? " " : "") + std::string(text));
     ids.insert(ids.end(), found.begin(), found.end());
   }
 
@@ -69,7 +75,8 @@ class SentencePieceVocabulary : public Vocabulary {
 };
 
 std::string from_base64(std::string_view text) {
-  const std::string_view alphabet = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
+  const std::string_view alphabet =
+      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string bytes;
   size_t bits = 0, count = 0;
   for (const char digit : text.substr(0, text.find('='))) {
@@ -83,7 +90,8 @@ std::string from_base64(std::string_view text) {
 // The file holds neither the split pattern nor the special tokens.
 class TiktokenVocabulary : public Vocabulary {
  public:
-  TiktokenVocabulary(const Files& files, std::string_view data) : Vocabulary(files, true), words_(word_pattern(3)) {
+  TiktokenVocabulary(const Files& files, std::string_view data)
+      : Vocabulary(files, true), words_(word_pattern(3)) {
     size = bos_id = 128000;
     stop_ids = {size + 1, size + 8, size + 9};
     read_ranks(data);
@@ -92,15 +100,17 @@ class TiktokenVocabulary : public Vocabulary {
         {6, "start_header_id"}, {7, "end_header_id"}, {8, "eom_id"},
         {9, "eot_id"},          {10, "python_tag"}};
     for (int32_t index = 0, reserved = 0; index < 256; ++index) {
-      const std::string name =
-          names.count(index) > 0 ? names.at(index) : "reserved_special_token_" + std::to_string(reserved++);
+      const std::string name = names.count(index) > 0
+                                   ? names.at(index)
+                                   : "reserved_special_token_" + std::to_string(reserved++);
       added[size + index] = {"<|" + name + "|>", true};
     }
     for (const auto& [id, token] : settings.added) added[id] = token;  // they rename reserved ones
     std::map<std::string, int32_t> known;
     for (const auto& [id, token] : added) known[token.content] = id;
     for (const AddedToken& token : settings.tokens_to_add({})) {
-      const int32_t id = known.count(token.content) > 0 ? known[token.content] : ranks_.find(token.content);
+      const int32_t id =
+          known.count(token.content) > 0 ? known[token.content] : ranks_.find(token.content);
       added[id == kNoId ? added.rbegin()->first + 1 : id] = token;
     }
   }
@@ -114,8 +124,10 @@ class TiktokenVocabulary : public Vocabulary {
       Ids symbols = {ranks_.find(text.substr(start, end - start))};
       if (symbols[0] == kNoId) {
         symbols.clear();
-        for (size_t place = start; place < end; ++place) symbols.push_back(ranks_.find(text.substr(place, 1)));
-        require(std::count(symbols.begin(), symbols.end(), kNoId) == 0, "its tiktoken ranks lack a byte");
+        for (size_t place = start; place < end; ++place)
+          symbols.push_back(ranks_.find(text.substr(place, 1)));
+        require(std::count(symbols.begin(), symbols.end(), kNoId) == 0,
+                "its tiktoken ranks lack a byte");
       }
       merge_pairs(std::move(symbols), merge_of, ids);
     }

@@ -4,7 +4,8 @@
 
 namespace ane_llama {
 
-Reply::Reply(const Tokenizer& tokenizer, const Ids& prompt, std::vector<std::string> stops, size_t expected_tokens)
+Reply::Reply(const Tokenizer& tokenizer, const Ids& prompt, std::vector<std::string> stops,
+             size_t expected_tokens)
     : tokenizer_(tokenizer), stops_(std::move(stops)), drops_space_(tokenizer.adds_space) {
   for (const int32_t token : prompt) append(token);
   text.clear();

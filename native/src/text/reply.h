@@ -8,7 +8,8 @@ namespace ane_llama {
 
 class Reply {
  public:
-  Reply(const Tokenizer& tokenizer, const Ids& prompt, std::vector<std::string> stops, size_t expected_tokens);
+  Reply(const Tokenizer& tokenizer, const Ids& prompt, std::vector<std::string> stops,
+        size_t expected_tokens);
 
   // True if the token completes a stop text.
   bool push(int32_t token);

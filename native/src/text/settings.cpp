@@ -15,7 +15,8 @@ Json companion(const Files& files, const char* name) {
 }
 
 std::string_view without_suffix(std::string_view text, std::string_view suffix) {
-  const bool ends = text.size() >= suffix.size() && text.substr(text.size() - suffix.size()) == suffix;
+  const bool ends =
+      text.size() >= suffix.size() && text.substr(text.size() - suffix.size()) == suffix;
   return ends ? text.substr(0, text.size() - suffix.size()) : text;
 }
 
@@ -25,14 +26,21 @@ std::string class_of(const Json& config, const Json& model, bool byte_level) {
   const std::string_view family = model["model_type"].text_or("");
   std::string_view kind = without_suffix(without_suffix(stated, "Fast"), "Tokenizer");
   if (family == "qwen2" || (family == "qwen3" && stated.empty())) kind = "Qwen2";
-  if (family == "mistral" || family == "granite" || family == "granitemoehybrid" || family == "phi3") return "";
-  return std::string((byte_level ? kind == "GPT2" || kind == "Qwen2" : kind == "Llama") ? kind : "");
+  if (family == "mistral" || family == "granite" || family == "granitemoehybrid" ||
+      family == "phi3")
+    return "";
+  return std::string((byte_level ? kind == "GPT2" || kind == "Qwen2" : kind == "Llama") ? kind
+                                                                                        : "");
 }
 
 const char* class_default(std::string_view kind, std::string_view key) {
   if (kind == "Llama")
-    return key == "bos_token" ? "<s>" : key == "eos_token" ? "</s>" : key == "unk_token" ? "<unk>" : "";
-  const bool has = key == "eos_token" || key == "unk_token" || key == (kind == "GPT2" ? "bos_token" : "pad_token");
+    return key == "bos_token"   ? "<s>"
+           : key == "eos_token" ? "</s>"
+           : key == "unk_token" ? "<unk>"
+                                : "";
+  const bool has = key == "eos_token" || key == "unk_token" ||
+                   key == (kind == "GPT2" ? "bos_token" : "pad_token");
   return has && !kind.empty() ? "<|endoftext|>" : "";
 }
 
@@ -55,7 +63,8 @@ AddedToken added_token(const Json& fields) {
 }
 
 TokenizerSettings::TokenizerSettings(const Files& files, bool byte_level)
-    : config_(companion(files, "tokenizer_config.json")), lists_added_(config_.has("added_tokens_decoder")) {
+    : config_(companion(files, "tokenizer_config.json")),
+      lists_added_(config_.has("added_tokens_decoder")) {
   kind = class_of(config_, companion(files, "config.json"), byte_level);
   if (!lists_added_) specials_ = companion(files, "special_tokens_map.json");
   read_named();
@@ -70,7 +79,8 @@ TokenizerSettings::TokenizerSettings(const Files& files, bool byte_level)
     bool special = false;
     for (const auto& entry : named_) special |= entry.second.content == content;
     for (const AddedToken& token : extra_) special |= token.content == content;
-    added[id.integer(0, kMostIds - 1)] = {std::string(content), special, false, false, false, !special};
+    added[id.integer(0, kMostIds - 1)] = {
+        std::string(content), special, false, false, false, !special};
   }
 }
 
@@ -87,20 +97,27 @@ void TokenizerSettings::read_named() {
   for (const std::string& key : keys) {
     const char* name = key.c_str();
     const Json given = extra.has(name) ? extra[name] : value(name);
-    AddedToken token{extra.has(name) || specials_.has(name) || config_.has(name) ? "" : class_default(kind, key), true};
-    if (given.is_text() || (given.is_object() && given.has("content"))) token = special_token(given);
+    AddedToken token{
+        extra.has(name) || specials_.has(name) || config_.has(name) ? "" : class_default(kind, key),
+        true};
+    if (given.is_text() || (given.is_object() && given.has("content")))
+      token = special_token(given);
     if (!token.content.empty()) named_.emplace_back(key, token);
   }
-  const Json listed = extra.is_list() && !extra.items().empty() ? extra : value("additional_special_tokens");
+  const Json listed =
+      extra.is_list() && !extra.items().empty() ? extra : value("additional_special_tokens");
   for (const Json& token : listed.items()) extra_.push_back(special_token(token));
 }
 
 std::string_view TokenizerSettings::prepend_scheme() const {
-  return !flag("add_prefix_space").value_or(true) ? "never" : flag("legacy").value_or(false) ? "always" : "first";
+  return !flag("add_prefix_space").value_or(true) ? "never"
+         : flag("legacy").value_or(false)         ? "always"
+                                                  : "first";
 }
 
 std::string TokenizerSettings::named(std::string_view key) const {
-  const auto found = std::find_if(named_.begin(), named_.end(), [&](const auto& entry) { return entry.first == key; });
+  const auto found = std::find_if(named_.begin(), named_.end(),
+                                  [&](const auto& entry) { return entry.first == key; });
   return found == named_.end() ? "" : found->second.content;
 }
 

@@ -1,4 +1,5 @@
-// What the files beside a tokenizer say about it. ane_llama/tokenizers/settings.py is the reference.
+// What the files beside a tokenizer say about it. ane_llama/tokenizers/settings.py is the
+// reference.
 #pragma once
 
 #include "file/archive.h"

@@ -8,12 +8,14 @@
 namespace ane_llama {
 namespace {
 
-// Byte-level vocabularies spell a visible Latin-1 byte as itself, and number the others from U+0100.
+// Byte-level vocabularies spell a visible Latin-1 byte as itself, and number the others from
+// U+0100.
 struct ByteAlphabet {
   ByteAlphabet() {
     bytes.fill(-1);
     for (int byte = 0, invisible = 0x100; byte < 0x100; ++byte) {
-      const int code = byte <= ' ' || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD ? invisible++ : byte;
+      const int code =
+          byte <= ' ' || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD ? invisible++ : byte;
       characters[byte] = character_of(code);
       bytes[code] = bytes[byte] = byte;
     }
@@ -34,7 +36,8 @@ Regex pattern_of(const Json& step) {
 
 PreTokenizer splitting(const Regex& regex, std::string_view behaviour, bool invert = false) {
   const bool removed = behaviour == "Removed", contiguous = behaviour == "Contiguous";
-  const bool with_previous = behaviour == "MergedWithPrevious", with_next = behaviour == "MergedWithNext";
+  const bool with_previous = behaviour == "MergedWithPrevious",
+             with_next = behaviour == "MergedWithNext";
   return [=](const Word& word, std::vector<Word>& words) {
     size_t done = 0;
     bool last_matched = false;
@@ -73,8 +76,9 @@ std::vector<Json> steps_of(const Json& stage) {
 }
 
 Error unsupported_step(std::string_view name) {
-  return {ANE_LLAMA_UNSUPPORTED, "the tokenizer uses " + std::string(name) + ", which this runner lacks. Export with " +
-                                     "the model's tokenizer.model as --tokenizer, or run the file from Python."};
+  return {ANE_LLAMA_UNSUPPORTED,
+          "the tokenizer uses " + std::string(name) + ", which this runner lacks. Export with " +
+              "the model's tokenizer.model as --tokenizer, or run the file from Python."};
 }
 
 Normalizer normalizer_of(const Json& step) {
@@ -90,7 +94,8 @@ Normalizer normalizer_of(const Json& step) {
     };
   }
   if (type != "Replace") throw unsupported_step(type);
-  return [regex = pattern_of(step), with = std::string(step["content"].text())](std::string_view text) {
+  return [regex = pattern_of(step),
+          with = std::string(step["content"].text())](std::string_view text) {
     std::string result;
     size_t done = 0;
     for (const auto& [start, end] : regex.find_all(text)) {
@@ -105,43 +110,51 @@ PreTokenizer isolating(std::string_view pattern) { return splitting(Regex(patter
 
 PreTokenizer byte_level(bool prefix_space, bool splits) {
   const char* gpt2 = R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-  return [prefix_space, split = isolating(splits ? gpt2 : "(?s).+")](Word word, std::vector<Word>& words) {
+  return [prefix_space, split = isolating(splits ? gpt2 : "(?s).+")](Word word,
+                                                                     std::vector<Word>& words) {
     if (prefix_space && !starts_with(word.text, " ")) word.text.insert(0, " ");
     const size_t start = words.size();
     split(std::move(word), words);
     for (size_t index = start; index < words.size(); ++index) {
       std::string spelled;
-      for (const char byte : words[index].text) spelled += byte_alphabet().characters[static_cast<uint8_t>(byte)];
+      for (const char byte : words[index].text)
+        spelled += byte_alphabet().characters[static_cast<uint8_t>(byte)];
       words[index].text = std::move(spelled);
     }
   };
 }
 
 PreTokenizer metaspace(std::string_view replacement, std::string_view scheme, bool splits) {
-  const PreTokenizer split = splits ? splitting(Regex(replacement, true), "MergedWithNext") : isolating("(?s).+");
-  return [split, mark = std::string(replacement), always = scheme == "always", first = scheme == "first"](
-             Word word, std::vector<Word>& words) {
+  const PreTokenizer split =
+      splits ? splitting(Regex(replacement, true), "MergedWithNext") : isolating("(?s).+");
+  return [split, mark = std::string(replacement), always = scheme == "always",
+          first = scheme == "first"](Word word, std::vector<Word>& words) {
     word.text = replaced(word.text, " ", mark);
-    if ((always || (first && word.first)) && !starts_with(word.text, mark)) word.text.insert(0, mark);
+    if ((always || (first && word.first)) && !starts_with(word.text, mark))
+      word.text.insert(0, mark);
     split(std::move(word), words);
   };
 }
 
 PreTokenizer pre_tokenizer_of(const Json& step) {
-  const std::string_view type = step["type"].text(), behaviour = step["behavior"].text_or("Isolated");
+  const std::string_view type = step["type"].text(),
+                         behaviour = step["behavior"].text_or("Isolated");
   const auto on = [&](const char* key) { return step[key].flag().value_or(true); };
   if (type == "ByteLevel") return byte_level(on("add_prefix_space"), on("use_regex"));
-  if (type == "Split") return splitting(pattern_of(step), behaviour, step["invert"].flag().value_or(false));
+  if (type == "Split")
+    return splitting(pattern_of(step), behaviour, step["invert"].flag().value_or(false));
   if (type == "Digits") return isolating(on("individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
   if (type == "Punctuation") return splitting(Regex(R"([\p{P}!-/:-@\[-`{-~])"), behaviour);
   if (type != "Metaspace") throw unsupported_step(type);
-  const std::string_view scheme = on("add_prefix_space") ? step["prepend_scheme"].text_or("always") : "never";
+  const std::string_view scheme =
+      on("add_prefix_space") ? step["prepend_scheme"].text_or("always") : "never";
   return metaspace(step["replacement"].text(), scheme, on("split"));
 }
 
 std::string byte_level_bytes(std::string_view token) {
   std::string bytes;
-  for (std::string_view rest = token; !rest.empty(); rest.remove_prefix(first_character(rest).size())) {
+  for (std::string_view rest = token; !rest.empty();
+       rest.remove_prefix(first_character(rest).size())) {
     const int32_t code = code_of(rest);
     if (code < 0 || code >= 0x200 || byte_alphabet().bytes[code] < 0) return std::string(token);
     bytes += static_cast<char>(byte_alphabet().bytes[code]);
@@ -150,7 +163,8 @@ std::string byte_level_bytes(std::string_view token) {
 }
 
 std::string sentencepiece_bytes(std::string_view token) {
-  if (token.size() != 6 || !starts_with(token, "<0x") || token.back() != '>') return replaced(token, kMetaspace, " ");
+  if (token.size() != 6 || !starts_with(token, "<0x") || token.back() != '>')
+    return replaced(token, kMetaspace, " ");
   uint8_t byte = 0;
   std::from_chars(&token[3], &token[5], byte, 16);
   return {static_cast<char>(byte)};

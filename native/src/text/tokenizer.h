@@ -1,4 +1,5 @@
-// Text to ids and back, from the tokenizer that a .pte stores. ane_llama/tokenizers/tokenizer.py is the reference.
+// Text to ids and back, from the tokenizer that a .pte stores. ane_llama/tokenizers/tokenizer.py is
+// the reference.
 #pragma once
 
 #include "text/vocabulary.h"

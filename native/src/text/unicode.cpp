@@ -19,7 +19,8 @@ const uint8_t* bytes_of(std::string_view text) {
 // Its length is negative if it is not valid.
 std::pair<int32_t, utf8proc_ssize_t> decode_first(std::string_view text) {
   int32_t code = -1;
-  const utf8proc_ssize_t length = utf8proc_iterate(bytes_of(text), static_cast<utf8proc_ssize_t>(text.size()), &code);
+  const utf8proc_ssize_t length =
+      utf8proc_iterate(bytes_of(text), static_cast<utf8proc_ssize_t>(text.size()), &code);
   return {length > 0 ? code : -1, length};
 }
 
@@ -38,7 +39,9 @@ bool could_complete(std::string_view start) {
   for (const char filler : {'\x80', '\xA0'}) {
     std::array<char, 4> whole = {filler, filler, filler, filler};
     start.copy(whole.data(), whole.size());
-    if (decode_first({whole.data(), whole.size()}).second >= static_cast<utf8proc_ssize_t>(start.size())) return true;
+    if (decode_first({whole.data(), whole.size()}).second >=
+        static_cast<utf8proc_ssize_t>(start.size()))
+      return true;
   }
   return false;
 }
@@ -80,7 +83,8 @@ std::string character_of(int32_t code) {
 
 bool is_in_word(std::string_view character) {
   const utf8proc_category_t kind = utf8proc_category(code_of(character));
-  return character == "_" || (kind >= UTF8PROC_CATEGORY_LU && kind <= UTF8PROC_CATEGORY_NO);  // letters, marks, numbers
+  return character == "_" ||
+         (kind >= UTF8PROC_CATEGORY_LU && kind <= UTF8PROC_CATEGORY_NO);  // letters, marks, numbers
 }
 
 std::string_view trimmed_left(std::string_view text) {
@@ -94,11 +98,12 @@ std::string_view trimmed_right(std::string_view text) {
 }
 
 std::string normalized(std::string_view text, bool composed, bool compatible) {
-  const int options =
-      UTF8PROC_STABLE | (composed ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) | (compatible ? UTF8PROC_COMPAT : 0);
+  const int options = UTF8PROC_STABLE | (composed ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
+                      (compatible ? UTF8PROC_COMPAT : 0);
   uint8_t* made = nullptr;
-  const utf8proc_ssize_t length = utf8proc_map(bytes_of(text), static_cast<utf8proc_ssize_t>(text.size()), &made,
-                                               static_cast<utf8proc_option_t>(options));
+  const utf8proc_ssize_t length =
+      utf8proc_map(bytes_of(text), static_cast<utf8proc_ssize_t>(text.size()), &made,
+                   static_cast<utf8proc_option_t>(options));
   const std::unique_ptr<uint8_t, decltype(&std::free)> owner(made, std::free);
   require(length >= 0, "its tokenizer cannot normalize a text");
   return {made, made + length};
@@ -127,31 +132,37 @@ void Utf8Stream::flush(std::string& text) {
 
 Regex::Regex(std::string_view pattern, bool literal) {
   // PCRE2's \s also takes U+180E, which the tokenizers' own engines do not.
-  const std::string source = literal
-                                 ? std::string(pattern)
-                                 : replaced(replaced(pattern, "\\s", "\\p{White_Space}"), "\\S", "\\P{White_Space}");
+  const std::string source =
+      literal ? std::string(pattern)
+              : replaced(replaced(pattern, "\\s", "\\p{White_Space}"), "\\S", "\\P{White_Space}");
   int error = 0;
   size_t place = 0;
-  const uint32_t options = PCRE2_UTF | (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C);
-  pcre2_code* code = pcre2_compile(bytes_of(source), source.size(), options, &error, &place, nullptr);
+  const uint32_t options =
+      PCRE2_UTF | (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C);
+  pcre2_code* code =
+      pcre2_compile(bytes_of(source), source.size(), options, &error, &place, nullptr);
   if (code == nullptr) {
-    throw Error(ANE_LLAMA_UNSUPPORTED, "PCRE2 cannot read a pattern of the tokenizer. Run the file from Python.");
+    throw Error(ANE_LLAMA_UNSUPPORTED,
+                "PCRE2 cannot read a pattern of the tokenizer. Run the file from Python.");
   }
   code_ = std::shared_ptr<pcre2_code>(code, pcre2_code_free);
 }
 
 std::vector<Regex::Span> Regex::find_all(std::string_view text) const {
-  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
-                                                                                  pcre2_match_data_free);
+  const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(
+      pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   if (!match) throw std::bad_alloc();
   std::vector<Span> spans;
   // The text is checked for UTF-8 only once.
   for (size_t start = 0; start < text.size(); start = spans.back().second) {
-    const int found = pcre2_match(static_cast<pcre2_code*>(code_.get()), bytes_of(text), text.size(), start,
-                                  PCRE2_NOTEMPTY | (start > 0 ? PCRE2_NO_UTF_CHECK : 0), match.get(), nullptr);
+    const int found =
+        pcre2_match(static_cast<pcre2_code*>(code_.get()), bytes_of(text), text.size(), start,
+                    PCRE2_NOTEMPTY | (start > 0 ? PCRE2_NO_UTF_CHECK : 0), match.get(), nullptr);
     if (found == PCRE2_ERROR_NOMATCH) break;
-    if (found < 0) throw Error(ANE_LLAMA_FAILED, "the tokenizer's pattern gave up on this text. Shorten it.");
-    spans.emplace_back(pcre2_get_ovector_pointer(match.get())[0], pcre2_get_ovector_pointer(match.get())[1]);
+    if (found < 0)
+      throw Error(ANE_LLAMA_FAILED, "the tokenizer's pattern gave up on this text. Shorten it.");
+    spans.emplace_back(pcre2_get_ovector_pointer(match.get())[0],
+                       pcre2_get_ovector_pointer(match.get())[1]);
   }
   return spans;
 }

@@ -9,7 +9,9 @@
 
 namespace ane_llama {
 
-inline bool starts_with(std::string_view text, std::string_view start) { return text.substr(0, start.size()) == start; }
+inline bool starts_with(std::string_view text, std::string_view start) {
+  return text.substr(0, start.size()) == start;
+}
 std::string replaced(std::string_view text, std::string_view old, std::string_view with);
 
 bool is_utf8(std::string_view text);
@@ -24,7 +26,8 @@ std::string_view trimmed_left(std::string_view text);
 std::string_view trimmed_right(std::string_view text);
 std::string normalized(std::string_view text, bool composed, bool compatible);
 
-// Turns bytes into valid UTF-8 as they come. A partial character is held back, and a broken one becomes U+FFFD.
+// Turns bytes into valid UTF-8 as they come. A partial character is held back, and a broken one
+// becomes U+FFFD.
 class Utf8Stream {
  public:
   void push(std::string_view bytes, std::string& text);

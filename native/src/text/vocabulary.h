@@ -1,4 +1,5 @@
-// The three tokenizer formats behind one interface. ane_llama/tokenizers/formats.py is the reference.
+// The three tokenizer formats behind one interface. ane_llama/tokenizers/formats.py is the
+// reference.
 #pragma once
 
 #include <memory>
