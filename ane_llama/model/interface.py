@@ -1,0 +1,96 @@
+"""What a network takes and gives, by role. It is all that a runner knows of the network.
+
+docs/runner-contract.md specifies the roles and the kinds of state.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ane_llama.config import Rope
+from ane_llama.records import record
+
+BODY, HEAD = "body", "head"
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # int32, fp16 or fp32
+    role: str
+    group: str | None = None  # the cache group whose state makes this input, or keeps this output
+
+
+@dataclass(frozen=True)
+class Method:
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Method":
+        return Method(
+            tuple(record(TensorSpec, tensor) for tensor in stored["inputs"]),
+            tuple(record(TensorSpec, tensor) for tensor in stored["outputs"]),
+        )
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """Layers whose states have one shape, and share their positions and their mask."""
+
+    slots: int
+    rope: Rope | None = None
+    window: int | None = None  # a token was trained to see at most this many, itself included
+    trained_length: int | None = None
+    sinks: bool = True  # whether the first tokens may be kept for good
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "CacheGroup":
+        rope = record(Rope, stored["rope"]) if stored.get("rope") else None
+        return record(CacheGroup, stored, rope=rope)
+
+
+@dataclass(frozen=True)
+class State:
+    """What the host keeps for one sublayer: the inputs that hold it, and the outputs that add to it."""
+
+    kind: str
+    group: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    rotated: bool = False  # whether its keys carry RoPE
+    key_offset: tuple[float, ...] = ()  # what the graph takes off every key after RoPE
+
+
+@dataclass(frozen=True)
+class Interface:
+    methods: Mapping[str, Method] = field(default_factory=dict)
+    groups: Mapping[str, CacheGroup] = field(default_factory=dict)
+    states: tuple[State, ...] = ()
+
+    @property
+    def step_method(self) -> str:
+        """The method that takes the tokens. In formats 1 to 3 it gives the logits too."""
+        for name, method in self.methods.items():
+            if any(tensor.role == "tokens" for tensor in method.inputs):
+                return name
+        raise ValueError("no method takes tokens")
+
+    @property
+    def step(self) -> Method:
+        return self.methods[self.step_method]
+
+    @property
+    def logit_parts(self) -> tuple[int, ...]:
+        """The widths of the outputs that together hold the logits."""
+        outputs = (tensor for method in self.methods.values() for tensor in method.outputs)
+        return tuple(tensor.shape[-1] for tensor in outputs if tensor.role == "logits")
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "Interface":
+        return Interface(
+            {name: Method.from_json(method) for name, method in stored["methods"].items()},
+            {name: CacheGroup.from_json(group) for name, group in stored["groups"].items()},
+            tuple(record(State, state) for state in stored["states"]),
+        )
