@@ -1,7 +1,14 @@
 """The frozen architecture of a model, as the checkpoint loaders settle it."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
+
+from ane_llama.records import record
+
+if TYPE_CHECKING:
+    from ane_llama.model.interface import CacheGroup
 
 # The longest tensor axis that every Neural Engine generation accepts.
 MAX_AXIS = 16384
@@ -38,9 +45,8 @@ class GenerationDefaults:
     sequence_biases: tuple[SequenceBias, ...] = ()
 
     @staticmethod
-    def from_json(values: dict[str, Any]) -> "GenerationDefaults":
-        biases = tuple((tuple(ids), bias) for ids, bias in values.get("sequence_biases", ()))
-        return replace(GenerationDefaults(**values), sequence_biases=biases)
+    def from_json(stored: Mapping[str, Any]) -> "GenerationDefaults":
+        return record(GenerationDefaults, stored)
 
 
 @dataclass(frozen=True)
@@ -62,18 +68,48 @@ class ModelConfig:
     rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
     generation: GenerationDefaults = GenerationDefaults()
 
-    def to_json(self) -> dict[str, Any]:
-        """Without the later fields that are unset, which an earlier release would not accept."""
+    @property
+    def reach(self) -> int | None:
+        """How many tokens, itself included, a token was trained to see."""
+        return min(filter(None, (self.trained_length, self.sliding_window)), default=None)
+
+    def cache_groups(self, cache_size: int) -> dict[str, "CacheGroup"]:
+        from ane_llama.model.interface import CacheGroup
+
         return {
-            key: x
-            for key, x in asdict(self).items()
-            if x or key not in ("layers_without_rope", "rope_limit")
+            "global": CacheGroup(cache_size, self.rope, self.sliding_window, self.trained_length)
         }
 
+    def describe(self) -> str:
+        return (
+            f"{self.n_layers} layers, dim {self.dim}, {self.n_heads} heads over {self.n_kv_heads} "
+            f"KV heads, vocabulary {self.vocab_size}"
+        )
+
+    def difference(self, other: "ModelConfig") -> str | None:
+        """The first way in which the arithmetic differs, as "NAME is OURS, not THEIRS"."""
+        sizes = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size")
+        for name in (*sizes, "norm_eps"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            if not math.isclose(ours, theirs, rel_tol=1e-6):
+                return f"{name} is {ours}, not {theirs}"
+        ropes = [(*rope.frequencies, rope.amplitude) for rope in (self.rope, other.rope)]
+        if not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(*ropes, strict=True)):
+            return (
+                f"RoPE's slowest frequency is {ropes[0][-2]:.3g}, not {ropes[1][-2]:.3g} "
+                "(see rope_theta, the scaling keys and `rope_scale_factor`)"
+            )
+        if self.layers_without_rope != other.layers_without_rope:
+            return "other layers have RoPE"
+        return None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
     @staticmethod
-    def from_json(values: dict[str, Any]) -> "ModelConfig":
-        generation = GenerationDefaults.from_json(values.get("generation", {}))
-        return replace(ModelConfig(**values), rope=Rope(**values["rope"]), generation=generation)
+    def from_json(stored: Mapping[str, Any]) -> "ModelConfig":
+        generation = GenerationDefaults.from_json(stored.get("generation", {}))
+        return record(ModelConfig, stored, rope=record(Rope, stored["rope"]), generation=generation)
 
 
 @dataclass(frozen=True)

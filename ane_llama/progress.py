@@ -12,6 +12,8 @@ T = TypeVar("T")
 Display = Callable[[Iterable[Any], str, int], Iterable[Any]]
 
 display: ContextVar[Display | None] = ContextVar("display", default=None)
+# True while a command runs. As a library we must leave the process's streams and settings alone.
+owns_process: ContextVar[bool] = ContextVar("owns_process", default=False)
 
 
 def track(items: Iterable[T], label: str, total: int) -> Iterable[T]:

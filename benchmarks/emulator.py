@@ -8,9 +8,10 @@ import torch
 from harness import exported, hub
 from transformers import AutoModelForCausalLM
 
+from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.model.scoring import Score
-from ane_llama.runtime.model import from_checkpoint, load
+from ane_llama.runtime.model import load
 from ane_llama.tokenizers.text import windows
 
 if __name__ == "__main__":

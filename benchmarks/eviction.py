@@ -7,10 +7,11 @@ from pathlib import Path
 import torch
 from harness import hub, table
 
+from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.analysis.recall import Quiz, plant, recall
 from ane_llama.analysis.sweep import Case, measure
 from ane_llama.checkpoints import open_checkpoint
-from ane_llama.runtime.model import Model, from_checkpoint
+from ane_llama.runtime.model import Model
 from ane_llama.tokenizers.text import windows
 
 TOKENS, ROWS, SINKS = 1024, 32, 4

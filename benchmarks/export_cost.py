@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 from harness import exported, hub, interleaved, remembered, scratch, table, timed
 
-from ane_llama.analysis.lint import lint
 from ane_llama.checkpoints import open_checkpoint
+from ane_llama.coreml.lint import lint
 from ane_llama.coreml.program import read_program
 
 NAMES = {name: f"attention.w{name}" for name in "qkvo"} | {

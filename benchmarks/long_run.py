@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 from harness import hub, table
 
+from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.model.scoring import Score
-from ane_llama.runtime.model import from_checkpoint
 from ane_llama.tokenizers.text import windows
 
 TOKENS, SCORED, CACHE, STRIDE = 20_000, 2000, 256, 50

@@ -123,15 +123,17 @@ def unlowered(monkeypatch):
     def record(quantized, shapes, path):
         signature = lowering._signature(quantized, shapes)
         calls.append(
-            SimpleNamespace(**vars(quantized) | vars(signature), splitting=shapes.splitting)
+            SimpleNamespace(
+                **vars(quantized) | vars(signature) | {"config": quantized.config},
+                splitting=shapes.splitting,
+            )
         )
         calls[-1].weights = replace(quantized.weights, layers=tuple(quantized.weights.layers))
         path.touch()
         return signature
 
     monkeypatch.setattr(pipeline, "lower", record)
-    monkeypatch.setattr("ane_llama.coreml.program.read_program", lambda path: None)
-    monkeypatch.setattr("ane_llama.analysis.lint.lint", lambda program: [])
+    monkeypatch.setattr("ane_llama.coreml.lint.lint_file", lambda path: [])
     return calls
 
 

@@ -1,8 +1,9 @@
 """Slow, plain statements of what the product must compute."""
 
+import json
+
 import torch
 
-from ane_llama.config import ModelConfig, Rope
 from ane_llama.model.weights import Weights, read_weights
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.engines import EagerEngine
@@ -67,19 +68,43 @@ def kl(reference, logits):
 
 
 def bare_signature(seq_length, cache_size, trained_length=None, vocab_size=50, frequencies=(0.0,)):
-    config = ModelConfig(
-        2, 2, 1, 1, 1, 2 * len(frequencies), vocab_size, 1e-5, Rope(frequencies), trained_length
-    )
-    return Signature(
-        config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager", (vocab_size,)
-    )
+    """Of a file of format 1, whose one method is `forward`, with one layer and one head."""
+    config = {
+        "dim": 2,
+        "hidden_dim": 2,
+        "n_layers": 1,
+        "n_heads": 1,
+        "n_kv_heads": 1,
+        "head_dim": 2 * len(frequencies),
+        "vocab_size": vocab_size,
+        "norm_eps": 1e-5,
+        "rope": {"frequencies": frequencies, "amplitude": 1.0},
+        "trained_length": trained_length,
+    }
+    stored = {
+        "format_version": 1,
+        "config": config,
+        "seq_length": seq_length,
+        "cache_size": cache_size,
+        "max_seq_length": seq_length + cache_size,
+        "dtype": "fp32",
+        "backend": "eager",
+        "logit_parts": [vocab_size],
+        "quantization": {},
+    }
+    return Signature.from_json(json.dumps(stored))
 
 
 def eager_session(source, seq_length, cache_size, n_sinks=None, eviction=None):
     """The static network on a checkpoint or on weights, with no tokenizer."""
     weights = source if isinstance(source, Weights) else read_weights(source)
-    signature = Signature(
-        weights.config, seq_length, cache_size, seq_length + cache_size, "fp32", "eager"
+    signature = Signature.of(
+        weights.config,
+        seq_length,
+        cache_size,
+        max_seq_length=seq_length + cache_size,
+        dtype="fp32",
+        backend="eager",
     )
     return Session(EagerEngine(weights, signature), n_sinks, eviction=eviction)
 

@@ -68,6 +68,8 @@ def test_four_modules_lie_outside_the_packages():
         "config",
         "errors",
         "files",
+        "options",
+        "records",
         "progress",
     }
 

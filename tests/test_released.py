@@ -37,7 +37,15 @@ def test_every_released_flag_parses(command):
 
 
 def test_the_public_names():
-    assert sorted(ane_llama.__all__) == ["AneLlamaError", "InputManager", "export", "load"]
+    assert sorted(ane_llama.__all__) == [
+        "AneLlamaError",
+        "InputManager",
+        "evaluate",
+        "export",
+        "load",
+        "sweep",
+        "verify",
+    ]
     assert all(callable(getattr(ane_llama, name)) for name in ane_llama.__all__)
 
 

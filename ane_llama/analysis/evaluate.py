@@ -28,7 +28,7 @@ def evaluate(
     model: Model, reference: Model | None, text: Path, count: int, size: int
 ) -> tuple[Score, str]:
     """Score the second half of each window, every window from an empty cache. Also names the engine."""
-    ours, theirs = (m.signature.config.vocab_size for m in (model, reference or model))
+    ours, theirs = (m.signature.vocab_size for m in (model, reference or model))
     if ours != theirs:
         raise AneLlamaError(
             f"the model has a vocabulary of {ours} and the reference has {theirs}. "

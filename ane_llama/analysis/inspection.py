@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ane_llama.analysis.lint import Finding, lint
 from ane_llama.coreml.archive import model_suffix, write_model
+from ane_llama.coreml.lint import Finding, lint
 from ane_llama.coreml.mil import Op
 from ane_llama.coreml.placement import off_neural_engine, placement
 from ane_llama.coreml.program import Piece, read_programs

@@ -13,7 +13,6 @@ from ane_llama.analysis.device_cost import Chip, cache_bytes, estimate
 from ane_llama.analysis.recall import FACTS, POOR_RECALL, plant, recall
 from ane_llama.model.scoring import Score
 from ane_llama.progress import track
-from ane_llama.pte.limits import check_window
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.model import Model
 from ane_llama.runtime.session import Session
@@ -75,7 +74,7 @@ def sweep(
 ) -> list[Row]:
     """One row per case. Every row scores the second half of the same ids, and is asked for the same facts."""
     for case in cases:
-        check_window(model.signature.config, case.cache_size)
+        model.signature.check_window(case.cache_size)
     ids = next(windows(text, model.tokenizer, tokens))
     quiz, rows = plant(ids, model.tokenizer) if with_recall else None, []
     for case in track(cases, "Sweeping", len(cases)):

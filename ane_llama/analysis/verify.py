@@ -167,7 +167,7 @@ class Verification:
             "Export and run with the model's own tokenizer (`tokenizer`).",
         )
         try:
-            self._tokenizer.fit_to(self._signature.config.vocab_size)
+            self._tokenizer.fit_to(self._signature.vocab_size)
         except AneLlamaError as error:
             raise _Lost(str(error)) from error
         for other, tokenizer in self._tokenizers.items():
@@ -175,10 +175,7 @@ class Verification:
                 raise _Lost(
                     f"the tokenizers from {origin} and from {other} differ: {difference}. {fix}"
                 )
-        if (
-            not self._passage
-            or self._checkpoint.config.vocab_size != self._signature.config.vocab_size
-        ):
+        if not self._passage or self._checkpoint.config.vocab_size != self._signature.vocab_size:
             return f"from {origin}; it fits the .pte"
         loss, chance = text_loss(self._weights, self._passage), math.log(self._tokenizer.vocab_size)
         own = Score()

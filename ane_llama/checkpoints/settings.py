@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -186,7 +186,7 @@ class Settings:
     sliding_window: int | None = None
     bos_id: int | None = None
     stop_ids: tuple[int, ...] = ()
-    generation: GenerationDefaults = GenerationDefaults()
+    generation: GenerationDefaults = field(default_factory=GenerationDefaults)
     files: tuple[Path, ...] = ()
     multipliers: Multipliers = Multipliers()
     has_rope: Callable[[int], bool] = lambda layer: True

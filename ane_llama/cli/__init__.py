@@ -17,7 +17,7 @@ from typing import NoReturn
 import ane_llama
 from ane_llama.cli import streams
 from ane_llama.errors import AneLlamaError, NumericalError
-from ane_llama.pte.limits import OPTIONS, checked, optional
+from ane_llama.options import OPTIONS, checked, optional
 
 COMMANDS = {
     "export": "write a .pte from a checkpoint",

@@ -56,9 +56,9 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _reference(args: argparse.Namespace, model: "Model") -> "Model":
+    from ane_llama.analysis.eager import from_checkpoint
     from ane_llama.model.devices import choose_device
     from ane_llama.quantization.store import open_source
-    from ane_llama.runtime.model import from_checkpoint
 
     # These describe -c, or else the reference.
     described = args.model or args.reference == args.checkpoint

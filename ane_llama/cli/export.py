@@ -9,7 +9,7 @@ from dataclasses import asdict, fields
 from ane_llama.cli import flags
 from ane_llama.cli.streams import show
 from ane_llama.exporting.options import CALIBRATION_TOKENS, ExportOptions
-from ane_llama.pte.limits import CHOICES
+from ane_llama.options import CHOICES
 
 log = logging.getLogger(__name__)
 
@@ -105,10 +105,9 @@ def main(args: argparse.Namespace) -> int:
 
     result = export(args.checkpoint, args.output_name, **options)
     if result.signature.backend == "coreml":
-        from ane_llama.analysis.lint import lint
-        from ane_llama.coreml.program import read_program
+        from ane_llama.coreml.lint import lint_file
 
-        for finding in lint(read_program(result.path)):
+        for finding in lint_file(result.path):
             if finding.severity != "note":
                 log.warning("%s %s", finding.message, finding.fix)
     quality = result.signature.quality

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.pte.limits import CHOICES
+from ane_llama.options import CHOICES
 
 if TYPE_CHECKING:
     from ane_llama.runtime.model import Model
@@ -95,10 +95,11 @@ def open_model(
     eviction: str | None = None,
 ) -> "Model":
     """The checkpoint on the eager engine, or else the .pte. No weights are loaded yet."""
+    from ane_llama.analysis.eager import from_checkpoint
     from ane_llama.checkpoints import check_params
     from ane_llama.model.devices import choose_device
     from ane_llama.quantization.store import open_source
-    from ane_llama.runtime.model import from_checkpoint, from_file
+    from ane_llama.runtime.model import from_file
 
     if eager:
         named = {

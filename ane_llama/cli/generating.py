@@ -9,7 +9,8 @@ from ane_llama.cli import flags
 from ane_llama.cli.streams import show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
-from ane_llama.pte.limits import CHOICES, MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
+from ane_llama.options import CHOICES
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
 
 if TYPE_CHECKING:
     from ane_llama.runtime.model import Model

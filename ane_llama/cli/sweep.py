@@ -16,7 +16,8 @@ from ane_llama.cli import flags
 from ane_llama.cli.streams import printable, show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import check_outputs, replacing
-from ane_llama.pte.limits import CHOICES, MAX_SEQ_LENGTH, SEQ_LENGTH
+from ane_llama.options import CHOICES
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH
 
 if TYPE_CHECKING:
     from ane_llama.analysis.sweep import Case, Row

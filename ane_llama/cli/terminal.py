@@ -70,10 +70,12 @@ def reporting(verbose: bool) -> Iterator[None]:
     logging.root.addHandler(others)
     show = _bar if console.is_terminal else _lines
     token = progress.display.set(lambda *step: show(console, *step))
+    ownership = progress.owns_process.set(True)
     try:
         with warnings.catch_warnings(action=None if verbose else "ignore"):
             yield
     finally:
+        progress.owns_process.reset(ownership)
         progress.display.reset(token)
         logging.root.removeHandler(others)
         ours.removeHandler(notes)

@@ -27,8 +27,8 @@ _DTYPES = {"fp16": torch.float16, "fp32": torch.float32} | {
 class Emulator:
     """With `exact`, fp32 takes the place of fp16 everywhere: the file's weights, without its rounding."""
 
-    def __init__(self, path: Path, exact: bool = False) -> None:
-        self.program = read_program(path)
+    def __init__(self, path: Path, exact: bool = False, method: str | None = None) -> None:
+        self.program = read_program(path, method)
         if obstacle := _obstacle(self.program):
             raise AneLlamaError(
                 f"The emulator cannot run {path}: {obstacle}. Run it with ExecuTorch on a Mac."

@@ -73,10 +73,14 @@ class Program:
     ]  # what ExecuTorch runs outside Core ML: its own kernels and other backends
 
 
-def read_program(path: Path) -> Program:
-    """The `forward` method, or in a file without one the first method that uses Core ML."""
-    programs = read_programs(path)
-    return next((program for program in programs if program.method == "forward"), programs[0])
+def read_program(path: Path, method: str | None = None) -> Program:
+    """By default `forward` or `body`, and in a file with neither the first that uses Core ML."""
+    programs = {program.method: program for program in read_programs(path)}
+    if method is None:
+        method = next(name for name in ("forward", "body", *programs) if name in programs)
+    if method not in programs:
+        raise AneLlamaError(f"{path} is damaged: it lacks its method {method}. Export it again.")
+    return programs[method]
 
 
 def read_programs(path: Path) -> list[Program]:

@@ -4,7 +4,6 @@ import gc
 import json
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import fields, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,15 +16,16 @@ from ane_llama.config import ModelConfig
 from ane_llama.exporting.memory import as_if_missing, release_memory, without_bookkeeping
 from ane_llama.exporting.options import Shapes
 from ane_llama.files import replacing
+from ane_llama.model.interface import BODY, HEAD
 from ane_llama.model.static import (
     Block,
+    Body,
     Embedding,
     Layers,
     LayersWithoutRope,
     Logits,
     Run,
-    StaticNetwork,
-    key_offsets,
+    describe,
 )
 from ane_llama.model.weights import DTYPES, Layer
 from ane_llama.progress import quiet_libraries, track
@@ -63,15 +63,36 @@ def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
 
 
 def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
-    known, tokenizer = vars(quantized.weights) | vars(quantized) | vars(shapes), quantized.tokenizer
-    known["key_offsets"] = key_offsets(quantized.weights, DTYPES[shapes.dtype])
-    known["stop_ids"] = tuple(
-        sorted({*quantized.config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())})
+    weights, tokenizer = quantized.weights, quantized.tokenizer
+    stop_ids = {*quantized.config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())}
+    head = Logits(weights.head, weights, shapes.seq_length, shapes.splitting, DTYPES[shapes.dtype])
+    return Signature.of(
+        quantized.config,
+        shapes.seq_length,
+        shapes.cache_size,
+        interface=describe(
+            weights, shapes.seq_length, shapes.cache_size, shapes.dtype, head.widths
+        ),
+        max_seq_length=shapes.max_seq_length,
+        dtype=shapes.dtype,
+        backend=shapes.backend,
+        stop_ids=tuple(sorted(stop_ids)),
+        compute_units=shapes.compute_units,
+        quantization=quantized.quantization,
+        residual_scale=weights.residual_scale,
+        quality=quantized.quality,
+        fp16_loss=quantized.fp16_loss if shapes.dtype == "fp16" else None,
+        fingerprint=quantized.fingerprint,
     )
-    known["fp16_loss"] = quantized.fp16_loss if shapes.dtype == "fp16" else None
-    return Signature(
-        **{field.name: known[field.name] for field in fields(Signature) if field.name in known}
-    )
+
+
+class _Call(nn.Module):
+    def __init__(self, piece: nn.Module):
+        super().__init__()
+        self.piece = piece
+
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.piece(x))
 
 
 def _chat_format(quantized: Quantized) -> bytes | None:
@@ -99,8 +120,8 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     dtype, chat = DTYPES[signature.dtype], _chat_format(quantized)
     build = (weights, signature.seq_length, shapes.splitting, dtype)
     tokens, cos, sin, mask, *caches = inputs = [
-        torch.zeros(shape, dtype=torch.int32 if name == "tokens" else dtype)
-        for name, shape in signature.inputs().items()
+        torch.zeros(tensor.shape, dtype=DTYPES[tensor.dtype])
+        for tensor in signature.interface.step.inputs
     ]
     x = torch.zeros(1, signature.seq_length, config.dim, dtype=dtype)
 
@@ -150,13 +171,12 @@ def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
     for _ in track([path], "Writing", 1):
         head = Logits(weights.head, *build)
         tokenizer = quantized.tokenizer.pack() if quantized.tokenizer else None
-        contents = Contents(
-            replace(signature, logit_parts=head.widths), tokenizer, quantized.ngram_table, chat
-        )
+        contents = Contents(signature, tokenizer, quantized.ngram_table, chat)
         with quiet_libraries():
-            program = torch.export.export(
-                StaticNetwork(embedding, lowered, delegated(head, [x])), tuple(inputs)
-            )
+            program = {
+                BODY: torch.export.export(Body(embedding, lowered), tuple(inputs)),
+                HEAD: torch.export.export(_Call(delegated(head, [x])), (x,)),
+            }
             edge = to_edge(
                 program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False)
             )

@@ -7,7 +7,8 @@ from typing import Any
 
 from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_fields, settle_cache_size
+from ane_llama.options import check_fields
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
 from ane_llama.quantization.recipe import OPTION_NAMES, Recipe, difference
 
 log = logging.getLogger(__name__)

@@ -26,7 +26,8 @@ from ane_llama.exporting.lowering import graph_bytes, lower
 from ane_llama.exporting.options import ExportOptions, Shapes
 from ane_llama.files import check_outputs
 from ane_llama.model.devices import choose_device
-from ane_llama.pte.limits import check_axes, check_window, checked
+from ane_llama.options import checked
+from ane_llama.pte.limits import check_axes
 from ane_llama.pte.signature import Signature
 from ane_llama.quantization.budget import listed
 from ane_llama.quantization.cache import make_room, open_folder
@@ -150,7 +151,9 @@ def _report_kept(others: Sequence[str]) -> None:
 
 
 def _check_shapes(config: ModelConfig, shapes: Shapes) -> None:
-    check_window(config, shapes.cache_size, shapes.max_seq_length)
+    Signature.of(
+        config, shapes.seq_length, shapes.cache_size, max_seq_length=1, dtype="", backend=""
+    ).check_window(shapes.cache_size, shapes.max_seq_length)
     if shapes.backend == "coreml":
         check_axes(config, shapes.seq_length, shapes.cache_size)
     if shapes.cache_size > (trained := config.trained_length or shapes.cache_size):

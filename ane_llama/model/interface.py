@@ -4,7 +4,7 @@ docs/runner-contract.md specifies the roles and the kinds of state.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ane_llama.config import Rope
@@ -86,6 +86,24 @@ class Interface:
         """The widths of the outputs that together hold the logits."""
         outputs = (tensor for method in self.methods.values() for tensor in method.outputs)
         return tuple(tensor.shape[-1] for tensor in outputs if tensor.role == "logits")
+
+    def widened(self) -> "Interface":
+        def wide(tensors: tuple[TensorSpec, ...]) -> tuple[TensorSpec, ...]:
+            return tuple(replace(t, dtype="fp32") if t.dtype == "fp16" else t for t in tensors)
+
+        methods = {
+            name: Method(wide(method.inputs), wide(method.outputs))
+            for name, method in self.methods.items()
+        }
+        return replace(self, methods=methods)
+
+    def with_head_apart(self, dim: int) -> "Interface":
+        """A network of one method, divided at the residual stream after its last layer."""
+        logits = tuple(tensor for tensor in self.step.outputs if tensor.role == "logits")
+        state_rows = tuple(tensor for tensor in self.step.outputs if tensor.role != "logits")
+        hidden = TensorSpec("hidden", (*logits[0].shape[:-1], dim), logits[0].dtype, "hidden")
+        body = Method(self.step.inputs, (hidden, *state_rows))
+        return replace(self, methods={BODY: body, HEAD: Method((hidden,), logits)})
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Interface":

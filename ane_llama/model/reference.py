@@ -118,16 +118,15 @@ def embed(embedding: Matrix, tokens: Tensor) -> Tensor:
     return embedding[tokens.flatten()].dense().unflatten(0, tokens.shape)
 
 
-def final_states(weights: Weights, tokens: Tensor) -> Tensor:
-    reference, x = (
-        Reference(weights.config, weights.residual_scale),
-        embed(weights.embedding, tokens),
-    )
+def final_states(weights: Weights, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+    reference = Reference(weights.config, weights.residual_scale, mask)
+    x = embed(weights.embedding, tokens)
     for layer in weights.layers:
         x = reference.layer(layer, x)
     return x
 
 
-def reference_logits(weights: Weights, ids: Sequence[int]) -> Tensor:
-    states = final_states(weights, torch.tensor([ids]))
+def reference_logits(weights: Weights, ids: Sequence[int], mask: Tensor | None = None) -> Tensor:
+    """`mask[i, j]` says whether token i sees token j. By default it sees all up to itself."""
+    states = final_states(weights, torch.tensor([ids]), mask)
     return Reference(weights.config, weights.residual_scale).logits(weights.head, states)[0]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ane_llama.config import MAX_AXIS, ModelConfig, Splitting
+from ane_llama.model.interface import Interface
 from ane_llama.model.rope import apply_rope
-from ane_llama.model.weights import Head, Layer, Matrix, Weights, stacked_runs
+from ane_llama.model.weights import DTYPES, Head, Layer, Matrix, Weights, stacked_runs
 
 
 @torch.library.custom_op("ane_llama::look_up", mutates_args=())
@@ -318,12 +319,12 @@ class Logits(nn.Module):
         return tuple(part(h) for part in self.parts)
 
 
-class StaticNetwork(nn.Module):
+class Body(nn.Module):
     """The pieces in a chain. They are the modules above, or what a backend lowered them to."""
 
-    def __init__(self, embedding: nn.Module, runs: Sequence[Run], logits: nn.Module):
+    def __init__(self, embedding: nn.Module, runs: Sequence[Run]):
         super().__init__()
-        self.embedding, self.logits = embedding, logits
+        self.embedding = embedding
         self.runs = nn.ModuleList(run.layers for run in runs)
         self.arguments = [(run.length, run.takes_rope) for run in runs]
 
@@ -333,14 +334,28 @@ class StaticNetwork(nn.Module):
         (x,) = self.embedding(tokens)
         new_kv: list[Tensor] = []
         for layers, (count, takes_rope) in zip(self.runs, self.arguments, strict=True):
-            x, *kv = layers(
-                x,
-                *((cos, sin) if takes_rope else ()),
-                mask,
-                *caches[len(new_kv) : len(new_kv) + 2 * count],
-            )
+            own = caches[len(new_kv) : len(new_kv) + 2 * count]
+            x, *kv = layers(x, *((cos, sin) if takes_rope else ()), mask, *own)
             new_kv += kv
-        return (*self.logits(x), *new_kv)
+        return (x, *new_kv)
+
+
+def describe(
+    weights: Weights, rows: int, slots: int, dtype: str, widths: Sequence[int]
+) -> Interface:
+    from ane_llama.pte.released import in_current_format
+
+    config = weights.config
+    stored = {
+        "format_version": 3,
+        "config": config.to_json(),
+        "seq_length": rows,
+        "cache_size": slots,
+        "dtype": dtype,
+        "logit_parts": widths,
+        "key_offsets": key_offsets(weights, DTYPES[dtype]),
+    }
+    return Interface.from_json(in_current_format(stored)).with_head_apart(config.dim)
 
 
 class WideProducts(torch.overrides.TorchFunctionMode):

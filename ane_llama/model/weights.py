@@ -17,7 +17,7 @@ from torch.nn.functional import linear
 from ane_llama.checkpoints import LINEARS, Checkpoint
 from ane_llama.config import ModelConfig
 
-DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
+DTYPES = {"fp16": torch.float16, "fp32": torch.float32, "int32": torch.int32}
 BLOCK_ROWS = 2048  # the head and the embedding are the largest matrices, and are widened in blocks
 
 

@@ -21,7 +21,7 @@ from ane_llama.pte.signature import Signature
 
 # Magic, flatbuffer size, offset and size of the segments that hold the weights.
 _HEADER = struct.Struct("<4x4s8xQQQ")
-# The first covers the segments, and released runners check it. The second covers the whole file, the first included.
+# The first covers only the segments, and is all that the oldest files have.
 _SEGMENTS_CRC, _FILE_CRC, _BLANK = "crc32:", "file-crc32:", "--------"
 _FILE_CHECKSUM = "ane_llama_file_checksum"
 _TENSOR = 5  # a union tag
@@ -35,10 +35,7 @@ class Contents:
     chat: bytes | None = None
 
     def constant_methods(self) -> dict[str, Any]:
-        texts = {
-            "ane_llama_signature": self.signature.to_json(),
-            "ane_llama_checksum": _SEGMENTS_CRC + _BLANK,
-        }
+        texts = {"ane_llama_signature": self.signature.to_json()}
         blobs = {
             "ane_llama_tokenizer": self.tokenizer,
             "ane_llama_drafter": self.ngram_table,
@@ -66,14 +63,11 @@ def _crc(path: Path, *spans: tuple[int, int]) -> bytes:
 def write_checksums(path: Path) -> None:
     """Fill them in, in a newly written file. A flipped bit would otherwise load and run."""
     with path.open("r+b", buffering=0) as file:
-        program = file.read(base := _HEADER.unpack(read_bytes(path, _HEADER.size))[2])
-        size, whole = (
-            path.stat().st_size,
-            program.index((_FILE_CRC + _BLANK).encode()) + len(_FILE_CRC),
-        )
-        older = program.index(f"\0{_SEGMENTS_CRC}{_BLANK}".encode()) + 1 + len(_SEGMENTS_CRC)
-        os.pwrite(file.fileno(), _crc(path, (base, size)), older)
-        os.pwrite(file.fileno(), _crc(path, (0, whole), (whole + len(_BLANK), size)), whole)
+        _, _, segments_start, _ = _HEADER.unpack(read_bytes(path, _HEADER.size))
+        program = file.read(segments_start)
+        digits = program.index((_FILE_CRC + _BLANK).encode()) + len(_FILE_CRC)
+        checksum = _crc(path, (0, digits), (digits + len(_BLANK), path.stat().st_size))
+        os.pwrite(file.fileno(), checksum, digits)
 
 
 def _damaged(path: Path, how: str) -> AneLlamaError:

@@ -1,17 +1,24 @@
 """The contract between the exporter and every runner, stored in the .pte as JSON.
 
-docs/runner-contract.md specifies it. Fields are only ever added, with defaults, so older files open.
+docs/runner-contract.md specifies it. A reader ignores the keys that it does not know.
 """
 
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
 
 from ane_llama.config import GenerationDefaults, ModelConfig
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.interface import Interface
+from ane_llama.pte.released import in_current_format
+from ane_llama.records import frozen, record
 
-FORMAT_VERSION = 3  # a file states the lowest version that reads it right
+FORMAT_VERSION = 4
 
-# Finite because the Neural Engine's softmax mishandles -inf; small enough that adding a score cannot overflow.
+# Finite because the Neural Engine's softmax mishandles -inf, and small enough that adding a score
+# cannot overflow.
 MASKED = -30000.0
 
 
@@ -26,6 +33,10 @@ class Quality:
     def __str__(self) -> str:
         return f"KL {self.kl:.3f}, top-1 agreement {self.top1:.0%} on {self.tokens} held-out tokens"
 
+    @staticmethod
+    def from_json(stored: Mapping[str, Any] | None) -> "Quality | None":
+        return record(Quality, stored) if stored else None
+
 
 @dataclass(frozen=True)
 class Quantization:
@@ -38,99 +49,126 @@ class Quantization:
     six_bit: tuple[str, ...] = ()
     zero_points: bool = False
 
+    def describe(self, dtype: str) -> str:
+        traits = [self.linears, str(self.rounding)] if self.linears else [dtype]
+        if self.zero_points:
+            traits.append("zero points")
+        for bits, names in ((8, self.eight_bit), (6, self.six_bit)):
+            if names:
+                traits.append(f"{len(names)} matrices in {bits} bits")
+        return f"{', '.join(traits)}; embedding {self.embedding or dtype}"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Signature:
-    config: ModelConfig
+    # What a runner needs.
+    interface: Interface
+    vocab_size: int
     seq_length: int
     cache_size: int
     max_seq_length: int
     dtype: str
     backend: str
-    logit_parts: tuple[int, ...] = ()  # widths of the outputs that together hold the logits
     stop_ids: tuple[int, ...] = ()
+    generation: GenerationDefaults = field(default_factory=GenerationDefaults)
+    rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
+
+    # How the file was made.
+    stored_config: Mapping[str, Any] = field(default_factory=dict, repr=False)
     compute_units: str | None = None
     quantization: Quantization = Quantization()
     residual_scale: float = 1.0
     quality: Quality | None = None
+    fp16_loss: Quality | None = None  # against the same weights in fp32, where fp16 diverges
     fingerprint: tuple[float, ...] = ()  # of the checkpoint's weights, for `verify`
-    key_offsets: tuple[
-        tuple[float, ...], ...
-    ] = ()  # by layer, what the graph takes off every key after RoPE
-    fp16_loss: Quality | None = None  # against the same weights in fp32, where fp16 loses the model
+    format_version: int = FORMAT_VERSION
+
+    @staticmethod
+    def of(config: ModelConfig, seq_length: int, cache_size: int, **others: Any) -> "Signature":
+        """For a network that is still to be built, and so has no methods yet."""
+        from_config = {
+            "interface": Interface(groups=config.cache_groups(cache_size)),
+            "vocab_size": config.vocab_size,
+            "stop_ids": config.stop_ids,
+            "generation": config.generation,
+            "rope_limit": config.rope_limit,
+            "stored_config": frozen(config.to_json()),
+        }
+        return Signature(seq_length=seq_length, cache_size=cache_size, **from_config | others)
+
+    @cached_property
+    def config(self) -> ModelConfig:
+        """Read only when asked for, so that a file runs even if this release lacks its mixers."""
+        return ModelConfig.from_json(self.stored_config)
 
     @property
-    def generation(self) -> GenerationDefaults:
-        return self.config.generation
+    def logit_parts(self) -> tuple[int, ...]:
+        return self.interface.logit_parts
 
     def cache_shape(self, length: int) -> tuple[int, ...]:
-        return (1, self.config.n_kv_heads, length, self.config.head_dim)
+        """Of the first layer's K or V, for `length` tokens."""
+        first = next(tensor for tensor in self.interface.step.inputs if tensor.role == "state")
+        batch, heads, _, head_dim = first.shape
+        return (batch, heads, length, head_dim)
 
-    def _kv(self, kind: str, length: int) -> dict[str, tuple[int, ...]]:
-        layers = range(self.config.n_layers)
-        return {f"{kv}_{kind}_{i}": self.cache_shape(length) for i in layers for kv in "kv"}
+    def widened(self) -> "Signature":
+        """The same network with fp32 in place of fp16."""
+        return replace(self, dtype="fp32", interface=self.interface.widened())
 
-    def inputs(self) -> dict[str, tuple[int, ...]]:
-        """Names and shapes in argument order. `tokens` is int32; the rest have the signature's dtype."""
-        rows, table = self.seq_length, (self.seq_length, self.config.head_dim)
-        step = {
-            "tokens": (1, rows),
-            "cos": table,
-            "sin": table,
-            "mask": (rows, self.cache_size + rows),
-        }
-        return step | self._kv("cache", self.cache_size)
-
-    def outputs(self) -> dict[str, tuple[int, ...]]:
-        logits = {
-            f"logits_{i}": (1, self.seq_length, width) for i, width in enumerate(self.logit_parts)
-        }
-        return {**logits, **self._kv("new", self.seq_length)}
+    def check_window(self, cache_size: int, max_seq_length: int = 0) -> None:
+        """Refuse sizes at which the network would no longer be the model."""
+        for group in self.interface.groups.values():
+            if group.sinks and group.window is not None and cache_size >= group.window:
+                raise AneLlamaError(
+                    f"the model's sliding_window of {group.window} is shorter than a cache_size of "
+                    f"{cache_size} plus the current token. "
+                    f"Use `cache_size` {group.window - 1} or less."
+                )
+        length = max(cache_size + 1, max_seq_length)
+        if self.rope_limit and length > self.rope_limit:
+            raise AneLlamaError(
+                f"the model's longrope changes its factors after {self.rope_limit} tokens, so "
+                f"{length} would need both sets, and a static model has one. "
+                f"Use `max_seq_length` {self.rope_limit} or less, and a `cache_size` below that."
+            )
 
     def to_json(self) -> str:
-        order = {"inputs": list(self.inputs()), "outputs": list(self.outputs())}
-        version = 3 if self.config.layers_without_rope else 2 if self.key_offsets else 1
-        config = replace(self.config, rope_limit=None).to_json()  # the shapes keep to it
-        order["generation"] = config.pop("generation")
-        return json.dumps({"format_version": version, **asdict(self), "config": config, **order})
+        stored = asdict(self)
+        stored["config"] = stored.pop("stored_config")
+        stored |= stored.pop("interface")
+        return json.dumps(stored)
 
     @staticmethod
     def from_json(text: str) -> "Signature":
-        data = json.loads(text, object_hook=tuples)
-        if data["format_version"] > FORMAT_VERSION:
+        stored = json.loads(text)
+        if stored["format_version"] > FORMAT_VERSION:
             raise AneLlamaError(
-                f"the file has format version {data['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade ane-llama, or export again with this release."
+                f"the file has format version {stored['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade ane-llama, or export again with this release."
             )
-        data["config"] = ModelConfig.from_json(
-            data["config"] | {"generation": data.get("generation", {})}
-        )
-        data["quantization"] = Quantization(**data["quantization"])
-        data |= {key: Quality(**data[key]) for key in ("quality", "fp16_loss") if data.get(key)}
-        data["key_offsets"] = tuple(map(tuple, data.get("key_offsets", ())))
-        return Signature(
-            **{field.name: data[field.name] for field in fields(Signature) if field.name in data}
+        stored = in_current_format(stored)
+        return record(
+            Signature,
+            stored,
+            interface=Interface.from_json(stored),
+            generation=GenerationDefaults.from_json(stored.get("generation", {})),
+            stored_config=frozen(stored["config"]),
+            quantization=record(Quantization, stored["quantization"]),
+            quality=Quality.from_json(stored.get("quality")),
+            fp16_loss=Quality.from_json(stored.get("fp16_loss")),
         )
 
     def summary(self) -> dict[str, str]:
-        c, q = self.config, self.quantization
-        weights = f"{q.linears}, {q.rounding}" if q.linears else self.dtype
-        weights += ", zero points" * q.zero_points
-        for bits, names in ((8, q.eight_bit), (6, q.six_bit)):
-            weights += f", {len(names)} matrices in {bits} bits" * bool(names)
-        return {
-            "model": f"{c.n_layers} layers, dim {c.dim}, {c.n_heads} heads over {c.n_kv_heads} KV heads, "
-            f"vocabulary {c.vocab_size}",
+        target = (self.backend, self.dtype, self.compute_units)
+        lines = {
+            "model": self.config.describe(),
             "shapes": f"seq_length {self.seq_length}, cache_size {self.cache_size}, "
             f"max_seq_length {self.max_seq_length}",
-            "target": ", ".join(filter(None, (self.backend, self.dtype, self.compute_units))),
-            "weights": f"{weights}; embedding {q.embedding or self.dtype}",
-        } | {
-            name: str(value)
-            for name, value in (("quality", self.quality), ("fp16 loss", self.fp16_loss))
-            if value
+            "target": ", ".join(filter(None, target)),
+            "weights": self.quantization.describe(self.dtype),
         }
-
-
-def tuples(data: dict) -> dict:
-    return {key: tuple(value) if isinstance(value, list) else value for key, value in data.items()}
+        if self.quality:
+            lines["quality"] = str(self.quality)
+        if self.fp16_loss:
+            lines["fp16 loss"] = str(self.fp16_loss)
+        return lines

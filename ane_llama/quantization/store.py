@@ -1,6 +1,5 @@
 """Quantized weights as the files of a weights folder, and back."""
 
-import json
 import logging
 import os
 from collections.abc import Mapping
@@ -13,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import LINEARS, Checkpoint, check_params, open_checkpoint, open_tokenizer
+from ane_llama.checkpoints import LINEARS, Checkpoint, check_params, open_checkpoint
+from ane_llama.checkpoints.named_tokenizer import choose_tokenizer
 from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_bytes
@@ -26,11 +26,11 @@ from ane_llama.model.weights import (
     Weights,
     read_weights,
 )
-from ane_llama.pte.signature import Quality, Quantization, tuples
+from ane_llama.pte.signature import Quality, Quantization
 from ane_llama.quantization.folder import LOCK, MANIFEST, Folder, is_weights_folder
 from ane_llama.quantization.recipe import Recipe
+from ane_llama.records import frozen
 from ane_llama.tokenizers import Tokenizer, unpack_tokenizer
-from ane_llama.tokenizers.text import tokenizer_difference
 
 log = logging.getLogger(__name__)
 
@@ -170,10 +170,7 @@ def is_complete(folder: Folder) -> bool:
 
 
 def read_quantized(folder: Folder, tokenizer: Tokenizer | None) -> Quantized:
-    made_from, result = (
-        json.loads(json.dumps(folder.manifest[key]), object_hook=tuples)
-        for key in ("made_from", "result")
-    )
+    made_from, result = (frozen(folder.manifest[key]) for key in ("made_from", "result"))
     config = ModelConfig.from_json(made_from["config"])
     return Quantized(
         folder,
@@ -237,25 +234,6 @@ def open_source(
     return replace(
         quantized, tokenizer=choose_tokenizer(tokenizer, stored, path, quantized.config.vocab_size)
     )
-
-
-def choose_tokenizer(
-    named: str | Path | None, stored: Tokenizer | None, path: Path, rows: int
-) -> Tokenizer | None:
-    """The one that the user names, or else the one that `path` carries."""
-    if used := stored if named is None else open_tokenizer(named):
-        used.fit_to(rows)
-    if (
-        stored
-        and used
-        and stored is not used
-        and (difference := tokenizer_difference(used, stored))
-    ):
-        other = (
-            "%s is not the tokenizer that %s carries: %s. Leave out `tokenizer` to use that one."
-        )
-        log.warning(other, named, path, difference)
-    return used
 
 
 def weights_of(source: Checkpoint | Quantized) -> Weights:

@@ -9,21 +9,22 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ane_llama.config import Splitting
 from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU
+from ane_llama.model.interface import BODY, HEAD
 from ane_llama.model.static import (
     Block,
+    Body,
     Embedding,
     Layers,
     Logits,
     Run,
-    StaticNetwork,
     WideProducts,
-    key_offsets,
+    describe,
 )
 from ane_llama.model.weights import DTYPES, Weights
 from ane_llama.pte.signature import Signature
@@ -38,7 +39,8 @@ class Engine(Protocol):
     name: str
     signature: Signature
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]: ...
+    def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The outputs are valid until the next call of that method."""
 
 
 class EagerEngine:
@@ -50,23 +52,16 @@ class EagerEngine:
             {i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config
         )
         logits = Logits(weights.head, *build)
-        self._network = StaticNetwork(
-            Embedding(weights.embedding, build[-1]), [Run(layers, len(weights.layers))], logits
-        )
+        body = Body(Embedding(weights.embedding, build[-1]), [Run(layers, len(weights.layers))])
+        self._methods = nn.ModuleDict({BODY: body, HEAD: logits}).to(device)
         self._device = device
-        for module in self._network.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(device))
-        self.signature = replace(
-            signature, logit_parts=logits.widths, key_offsets=key_offsets(weights, build[-1])
-        )
+        shapes = (signature.seq_length, signature.cache_size, signature.dtype)
+        self.signature = replace(signature, interface=describe(weights, *shapes, logits.widths))
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), WideProducts() if self.signature.dtype == "fp16" else nullcontext():
-            return [
-                output.cpu()
-                for output in self._network(*(tensor.to(self._device) for tensor in inputs))
-            ]
+            outputs = self._methods[method](*(tensor.to(self._device) for tensor in inputs))
+        return [output.cpu() for output in outputs]
 
 
 class EmulatorEngine:
@@ -77,11 +72,11 @@ class EmulatorEngine:
             raise AneLlamaError(
                 f"the emulator runs Core ML programs, and {path} is for {signature.backend}. Use `engine=executorch`."
             )
-        self.signature = replace(signature, dtype="fp32") if exact else signature
-        self._emulator = Emulator(path, exact)
+        self.signature = signature.widened() if exact else signature
+        self._methods = {name: Emulator(path, exact, name) for name in signature.interface.methods}
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        return self._emulator(inputs)
+    def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self._methods[method](inputs)
 
 
 def _runtime() -> Any:
@@ -110,15 +105,16 @@ class ExecuTorchEngine:
                     f"{problem}, so ExecuTorch cannot run {path}. Use `engine=emulator`."
                 )
             log.info("Loading. Core ML compiles a model on its first load, which can take minutes.")
-        dtype = DTYPES[signature.dtype]
-        self._specs = [
-            (s, torch.int32 if n == "tokens" else dtype) for n, s in signature.inputs().items()
-        ]
+        self._specs = {
+            name: [(tensor.shape, DTYPES[tensor.dtype]) for tensor in method.inputs]
+            for name, method in signature.interface.methods.items()
+        }
+        self._borrowed: dict[str, Sequence[Tensor]] = {}
         log_lines: list[str] = []
         try:
             with captured_output(log_lines, crash=str(self._failure("load", "it crashed"))):
                 self._program = open_program(path)  # the method borrows its memory
-                self._method = self._program.load_method("forward")
+                self._methods = {name: self._program.load_method(name) for name in self._specs}
         except RuntimeError as error:
             raise self._failure("load", f"{error}; {' '.join(log_lines)[-600:]}") from error
         # Core ML still loads the model, and sometimes says only this.
@@ -130,11 +126,12 @@ class ExecuTorchEngine:
                 INSPECT_ADVICE,
             )
 
-    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        check_inputs(inputs, self._specs)
-        self._borrowed = inputs  # the runtime keeps pointers to them instead of copying the cache
+    def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        check_inputs(inputs, self._specs[method])
+        # The runtime keeps pointers to them instead of copying the cache.
+        self._borrowed[method] = inputs
         try:
-            return self._method.call(inputs, clone_outputs=False)
+            return self._methods[method].call(inputs, clone_outputs=False)
         except RuntimeError as error:
             raise self._failure("run", error) from error
 

@@ -70,10 +70,11 @@ def decode(
     for step in session.feed(prompt):
         if cancelled():
             return
-        chunk = prompt[fed : fed + len(step.parts[0])]
+        chunk = prompt[fed : fed + step.rows]
         fed += len(chunk)
         if drafter:
-            drafter.learn(chunk, range(-1, len(chunk) - 1), step.parts)
+            if fed == len(prompt):  # the other chunks never run the head
+                drafter.learn(chunk, range(-1, len(chunk) - 1), step.parts)
             drafter.extend(chunk)
     accept(sampler(step.logits(-1)))
     result.prefill_seconds = time.perf_counter() - start

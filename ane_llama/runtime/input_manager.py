@@ -14,7 +14,7 @@ from ane_llama.config import Rope
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.rope import apply_rope, rope_tables
 from ane_llama.model.weights import DTYPES
-from ane_llama.pte.limits import optional
+from ane_llama.options import optional
 from ane_llama.pte.signature import MASKED, Signature
 
 EMPTY = -1
@@ -110,8 +110,8 @@ class InputManager:
         parents = range(-1, count - 1) if parents is None else _integers("parents", parents)
         if not 1 <= count <= rows:
             raise AneLlamaError(f"a step takes 1 to {rows} tokens, not {count}.")
-        if not 0 <= min(tokens) <= max(tokens) < signature.config.vocab_size:
-            raise AneLlamaError(f"token ids must lie in 0 to {signature.config.vocab_size - 1}.")
+        if not 0 <= min(tokens) <= max(tokens) < signature.vocab_size:
+            raise AneLlamaError(f"token ids must lie in 0 to {signature.vocab_size - 1}.")
         if (
             len(parents) != count
             or parents[0] != -1
@@ -192,7 +192,9 @@ class InputManager:
     def _move_sinks(self) -> None:
         keys = self._cache[0::2, :, :, : self.n_sinks]
         offsets = torch.zeros(len(keys), *self._signature.cache_shape(1))
-        for layer, values in zip(offsets, self._signature.key_offsets, strict=False):
+        for layer, values in zip(
+            offsets, (state.key_offset for state in self._signature.interface.states), strict=False
+        ):
             layer.view(-1)[: len(values)] = torch.tensor(values)
         if self._sink_keys is None:
             # Always turn the originals: turning the cached copy again would add up rounding errors.

@@ -7,19 +7,15 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ane_llama.checkpoints import Checkpoint
+from ane_llama.checkpoints.named_tokenizer import choose_tokenizer
 from ane_llama.errors import AneLlamaError, TooLong
-from ane_llama.model.devices import CPU
+from ane_llama.options import checked, optional
 from ane_llama.pte.container import read_contents
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, check_window, checked, optional
 from ane_llama.pte.ngram_table import NgramTable
-from ane_llama.pte.signature import Quantization, Signature
-from ane_llama.quantization.store import Quantized, choose_tokenizer, weights_of
+from ane_llama.pte.signature import Signature
 from ane_llama.runtime.chat import checked_messages, checked_tools, checked_variables
 from ane_llama.runtime.drafting import Drafter
-from ane_llama.runtime.engines import EagerEngine, Engine, open_engine
+from ane_llama.runtime.engines import Engine, open_engine
 from ane_llama.runtime.generation import Generation, decode
 from ane_llama.runtime.grammar import Grammar, Grammars
 from ane_llama.runtime.input_manager import default_sinks
@@ -58,7 +54,7 @@ class Model:
         self._engine_for, self._ngram_table, self._eviction = engine_for, ngram_table, eviction
         self._n_sinks = default_sinks(signature.cache_size) if n_sinks is None else n_sinks
         self._stop_ids = {*signature.stop_ids, *tokenizer.stop_ids}
-        self._vocab_size = min(tokenizer.vocab_size, signature.config.vocab_size)
+        self._vocab_size = min(tokenizer.vocab_size, signature.vocab_size)
         self.last: Generation | None = None
 
     @cached_property
@@ -83,7 +79,7 @@ class Model:
         eviction: str | None = None,
     ) -> "Model":
         """The same weights in other shapes. A .pte keeps its rows, and has its cache masked down."""
-        check_window(self.signature.config, cache_size)
+        self.signature.check_window(cache_size)
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
         return Model(
             signature,
@@ -233,32 +229,11 @@ def from_file(
 ) -> Model:
     contents = read_contents(path)
     stored = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
-    if (
-        used := choose_tokenizer(tokenizer, stored, path, contents.signature.config.vocab_size)
-    ) is None:
+    if (used := choose_tokenizer(tokenizer, stored, path, contents.signature.vocab_size)) is None:
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
     return Model(contents.signature, used, lambda _: opened(), table, n_sinks, [path], eviction)
-
-
-def from_checkpoint(
-    source: Checkpoint | Quantized,
-    dtype: str = "fp32",
-    tokenizer: Tokenizer | None = None,
-    device: torch.device = CPU,
-) -> Model:
-    """On the eager engine, in the default shapes until it is resized."""
-    config, weights = source.config, cache(lambda: weights_of(source).resident())
-    sizes = (SEQ_LENGTH, MAX_SEQ_LENGTH - SEQ_LENGTH, MAX_SEQ_LENGTH)
-    made = source.quantization if isinstance(source, Quantized) else Quantization()
-    return Model(
-        Signature(config, *sizes, dtype, "eager", stop_ids=config.stop_ids, quantization=made),
-        tokenizer or source.required_tokenizer(),
-        lambda shapes: EagerEngine(weights(), shapes, device),
-        NgramTable.unpack(source.ngram_table) if isinstance(source, Quantized) else None,
-        files=source.files,
-    )
 
 
 def load(

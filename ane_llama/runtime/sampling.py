@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from ane_llama.pte.limits import check_fields
+from ane_llama.options import check_fields
 from ane_llama.runtime.grammar import Grammar
 
 

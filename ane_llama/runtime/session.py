@@ -2,26 +2,49 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from ane_llama.errors import NumericalError
+from ane_llama.model.interface import HEAD, Method
 from ane_llama.runtime.engines import Engine
 from ane_llama.runtime.keydiff import KeyDiffManager
 from ane_llama.runtime.rewinding import RingManager
 
 
-@dataclass(frozen=True)
-class Step:
-    """One call's outputs. They may live in the engine's memory, and are valid until its next call."""
+def _by_role(method: Method, outputs: Sequence[Tensor]) -> dict[str, list[Tensor]]:
+    found: dict[str, list[Tensor]] = {}
+    for spec, tensor in zip(method.outputs, outputs, strict=True):
+        found.setdefault(spec.role, []).append(tensor)
+    return found
 
-    parts: list[Tensor]  # each [tokens, a run of the vocabulary]
-    new_kv: Sequence[Tensor]
+
+class Step:
+    """One step's outputs, valid until the next step. The head runs when logits are first asked for."""
+
+    def __init__(self, engine: Engine, outputs: Sequence[Tensor], rows: int):
+        self._engine, self.rows = engine, rows
+        self._outputs = _by_role(engine.signature.interface.step, outputs)
+        self.new_kv = self._outputs["state_rows"]
+
+    @cached_property
+    def _head_outputs(self) -> dict[str, list[Tensor]]:
+        if "logits" in self._outputs:
+            return self._outputs
+        head = self._engine.signature.interface.methods[HEAD]
+        return _by_role(head, self._engine.run(HEAD, self._outputs["hidden"]))
+
+    @cached_property
+    def parts(self) -> list[Tensor]:
+        """The logits up to a constant for each row. Each is [rows, a run of the vocabulary]."""
+        return [part[0, : self.rows] for part in self._head_outputs["logits"]]
 
     def logits(self, rows: int | slice = slice(None)) -> Tensor:
         logits = torch.cat([part[rows] for part in self.parts], -1).float()
+        for offset in self._head_outputs.get("logit_offset", ()):
+            logits += offset[0, : self.rows][rows].float()
         if not math.isfinite(logits.sum()):
             raise NumericalError(
                 "the model's logits are not finite, most likely from an fp16 overflow. "
@@ -45,9 +68,9 @@ class Session:
 
     def step(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Step:
         """Call the model once. Nothing enters the cache until the manager commits it."""
-        outputs = self.engine(self.manager.prepare(tokens, parents))
-        count = len(self.signature.logit_parts)
-        return Step([part[0, : len(tokens)] for part in outputs[:count]], outputs[count:])
+        inputs = self.manager.prepare(tokens, parents)
+        outputs = self.engine.run(self.signature.interface.step_method, inputs)
+        return Step(self.engine, outputs, len(tokens))
 
     def feed(self, ids: Sequence[int]) -> Iterator[Step]:
         """Put ids into the cache, in as many steps as they need."""

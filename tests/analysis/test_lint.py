@@ -7,7 +7,7 @@ import pytest
 from coremltools.converters.mil.mil import get_new_symbol
 from mil_programs import example_export, half, mb, quantized, random, types, write_pte
 
-from ane_llama.analysis.lint import lint
+from ane_llama.coreml.lint import lint
 from ane_llama.coreml.program import read_program
 
 ROWS, IDS = half(32, 32), mb.TensorSpec((32,), types.int32)

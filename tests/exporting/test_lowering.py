@@ -11,7 +11,7 @@ from references import hf_logits, kl, random_ids
 from tiny_models import hf_model
 
 import ane_llama
-from ane_llama.analysis.lint import lint
+from ane_llama.coreml.lint import lint
 from ane_llama.coreml.program import read_program
 from ane_llama.exporting import lowering, pipeline
 from ane_llama.model.reference import reference_logits

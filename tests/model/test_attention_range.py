@@ -9,12 +9,12 @@ from references import hf_logits, kl, random_ids
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
-from ane_llama.analysis.lint import lint
+from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
+from ane_llama.coreml.lint import lint
 from ane_llama.coreml.program import read_program
 from ane_llama.model.scoring import Score
 from ane_llama.quantization.quality import FP16_KL, FP16_UPSETS
-from ane_llama.runtime.model import from_checkpoint
 
 
 def biased(folder, size, channel, zero_rows=True):

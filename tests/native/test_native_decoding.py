@@ -22,9 +22,7 @@ class CheapEngine:
     def __init__(self, signature):
         self.signature, generator = signature, torch.Generator().manual_seed(0)
         self.dtype = torch.half if signature.dtype == "fp16" else torch.float
-        self.table = (
-            torch.randn(16, signature.config.vocab_size, generator=generator) * 16
-        ).round() / 4
+        self.table = (torch.randn(16, signature.vocab_size, generator=generator) * 16).round() / 4
         self.table[:, :4] = -99  # no stop token
         self.keys = torch.randn(signature.cache_shape(1), generator=generator)
 

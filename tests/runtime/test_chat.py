@@ -11,9 +11,9 @@ import transformers
 from references import hf_logits
 from tiny_models import CHAT_TEMPLATE, save_tokenizer
 
+from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.errors import AneLlamaError
-from ane_llama.runtime.model import from_checkpoint
 from ane_llama.runtime.reply import Reply
 from ane_llama.tokenizers import TextStream, load_tokenizer
 from ane_llama.tokenizers.text import PASSAGE

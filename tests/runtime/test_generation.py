@@ -28,7 +28,7 @@ class SummingEngine:
         self.signature = bare_signature(seq_length, cache_size, trained_length=1, vocab_size=12)
         self.table = 3 * torch.randn(12, 3, 12, generator=torch.Generator().manual_seed(0))
 
-    def __call__(self, inputs):
+    def run(self, method, inputs):
         tokens, _, _, mask, _, v_cache = inputs
         new = tokens.float().view(1, 1, -1, 1).repeat(1, 1, 1, 2)
         seen = (mask == 0).float() @ torch.cat([v_cache, new], 2)[0, 0, :, 0]

@@ -17,8 +17,8 @@ import transformers
 from conftest import COMMAND
 from tiny_models import save_tokenizer
 
+from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
-from ane_llama.runtime.model import from_checkpoint
 from ane_llama.tokenizers.text import PASSAGE
 
 TEMPLATE = (

@@ -5,11 +5,12 @@ The rules come from Apple's documentation and from others' measurements. None wa
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from ane_llama.config import MAX_AXIS
 from ane_llama.coreml.mil import Op, Value
-from ane_llama.coreml.program import Piece, Program
+from ane_llama.coreml.program import Piece, Program, read_programs
 
 MAX_PIECE_BYTES = 10**9
 _PRODUCTS = {"linear", "matmul", "conv", "einsum", "scaled_dot_product_attention"}
@@ -55,6 +56,10 @@ def lint(*programs: Program) -> list[Finding]:
     findings.append(replace(_HOST_OPS, count=sum(len(program.host_ops) for program in programs)))
     found = (finding for finding in findings if finding.count)
     return sorted(found, key=lambda finding: ("error", "warning", "note").index(finding.severity))
+
+
+def lint_file(path: Path) -> list[Finding]:
+    return lint(*read_programs(path))
 
 
 def _rule(

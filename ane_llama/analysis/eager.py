@@ -1,0 +1,46 @@
+"""A checkpoint or a weights folder as a `Model`, with no export."""
+
+from functools import cache
+
+import torch
+
+from ane_llama.checkpoints import Checkpoint
+from ane_llama.model.devices import CPU
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, default_cache_size
+from ane_llama.pte.ngram_table import NgramTable
+from ane_llama.pte.signature import Quantization, Signature
+from ane_llama.quantization.store import Quantized, weights_of
+from ane_llama.runtime.engines import EagerEngine
+from ane_llama.runtime.model import Model
+from ane_llama.tokenizers import Tokenizer
+
+
+def from_checkpoint(
+    source: Checkpoint | Quantized,
+    dtype: str = "fp32",
+    tokenizer: Tokenizer | None = None,
+    device: torch.device = CPU,
+) -> Model:
+    """On the eager engine, in the default shapes until it is resized."""
+    quantization, table = Quantization(), None
+    if isinstance(source, Quantized):
+        quantization = source.quantization
+        table = NgramTable.unpack(source.ngram_table) if source.ngram_table else None
+    max_seq_length = min(MAX_SEQ_LENGTH, source.config.rope_limit or MAX_SEQ_LENGTH)
+    signature = Signature.of(
+        source.config,
+        SEQ_LENGTH,
+        default_cache_size(source.config.reach, SEQ_LENGTH, max_seq_length),
+        max_seq_length=max_seq_length,
+        dtype=dtype,
+        backend="eager",
+        quantization=quantization,
+    )
+    weights = cache(lambda: weights_of(source).resident())
+    return Model(
+        signature,
+        tokenizer or source.required_tokenizer(),
+        lambda resized: EagerEngine(weights(), resized, device),
+        table,
+        files=source.files,
+    )

@@ -1,0 +1,65 @@
+"""The signatures of formats 1 to 3, which left the network's tensors to be derived from a Llama."""
+
+from typing import Any
+
+Json = dict[str, Any]
+_FIRST_WITH_ROLES = 4
+_GROUP = "global"
+
+
+def in_current_format(stored: Json) -> Json:
+    """The same file in today's keys. It keeps its version, and its one method, `forward`."""
+    if stored["format_version"] >= _FIRST_WITH_ROLES:
+        return stored
+    config = stored["config"]
+    group = {
+        "slots": stored["cache_size"],
+        "rope": config["rope"],
+        "window": config.get("sliding_window"),
+        "trained_length": config.get("trained_length"),
+    }
+    return stored | {
+        "vocab_size": config["vocab_size"],
+        "methods": {"forward": _forward(stored)},
+        "groups": {_GROUP: group},
+        "states": [_state(stored, layer) for layer in range(config["n_layers"])],
+    }
+
+
+def _state(stored: Json, layer: int) -> Json:
+    offsets = stored.get("key_offsets")
+    return {
+        "kind": "kv",
+        "group": _GROUP,
+        "inputs": [f"k_cache_{layer}", f"v_cache_{layer}"],
+        "outputs": [f"k_new_{layer}", f"v_new_{layer}"],
+        "rotated": layer not in stored["config"].get("layers_without_rope", ()),
+        "key_offset": offsets[layer] if offsets else [],
+    }
+
+
+def _forward(stored: Json) -> Json:
+    config, rows, slots = stored["config"], stored["seq_length"], stored["cache_size"]
+    heads, head_dim = config["n_kv_heads"], config["head_dim"]
+
+    def tensor(name: str, role: str, shape: list[int], group: str | None = _GROUP) -> Json:
+        dtype = "int32" if role == "tokens" else stored["dtype"]
+        return {"name": name, "role": role, "shape": shape, "dtype": dtype, "group": group}
+
+    inputs = [
+        tensor("tokens", "tokens", [1, rows], None),
+        tensor("cos", "cos", [rows, head_dim]),
+        tensor("sin", "sin", [rows, head_dim]),
+        tensor("mask", "mask", [rows, slots + rows]),
+    ]
+    outputs = [
+        tensor(f"logits_{part}", "logits", [1, rows, width], None)
+        for part, width in enumerate(stored["logit_parts"])
+    ]
+    for layer in range(config["n_layers"]):
+        state = _state(stored, layer)
+        inputs += [tensor(name, "state", [1, heads, slots, head_dim]) for name in state["inputs"]]
+        outputs += [
+            tensor(name, "state_rows", [1, heads, rows, head_dim]) for name in state["outputs"]
+        ]
+    return {"inputs": inputs, "outputs": outputs}
