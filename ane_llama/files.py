@@ -1,5 +1,6 @@
 """The user's files: read them, say why one cannot be used, and write ours whole or not at all."""
 
+import io
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from typing import IO, Any
 from ane_llama.errors import AneLlamaError
 
 CUT_OFF = "it is damaged or cut off; download or copy it again"
+_ENCODING = "utf-8-sig"  # UTF-8, with or without the byte order mark that Windows writes
 
 
 @contextmanager
@@ -40,34 +42,46 @@ def matching(folder: Path, pattern: str) -> list[Path]:
 
 
 def named(folder: Path, name: str) -> Path | None:
-    return folder / name if (folder / name).exists() else next(iter(matching(folder, name)), None)
+    if (folder / name).exists():
+        return folder / name
+    return next(iter(matching(folder, name)), None)
+
+
+def decode_text(data: bytes, name: str | Path) -> str:
+    try:
+        return data.decode(_ENCODING)
+    except UnicodeDecodeError as error:
+        raise _not_utf8(name) from error
+
+
+@contextmanager
+def reading_text(path: Path) -> Iterator[IO[str]]:
+    """`decode_text` as a stream, for a corpus that need not be read to its end."""
+    try:
+        with reading(path) as file, io.TextIOWrapper(file, _ENCODING) as text:
+            yield text
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path) from error
+
+
+def _not_utf8(name: str | Path) -> AneLlamaError:
+    return AneLlamaError(f"{name} is not UTF-8 text. Save it as UTF-8.")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_bytes(path), path)
 
 
-def parse_text(data: bytes, name: str | Path) -> str:
-    refuse_placeholder(data, name)
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise AneLlamaError(
-            f"{name} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
-        ) from error
-
-
 def parse_json(data: bytes, name: str | Path) -> dict[str, Any]:
     def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(pairs)
         for key, value in pairs:
-            if value is not values[key] and value != values[key]:
+            if value is not values[key] and value != values[key]:  # NaN differs from itself
                 raise AneLlamaError(
                     f'{name} gives "{key}" twice, as {value} and {values[key]}. Remove one.'
                 )
         return values
 
-    refuse_placeholder(data, name)
     try:
         values = json.loads(data, object_pairs_hook=unambiguous)
     except RecursionError as error:
@@ -75,16 +89,18 @@ def parse_json(data: bytes, name: str | Path) -> dict[str, Any]:
             f"{name} is nested too deeply to be a model's file. Give the model's own."
         ) from error
     except ValueError as error:
+        refuse_failed_download(data, name)
         raise AneLlamaError(
-            f"{name} is not valid JSON ({error}). Correct it, or download it again if it is cut off."
+            f"{name} is not valid JSON ({error}). Correct it, or download it again if it is "
+            "cut off."
         ) from error
     if not isinstance(values, dict):
         raise AneLlamaError(f"{name} must hold one JSON object, in braces.")
     return values
 
 
-def refuse_placeholder(data: bytes, name: str | Path) -> None:
-    """Raise if `data`, a file or its start, is what a failed download leaves behind."""
+def refuse_failed_download(data: bytes, name: str | Path) -> None:
+    """For a model's file that did not parse: name the cause, if the start of `data` shows it."""
     start = data[:256].lstrip().lower()
     if not data or data.isspace():
         raise AneLlamaError(f"{name} is empty. If it was downloaded, download it again.")
@@ -106,44 +122,48 @@ def _is_stream(path: Path) -> bool:
 def _same(a: Path, b: Path) -> bool:
     if a.exists() and b.exists():
         return a.samefile(b)
-    return (
-        os.path.realpath(a).casefold() == os.path.realpath(b).casefold()
-    )  # a Mac's disk ignores case
+    # A Mac's disk ignores case.
+    return os.path.realpath(a).casefold() == os.path.realpath(b).casefold()
 
 
 def check_outputs(outputs: Sequence[Path], inputs: Iterable[Path] = ()) -> None:
-    """Before the work begins: each output can be written, and replaces no input and no other output."""
-    inputs = list(inputs)
-    for index, path in enumerate(outputs):
+    """Before the work begins: each output can be written, and replaces no input or other output."""
+    taken = [("input", path) for path in inputs]
+    for path in outputs:
         if _is_stream(path):
             continue
-        folder = Path(os.path.realpath(path)).parent
-        if not folder.is_dir():
-            raise AneLlamaError(
-                f"the folder {path.parent} does not exist. Create it, or choose another output."
-            )
-        if path.is_dir():
-            raise AneLlamaError(f"{path} is a folder. Give the name of a file.")
-        for role, others in (("input", inputs), ("other output", outputs[:index])):
-            if other := next((other for other in others if _same(path, other)), None):
+        for role, other in taken:
+            if _same(path, other) and not path.is_dir():
                 raise AneLlamaError(
                     f"writing {path} would replace the {role} {other}. Choose another name."
                 )
-        try:
-            tempfile.TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise AneLlamaError(
-                f"cannot write in {folder}: {error.strerror}. Choose another folder."
-            ) from error
+        _check_writable(path)
+        taken.append(("other output", path))
+
+
+def _check_writable(path: Path) -> None:
+    folder = Path(os.path.realpath(path)).parent
+    if not folder.is_dir():
+        raise AneLlamaError(
+            f"the folder {path.parent} does not exist. Create it, or choose another output."
+        )
+    if path.is_dir():
+        raise AneLlamaError(f"{path} is a folder. Give the name of a file.")
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise AneLlamaError(
+            f"cannot write in {folder}: {error.strerror}. Choose another folder."
+        ) from error
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A file or folder to write, which takes the target's place once complete. A failure leaves the target whole."""
-    target, stream = Path(os.path.realpath(path)), _is_stream(path)
-    partial = (
-        Path(tempfile.gettempdir()) if stream else target.parent
-    ) / f".{uuid.uuid4().hex}.partial"
+    """A file or folder to write, which takes the target's place once it is complete."""
+    target = Path(os.path.realpath(path))
+    stream = _is_stream(path)
+    folder = Path(tempfile.gettempdir()) if stream else target.parent
+    partial = folder / f".{uuid.uuid4().hex}.partial"
     try:
         yield partial
         if stream:  # a pipe or a device is written to, and must not be renamed over
@@ -168,7 +188,9 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def check_space(folder: Path, needed: float, what: str, way_out: str) -> None:
-    if (free := shutil.disk_usage(folder).free) < needed:
+    free = shutil.disk_usage(folder).free
+    if free < needed:
         raise AneLlamaError(
-            f"{folder} has {free / 1e6:,.1f} MB free, and {what} needs {needed / 1e6:,.1f} MB. {way_out}"
+            f"{folder} has {free / 1e6:,.1f} MB free, and {what} needs {needed / 1e6:,.1f} MB. "
+            f"{way_out}"
         )

@@ -1,4 +1,4 @@
-"""List the tensors of a weight file, safetensors or PyTorch, without reading them or running any code."""
+"""List the tensors of a safetensors or PyTorch file, without reading them or running any code."""
 
 import pickle
 import re
@@ -15,7 +15,12 @@ from safetensors import SafetensorError, safe_open
 from ane_llama.checkpoints.meta_params import read_model_args
 from ane_llama.checkpoints.settings import Settings
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import CUT_OFF, read_bytes, refuse_placeholder
+from ane_llama.files import CUT_OFF, read_bytes, refuse_failed_download
+
+_ZIP_START = b"PK\x03\x04"
+_PICKLE_START = b"\x80"
+# The keys under which trainers save a state dict.
+_WRAPPERS = ("model", "state_dict", "model_state_dict")
 
 
 @dataclass(frozen=True)
@@ -28,30 +33,23 @@ class StoredTensor:
 
 
 def _list_safetensors(path: Path) -> list[StoredTensor]:
+    tensors = []
     try:
         with safe_open(path, "pt") as file:
-            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [
-                StoredTensor(
-                    name,
-                    path,
-                    tuple(view.get_shape()),
-                    view.get_dtype(),
-                    partial(_load, path, name),
-                )
-                for name, view in views.items()
-            ]
+            for name in file.keys():  # noqa: SIM118
+                view = file.get_slice(name)
+                shape = tuple(view.get_shape())
+                load = partial(_load, path, name)
+                tensors.append(StoredTensor(name, path, shape, view.get_dtype(), load))
     except SafetensorError as error:
         raise AneLlamaError(f"Cannot read {path} as safetensors ({error}): {CUT_OFF}.") from error
+    return tensors
 
 
 def _load(path: Path, name: str) -> torch.Tensor:
     # A view would keep the file mapped, and every page read so far resident.
     with safe_open(path, "pt") as file:
         return file.get_tensor(name).clone()
-
-
-_WRAPPERS = ("model", "state_dict", "model_state_dict")
 
 
 def _list_torch(path: Path) -> tuple[list[StoredTensor], dict[str, Any] | None]:
@@ -67,7 +65,8 @@ def _list_torch(path: Path) -> tuple[list[StoredTensor], dict[str, Any] | None]:
     for name, value in state.items():
         if not isinstance(value, torch.Tensor) or value.is_meta:
             raise AneLlamaError(
-                f'Entry {name} in {path} is not a tensor with data. Save a state dict, bare or under "model".'
+                f"Entry {name} in {path} is not a tensor with data. Save a state dict, bare or "
+                'under "model".'
             )
         load = partial(value.detach().clone, memory_format=torch.contiguous_format)
         tensors.append(StoredTensor(str(name), path, tuple(value.shape), str(value.dtype), load))
@@ -80,9 +79,8 @@ def _unpickle(path: Path) -> object:
             path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path)
         )
     except Exception as error:  # a damaged pickle can raise almost anything
-        if isinstance(error, pickle.UnpicklingError) and (
-            code := re.search(r"GLOBAL (\S+)", str(error))
-        ):
+        code = re.search(r"GLOBAL (\S+)", str(error))
+        if code and isinstance(error, pickle.UnpicklingError):
             raise AneLlamaError(
                 f"{path} is a pickle that needs to run code ({code[1]}), which is never allowed. "
                 "Save only its state dict, or convert it to safetensors."
@@ -95,15 +93,17 @@ def is_gguf(path: Path) -> bool:
 
 
 def list_file(path: Path) -> tuple[list[StoredTensor], Settings | None]:
-    """The file's tensors, and the settings that it carries itself. Its content decides the format."""
+    """The file's tensors, and any settings that it carries. Its content decides the format."""
     start = read_bytes(path, 256)
-    refuse_placeholder(start, path)
-    if start.startswith((b"PK\x03\x04", b"\x80")) and start[8:9] != b"{":
-        tensors, model_args = _list_torch(path)
-        return tensors, read_model_args(f"model_args of {path}", model_args) if model_args else None
-    if start[8:9] == b"{":
+    if start[8:9] == b"{":  # the header's JSON follows its length
         return _list_safetensors(path), None
+    if start.startswith((_ZIP_START, _PICKLE_START)):
+        tensors, model_args = _list_torch(path)
+        settings = read_model_args(f"model_args of {path}", model_args) if model_args else None
+        return tensors, settings
+    refuse_failed_download(start, path)
     raise AneLlamaError(
-        f"{path} is neither safetensors, GGUF nor a PyTorch checkpoint. It may be cut off, or in a format that is "
-        "not read, such as llama2.c's .bin. Use the .safetensors, .pth or .pt that it was made from."
+        f"{path} is neither safetensors, GGUF nor a PyTorch checkpoint. It may be cut off, or in "
+        "a format that is not read, such as llama2.c's .bin. Use the .safetensors, .pth or .pt "
+        "that it was made from."
     )

@@ -66,14 +66,13 @@ def is_byte_level(spec: dict[str, Any]) -> bool:
 
 def json_from_merges(vocab: dict[str, int], merges: str) -> bytes:
     """GPT-2's two files as one tokenizer.json."""
-    lines = (line for line in merges.splitlines() if line and not line.startswith("#version"))
-    model = tokenizers.Tokenizer(
-        tokenizers.models.BPE(vocab, [(left, right) for left, right in map(str.split, lines)])
-    )
-    model.pre_tokenizer, model.decoder = (
-        pre_tokenizers.ByteLevel(add_prefix_space=False),
-        decoders.ByteLevel(),
-    )
+    lines = [line for line in merges.splitlines() if line and not line.startswith("#version")]
+    if not merges.strip():
+        raise ValueError("there are no merges")
+    pairs = [(left, right) for left, right in map(str.split, lines)]
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs))
+    model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    model.decoder = decoders.ByteLevel()
     return model.to_str().encode()
 
 

@@ -6,18 +6,17 @@ import logging
 import re
 import zipfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import (
+    decode_text,
     matching,
     named,
     parse_json,
-    parse_text,
     read_bytes,
     read_json,
-    refuse_placeholder,
+    refuse_failed_download,
 )
 from ane_llama.tokenizers.formats import (
     JsonVocabulary,
@@ -31,22 +30,27 @@ from ane_llama.tokenizers.settings import (
     COMPANIONS,
     CONFIG,
     MODEL_CONFIG,
-    TEMPLATE,
+    TEMPLATE_FILES,
     TokenizerSettings,
 )
 from ane_llama.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_MAIN_FILES = ("tokenizer.json", "tokenizer.model")
-_VOCAB, _MERGES = "vocab.json", "merges.txt"
-TOKENIZER_FILES = (*_MAIN_FILES, "tok*.model", _VOCAB, _MERGES, *COMPANIONS)
+_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "tok*.model")
+_VOCAB = "vocab.json"
+_MERGES = "merges.txt"
+TOKENIZER_FILES = (*_MAIN_FILES, _VOCAB, _MERGES, *COMPANIONS)
+
+_MODEL_KEYS = ("model_type", "tokenizer_class")  # all of config.json that bears on the tokenizer
+_TIKTOKEN_START = re.compile(rb"[A-Za-z0-9+/]+=* \d+\s")  # a token in base64, and its rank
+_SENTENCEPIECE_START = re.compile(rb"\n.\n", re.DOTALL)  # protobuf's tags of a piece and its text
 
 
 def load_tokenizer(path: str | Path) -> Tokenizer:
     """Load a file, or the tokenizer in a folder."""
     path = Path(path)
-    tokenizer = find_tokenizer(path) if path.is_dir() else _read(path)
+    tokenizer = find_tokenizer(path) if path.is_dir() else _read(path, _companions(path.parent))
     if tokenizer is None:
         raise AneLlamaError(
             f"{path} has no tokenizer.json or tokenizer.model. Give the tokenizer's file."
@@ -55,26 +59,41 @@ def load_tokenizer(path: str | Path) -> Tokenizer:
 
 
 def find_tokenizer(folder: Path, changes: Path | None = None) -> Tokenizer | None:
-    """`changes` is an adapter's folder. It may hold a whole tokenizer, or only other settings or another template."""
-    if changes and (own := _main_file(changes)):
-        return _read(own, {MODEL_CONFIG: config} if (config := named(folder, MODEL_CONFIG)) else {})
-    newer: dict[str, Path | None] = {
-        name: file for name in COMPANIONS if changes and (file := named(changes, name))
-    }
-    if (settings := newer.get(CONFIG)) and "chat_template" in read_json(settings):
-        newer.setdefault(TEMPLATE, None)
-    return _read(main, newer) if (main := _main_file(folder)) else None
+    """`changes` is an adapter's folder: it may hold a tokenizer, or only settings or templates."""
+    companions = _companions(folder)
+    newer = _companions(changes) if changes else {}
+    main = _main_file(changes) if changes else None
+    if main:
+        kept = {name: file for name, file in companions.items() if name == MODEL_CONFIG}
+        return _read(main, newer | kept)
+    main = _main_file(folder)
+    if main is None:
+        return None
+    if _has_default_template(newer):
+        companions = {name: file for name, file in companions.items() if name not in TEMPLATE_FILES}
+    return _read(main, companions | newer)
+
+
+def _companions(folder: Path) -> dict[str, Path]:
+    found = {name: named(folder, name) for name in COMPANIONS}
+    return {name: file for name, file in found.items() if file}
+
+
+def _has_default_template(companions: dict[str, Path]) -> bool:
+    if any(TEMPLATE_FILES.get(name) == "default" for name in companions):
+        return True
+    return CONFIG in companions and "chat_template" in read_json(companions[CONFIG])
 
 
 def _main_file(folder: Path) -> Path | None:
-    for pattern in (*_MAIN_FILES, "tok*.model", _VOCAB if named(folder, _MERGES) else ""):
+    patterns = (*_MAIN_FILES, _VOCAB) if named(folder, _MERGES) else _MAIN_FILES
+    for pattern in patterns:
         found = matching(folder, pattern)
         if len(found) == 1:
             return found[0]
         if found:
-            log.warning(
-                "%s holds several tokenizers (%s).", folder, ", ".join(f.name for f in found)
-            )
+            names = ", ".join(file.name for file in found)
+            log.warning("%s holds several tokenizers (%s).", folder, names)
     return None
 
 
@@ -89,50 +108,60 @@ def unpack_tokenizer(data: bytes) -> Tokenizer:
     return build_tokenizer(files, Path("the stored tokenizer"))
 
 
-def _read(path: Path, instead: Mapping[str, Path | None] | None = None) -> Tokenizer:
-    """`instead` names other companions than those beside it, or none."""
-    beside = {name: named(path.parent, name) for name in (*COMPANIONS, _MERGES)}
-    paths = {name: file for name, file in (beside | dict(instead or {})).items() if file}
-    if path.name.lower() != _VOCAB:
-        paths.pop(_MERGES, None)
-    files = {name: read_bytes(file) for name, file in (paths | {"tokenizer": path}).items()}
-    if MODEL_CONFIG in files:  # only these keys bear on the tokenizer
-        model = parse_json(files[MODEL_CONFIG], paths[MODEL_CONFIG])
-        files[MODEL_CONFIG] = json.dumps(
-            {key: model.get(key) for key in ("model_type", "tokenizer_class")}
-        ).encode()
+def _read(path: Path, companions: dict[str, Path]) -> Tokenizer:
+    files = {name: read_bytes(file) for name, file in companions.items()}
+    if MODEL_CONFIG in files:
+        model = parse_json(files[MODEL_CONFIG], companions[MODEL_CONFIG])
+        files[MODEL_CONFIG] = json.dumps({key: model.get(key) for key in _MODEL_KEYS}).encode()
+    on_disk = [path, *companions.values()]
+    merges = named(path.parent, _MERGES) if path.name.lower() == _VOCAB else None
+    if merges:
+        on_disk.append(merges)
+    files["tokenizer"] = _join_merges(path, merges) if merges else read_bytes(path)
     tokenizer = build_tokenizer(files, path)
-    tokenizer.files = (path, *paths.values())
+    tokenizer.files = tuple(on_disk)
     return tokenizer
 
 
-def build_tokenizer(files: dict[str, bytes], path: Path) -> Tokenizer:
-    refuse_placeholder(data := files["tokenizer"], path)
-    vocabulary: Vocabulary
+def _join_merges(vocab: Path, merges: Path) -> bytes:
+    tokens = read_json(vocab)
+    data = read_bytes(merges)
+    text = decode_text(data, merges)
     try:
-        if _MERGES in files:
-            merges = parse_text(files.pop(_MERGES), path.with_name(_MERGES))
-            data = files["tokenizer"] = json_from_merges(parse_json(data, path), merges)
-        if re.match(rb"[A-Za-z0-9+/]+=* \d+\s", data):
-            vocabulary = TiktokenVocabulary(
-                data, settings := TokenizerSettings(files, path, byte_level=True)
-            )
-        elif re.match(rb"\n.\n", data, re.DOTALL) and not data.lstrip().startswith(b"{"):
-            vocabulary = SentencePieceVocabulary(
-                data, settings := TokenizerSettings(files, path, byte_level=False)
-            )
-        elif b"{" in data[:16]:
-            spec = parse_json(data, path)
-            vocabulary = JsonVocabulary(
-                spec, settings := TokenizerSettings(files, path, is_byte_level(spec))
-            )
-        else:
-            raise ValueError("its format is unknown")
+        return json_from_merges(tokens, text)
+    except Exception as error:  # the tokenizers library raises the base class
+        refuse_failed_download(data, merges)
+        raise _unreadable(vocab, error) from error
+
+
+def build_tokenizer(files: dict[str, bytes], path: Path) -> Tokenizer:
+    try:
+        vocabulary, settings = _open_vocabulary(files, path)
         return Tokenizer(vocabulary, settings, files)
     except AneLlamaError:
         raise
     except Exception as error:  # the tokenizers library raises the base class
-        raise AneLlamaError(
-            f"Cannot read {path} as a tokenizer ({error}). It, or a file beside it, may be damaged or cut off. Give a "
-            "whole tokenizer.json, or a SentencePiece or tiktoken tokenizer.model."
-        ) from error
+        refuse_failed_download(files["tokenizer"], path)
+        raise _unreadable(path, error) from error
+
+
+def _open_vocabulary(files: dict[str, bytes], path: Path) -> tuple[Vocabulary, TokenizerSettings]:
+    data = files["tokenizer"]
+    if _TIKTOKEN_START.match(data):
+        settings = TokenizerSettings(files, path, byte_level=True)
+        return TiktokenVocabulary(data, settings), settings
+    if _SENTENCEPIECE_START.match(data) and not data.lstrip().startswith(b"{"):
+        settings = TokenizerSettings(files, path, byte_level=False)
+        return SentencePieceVocabulary(data, settings), settings
+    if b"{" in data[:16]:
+        spec = parse_json(data, path)
+        settings = TokenizerSettings(files, path, is_byte_level(spec))
+        return JsonVocabulary(spec, settings), settings
+    raise ValueError("its format is unknown")
+
+
+def _unreadable(path: Path, error: Exception) -> AneLlamaError:
+    return AneLlamaError(
+        f"Cannot read {path} as a tokenizer ({error}). It, or a file beside it, may be damaged or "
+        "cut off. Give a whole tokenizer.json, or a SentencePiece or tiktoken tokenizer.model."
+    )

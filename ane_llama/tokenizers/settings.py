@@ -1,4 +1,4 @@
-"""What the files beside a tokenizer say about it, read as transformers' AutoTokenizer reads them."""
+"""What the files beside a tokenizer say about it, as transformers' AutoTokenizer reads them."""
 
 import json
 from collections.abc import Mapping
@@ -8,16 +8,22 @@ from typing import Any
 from tokenizers import AddedToken
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import parse_json, parse_text
+from ane_llama.files import decode_text, parse_json, refuse_failed_download
 
-CONFIG, SPECIALS_MAP, ADDED, TEMPLATE, MODEL_CONFIG = COMPANIONS = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "config.json",
-)
-_STANDARD = (
+CONFIG = "tokenizer_config.json"
+SPECIALS_MAP = "special_tokens_map.json"
+ADDED = "added_tokens.json"
+MODEL_CONFIG = "config.json"
+TEMPLATE_FOLDER = "additional_chat_templates"
+# Each with its template's name. Of two with one name, the later counts.
+TEMPLATE_FILES = {
+    "chat_template.jinja": "default",
+    f"{TEMPLATE_FOLDER}/default.jinja": "default",
+    f"{TEMPLATE_FOLDER}/tool_use.jinja": "tool_use",
+}
+COMPANIONS = (CONFIG, SPECIALS_MAP, ADDED, MODEL_CONFIG, *TEMPLATE_FILES)
+
+_STANDARD_TOKENS = (
     "bos_token",
     "eos_token",
     "unk_token",
@@ -26,62 +32,46 @@ _STANDARD = (
     "cls_token",
     "mask_token",
 )
-# The classes that replace a file's own rules for splitting text, and the tokens that they name by default.
+# The tokenizer classes that have rules of their own, and the tokens that each names by default.
 _CLASSES = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
     "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
 }
-_IGNORE_THE_CLASS = (
-    "mistral",
-    "granite",
-    "granitemoehybrid",
-    "phi3",
-)  # these families take tokenizer.json as it is
+# For these values of "model_type", transformers passes over the stated class.
+_IGNORE_THE_CLASS = ("mistral", "granite", "granitemoehybrid", "phi3")
 
 
 class TokenizerSettings:
     def __init__(self, files: Mapping[str, bytes], path: Path, byte_level: bool):
-        self._source = path.with_name(CONFIG)
-        parsed = {
-            name: parse_json(files[name], path.with_name(name))
-            for name in COMPANIONS
-            if name in files and name != TEMPLATE
-        }
-        self._values = values = parsed.get(CONFIG, {})
-        self.kind = _kind(values, parsed.get(MODEL_CONFIG, {}), byte_level)
-        # With this list, the two older files are not read, and a class does not read tokenizer.json's list either.
-        self.lists_added = "added_tokens_decoder" in values
-        if not self.lists_added:
-            values |= parsed.get(SPECIALS_MAP, {})
-        extra = values.get("extra_special_tokens")
-        names = (
-            _CLASSES.get(self.kind or "", {}) | values | (extra if isinstance(extra, dict) else {})
-        )
-        keys = (
-            *_STANDARD,
-            *(key for key in names if key.endswith("_token") and not key.startswith("add_")),
-        )
-        self.named = {
-            key: _special(names[key])
-            for key in keys
-            if isinstance(names.get(key), str | dict) and names[key]
-        }
-        listed = (
-            extra if isinstance(extra, list) and extra else values.get("additional_special_tokens")
-        )
-        self.extra = list(map(_special, listed or ()))
+        def companion(name: str) -> dict[str, Any]:
+            return parse_json(files[name], path.parent / name) if name in files else {}
 
-        self.added = {
-            int(id_): added_token(token)
-            for id_, token in (values.get("added_tokens_decoder") or {}).items()
-        }
-        for content, id_ in ({} if self.lists_added else parsed.get(ADDED, {})).items():
-            special = any(token.content == content for token in (*self.named.values(), *self.extra))
-            self.added[int(id_)] = AddedToken(content, special=special, normalized=not special)
-        self.template = values.get("chat_template")
-        if TEMPLATE in files:
-            self.template = parse_text(files[TEMPLATE], path.with_name(TEMPLATE))
+        self._source = path.parent / CONFIG
+        self._values = values = companion(CONFIG)
+        self.kind = _class_of(values, companion(MODEL_CONFIG), byte_level)
+        # With this list, the two older files are not read, and neither is tokenizer.json's list.
+        self._lists_added = "added_tokens_decoder" in values
+        if not self._lists_added:
+            values |= companion(SPECIALS_MAP)
+        self.named = _named_tokens(values, self.kind)
+        self._extra = _extra_tokens(values)
+
+        listed = values.get("added_tokens_decoder") or {}
+        self.added = {int(id_): added_token(token) for id_, token in listed.items()}
+        if not self._lists_added:
+            specials = {token.content for token in self._specials()}
+            for content, id_ in companion(ADDED).items():
+                special = content in specials
+                self.added[int(id_)] = AddedToken(content, special=special, normalized=not special)
+
+        templates = _templates(values.get("chat_template"), files, path.parent)
+        self.chat_template: str | None = templates.get("default")
+        self.tool_template: str | None = templates.get("tool_use")
+        self.template = templates or values.get("chat_template")
+
+    def _specials(self) -> list[AddedToken]:
+        return [*self.named.values(), *self._extra]
 
     def flag(self, key: str) -> bool | None:
         value = self._values.get(key)
@@ -95,55 +85,85 @@ class TokenizerSettings:
 
     @property
     def prepend_scheme(self) -> str:
-        """Where the Llama class puts SentencePiece's leading space: after every added token, first only, or nowhere."""
-        return (
-            "never"
-            if self.flag("add_prefix_space") is False
-            else "always"
-            if self.flag("legacy")
-            else "first"
-        )
+        """Where the Llama class puts SentencePiece's leading space.
+
+        "always" is after every added token too, and "first" is at the start of the text only.
+        """
+        if self.flag("add_prefix_space") is False:
+            return "never"
+        return "always" if self.flag("legacy") else "first"
 
     def tokens_to_add(self, own: Mapping[int, AddedToken]) -> list[AddedToken]:
         """In the order that decides their ids. `own` are those that the tokenizer's file lists."""
-        stated = self.added if self.lists_added else self.added | dict(own)
+        stated = self.added if self._lists_added else self.added | dict(own)
         tokens = {stated[id_].content: stated[id_] for id_ in sorted(stated)}
         for token in self.named.values():
             tokens.setdefault(token.content, token).special = True
-        for token in self.extra:
+        for token in self._extra:
             tokens.setdefault(token.content, token)
         if self.kind == "Qwen2":  # it adds these once more, with default settings
-            tokens |= {
-                token.content: _special(token.content)
-                for token in (*self.named.values(), *self.extra)
-            }
+            tokens |= {token.content: _special(token.content) for token in self._specials()}
         return list(tokens.values())
 
 
 def added_token(fields: Mapping[str, Any]) -> AddedToken:
     flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-    return AddedToken(
-        fields["content"], **{flag: fields[flag] for flag in flags if fields.get(flag) is not None}
-    )
+    stated = {flag: fields[flag] for flag in flags if fields.get(flag) is not None}
+    return AddedToken(fields["content"], **stated)
 
 
 def _special(token: str | dict[str, Any]) -> AddedToken:
-    return added_token(
-        ({"content": token} if isinstance(token, str) else token) | {"special": True}
-    )
+    fields = {"content": token} if isinstance(token, str) else token
+    return added_token({**fields, "special": True})
 
 
-def _kind(values: Mapping[str, Any], model: Mapping[str, Any], byte_level: bool) -> str | None:
-    stated, family = (
-        values.get("tokenizer_class") or model.get("tokenizer_class"),
-        model.get("model_type"),
-    )
+def _named_tokens(values: Mapping[str, Any], kind: str | None) -> dict[str, AddedToken]:
+    """Such as "eos_token": the standard ones first, then the model's own."""
+    stated = {**_CLASSES.get(kind or "", {}), **values}
+    if isinstance(values.get("extra_special_tokens"), dict):
+        stated |= values["extra_special_tokens"]
+    own = [key for key in stated if key.endswith("_token") and not key.startswith("add_")]
+    tokens = {key: stated.get(key) for key in (*_STANDARD_TOKENS, *own)}
+    return {
+        key: _special(token)
+        for key, token in tokens.items()
+        if token and isinstance(token, str | dict)
+    }
+
+
+def _extra_tokens(values: Mapping[str, Any]) -> list[AddedToken]:
+    listed = values.get("extra_special_tokens")
+    if not listed or not isinstance(listed, list):
+        listed = values.get("additional_special_tokens")
+    return [_special(token) for token in listed or ()]
+
+
+def _templates(stated: Any, files: Mapping[str, bytes], folder: Path) -> dict[str, str]:
+    """The chat templates by name. `stated` is the config's, which chat_template.jinja replaces."""
+    templates = {}
+    if "chat_template.jinja" not in files:
+        templates = _by_name(stated)
+    for file, name in TEMPLATE_FILES.items():
+        if file in files:
+            refuse_failed_download(files[file], folder / file)  # any text would parse as Jinja
+            templates[name] = decode_text(files[file], folder / file)
+    return {name: text for name, text in templates.items() if text and isinstance(text, str)}
+
+
+def _by_name(stated: Any) -> dict[str, Any]:
+    if isinstance(stated, list):
+        entries = [entry for entry in stated if isinstance(entry, dict)]
+        return {str(entry.get("name")): entry.get("template") for entry in entries}
+    return dict(stated) if isinstance(stated, dict) else {"default": stated}
+
+
+def _class_of(values: Mapping[str, Any], model: Mapping[str, Any], byte_level: bool) -> str | None:
+    stated = values.get("tokenizer_class") or model.get("tokenizer_class")
+    family = model.get("model_type")
     kind = str(stated).removesuffix("Fast").removesuffix("Tokenizer")
     if family == "qwen2" or (family == "qwen3" and not stated):
         kind = "Qwen2"
+    if kind not in _CLASSES or family in _IGNORE_THE_CLASS:
+        return None
     # A class for the other kind of vocabulary is a mislabel, and would garble every text.
-    return (
-        kind
-        if kind in _CLASSES and family not in _IGNORE_THE_CLASS and byte_level == (kind != "Llama")
-        else None
-    )
+    return kind if byte_level == (kind != "Llama") else None

@@ -1,7 +1,9 @@
 """Folders as fine-tunes save them, generated at random, against AutoTokenizer."""
 
+import io
 import json
 import random
+import zipfile
 
 import pytest
 import tokenizers
@@ -12,6 +14,7 @@ from tokenizer_folders import FRAGMENTS, TEMPLATE, write_folder
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import load_tokenizer, unpack_tokenizer
+from ane_llama.tokenizers.settings import TokenizerSettings
 
 
 def reference(folder):
@@ -77,7 +80,10 @@ def test_a_switch_in_quotes_means_what_it_says(tmp_path, spm, value, bos_id):
     [lambda t: {"tool_use": "x", "default": t}, lambda t: [{"name": "default", "template": t}]],
 )
 def test_named_templates_and_tojsons_positional_arguments(tmp_path, spm, named):
-    source = "{{ {'b': 'é', 'a': messages[0].role} | tojson(true, 2, none, true) }}{{ messages[0].content }}"
+    source = (
+        "{{ {'b': 'é', 'a': messages[0].role} | tojson(true, 2, none, true) }}"
+        "{{ messages[0].content }}"
+    )
     tokenizer = sentencepiece_folder(tmp_path, spm, chat_template=named(source))
     expected = reference(tmp_path).apply_chat_template(
         [{"role": "user", "content": "Hi"}], return_dict=False
@@ -101,3 +107,16 @@ def test_an_end_token_that_is_not_marked_special_stops_and_is_not_printed(tmp_pa
         tmp_path, spm, added_tokens_decoder=added, eos_token="<|im_end|>"
     )
     assert 400 in tokenizer.stop_ids and tokenizer.decode([400]) == ""
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+def test_the_template_for_tools_is_stored_too(tmp_path, as_files):
+    save_tokenizer(tmp_path / "plain")
+    theirs = reference(tmp_path / "plain")
+    theirs.chat_template = {"rag": "{{ 1 }}", "tool_use": "{{ tools }}", "default": TEMPLATE}
+    theirs.save_pretrained(tmp_path, save_jinja_files=as_files)
+    with zipfile.ZipFile(io.BytesIO(load_tokenizer(tmp_path).pack())) as stored:
+        files = {name: stored.read(name) for name in stored.namelist()}
+    settings = TokenizerSettings(files, tmp_path / "tokenizer.json", byte_level=True)
+    assert settings.chat_template == theirs.get_chat_template()
+    assert settings.tool_template == theirs.get_chat_template(tools=[{}])

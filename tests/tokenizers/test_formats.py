@@ -1,4 +1,4 @@
-"""The three tokenizer formats against published ids, and streaming against each library's decoder."""
+"""The three tokenizer formats against published ids, and streaming against their decoders."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from tiny_models import save_tokenizer
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import TextStream, find_tokenizer, load_tokenizer, unpack_tokenizer
+from ane_llama.tokenizers.text import file_ids
 
 
 @pytest.fixture(scope="module")
@@ -148,3 +149,30 @@ def test_not_a_tokenizer(tmp_path, data, cause):
     (tmp_path / "tokenizer.model").write_bytes(data)
     with pytest.raises(AneLlamaError, match=f"tokenizer.model.*{cause}"):
         load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["merges.txt", "vocab.json", "chat_template.jinja"])
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"", "empty"),
+        (b"<!DOCTYPE html>\n<p>", "web page"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
+    ],
+)
+def test_a_failed_download_of_any_of_its_files(tmp_path, name, data, cause):
+    model = tokenizers.Tokenizer.from_file(str(save_tokenizer(tmp_path / "whole"))).model
+    model.save(str(tmp_path))
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(AneLlamaError, match=f"{name}.*{cause}"):
+        load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text", ["<!DOCTYPE html><html>é</html>", "version https://git-lfs", " \n", "a\0b"]
+)
+def test_a_text_is_never_refused_for_what_it_says(tmp_path, text):
+    path = save_tokenizer(tmp_path)
+    (tmp_path / "corpus").write_text(text, encoding="utf-8-sig")
+    expected = tokenizers.Tokenizer.from_file(str(path)).encode(text).ids
+    assert list(file_ids(tmp_path / "corpus", load_tokenizer(path))) == expected
