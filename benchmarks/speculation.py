@@ -1,4 +1,4 @@
-"""Tokens per model call on chat prompts: python benchmarks/speculation.py [MODEL,ROWS,TEMPERATURE...]"""
+"""Tokens per model call in chat: python benchmarks/speculation.py [MODEL,ROWS,TEMPERATURE...]"""
 
 import sys
 from collections.abc import Iterator
@@ -12,59 +12,58 @@ from ane_llama.runtime.generation import Generation
 from ane_llama.runtime.model import load
 
 PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
+ANSWER_TOKENS = 128
+CASES = ("135M-Instruct,32,0", "135M-Instruct,64,0", "135M-Instruct,32,0.6", "granite,32,0")
+# An answer loops if under this share of its runs of 8 tokens are distinct.
+RUN_LENGTH = 8
+LEAST_DISTINCT = 0.85
+# The figures must not move with a model's own sampling settings.
+PLAIN_SAMPLING = {"top_p": 0.9, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 def answers(path: Path, temperature: float) -> Iterator[Generation]:
-    """128 tokens for each prompt, from an empty cache and the drafter as the file holds it."""
+    """Each from an empty cache, and the drafter as the file holds it."""
     model = load(path)
     for seed, prompt in enumerate(PROMPTS):
         model.session.manager.reset()
+        messages = [{"role": "user", "content": prompt}]
         model.chat(
-            [{"role": "user", "content": prompt}], temperature=temperature, seed=seed, n_steps=128
+            messages, temperature=temperature, seed=seed, n_steps=ANSWER_TOKENS, **PLAIN_SAMPLING
         )
         yield model.last
 
 
 def loops(ids: list[int]) -> bool:
-    """An answer that repeats itself is easy to guess, and would flatter the figure."""
-    runs = [tuple(ids[i : i + 8]) for i in range(len(ids) - 7)]
-    return len(set(runs)) < 0.85 * len(runs)
+    """An answer that repeats itself is easy to draft, and would flatter the figure."""
+    runs = [tuple(ids[i : i + RUN_LENGTH]) for i in range(len(ids) - RUN_LENGTH + 1)]
+    return len(set(runs)) < LEAST_DISTINCT * len(runs)
 
 
 def decoded(result: Generation) -> int:
-    """Tokens that decode calls drew: not the first, which the prefill gives, but the stop token."""
-    return len(result.token_ids) - (result.stop_reason != "stop_token")
+    """Tokens that decode calls sampled: the prefill gives the first, and a stop token counts."""
+    stop_tokens = 1 if result.stop_reason == "stop_token" else 0
+    return len(result.token_ids) - 1 + stop_tokens
 
 
 def tokens_per_call(model: str, rows: str, temperature: float) -> dict:
     # The prompts and answers fit 256 tokens, and a larger cache would only slow the emulator.
     path = shaped(model, f"--seq_length {rows} --max_seq_length 256")
     kept = [result for result in answers(path, temperature) if not loops(result.token_ids)]
+    calls = sum(result.decode_calls for result in kept)
     share = len(read_contents(path).ngram_table) / path.stat().st_size
-    return {
-        "kept": len(kept),
-        "per_call": sum(map(decoded, kept)) / sum(r.decode_calls for r in kept),
-        "share": share,
-    }
+    return {"kept": len(kept), "per_call": sum(map(decoded, kept)) / calls, "share": share}
+
+
+def table_row(case: str) -> list[str]:
+    model, rows, temperature = case.split(",")
+    measure = partial(tokens_per_call, model, rows, float(temperature))
+    found = remembered(f"speculation-{case}", measure)
+    kept = f"{found['kept']} of {len(PROMPTS)}"
+    return [model, rows, temperature, kept, f"{found['per_call']:.2f}", f"{found['share']:.1%}"]
 
 
 if __name__ == "__main__":
-    lines = []
-    for case in sys.argv[1:] or (
-        "135M-Instruct,32,0",
-        "135M-Instruct,64,0",
-        "135M-Instruct,32,0.6",
-        "granite,32,0",
-    ):
-        model, rows, temperature = case.split(",")
-        found = remembered(
-            f"speculation-{case}", partial(tokens_per_call, model, rows, float(temperature))
-        )
-        kept = f"{found['kept']} of {len(PROMPTS)}"
-        lines.append(
-            [model, rows, temperature, kept, f"{found['per_call']:.2f}", f"{found['share']:.1%}"]
-        )
     table(
         "Model | Rows | Temperature | Answers that do not loop | Tokens per call | Drafter's share",
-        lines,
+        [table_row(case) for case in sys.argv[1:] or CASES],
     )

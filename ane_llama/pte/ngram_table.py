@@ -1,123 +1,192 @@
 """The drafter's warm start: what the model tends to write after one, two or three tokens.
 
-The exporter builds it from the model's own samples, and the .pte carries it as an .npz.
+The exporter builds it from the model's own samples. A .pte carries it as an .npz, with the votes.
 """
 
 import io
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ane_llama.pte.draft_votes import FITTED_VOTES, TABLE_VOTES, Votes
+
 WIDTH = 8  # successors kept per context
-ORDERS = (3, 2, 1)
-BITS = 20  # of each token, plus 1, in a context's key; the latest is lowest
-_COMMON = 32
+CONTEXT_LENGTHS = tuple(TABLE_VOTES)
+TOKEN_BITS = 20  # of each token, plus 1, in a context's key; the latest is lowest
+STRENGTH_BITS = 8
+FULL_STRENGTH = (1 << STRENGTH_BITS) - 1
+
+_DRAFT_TEMPERATURE = 0.6
+_COMMON_WIDTH = 32
+_CERTAIN = 255  # a stored chance of 1
 _ROW_BYTES = 28  # compressed, erring high
+_FIXED_BYTES = 4000  # the arrays' headers, the common tokens and the votes
+_SHARE_OF_WEIGHTS = 0.028
+_ALWAYS_ALLOWED_BYTES = 10**6
 
 
 def draft_probs(top_logits: Tensor) -> Tensor:
-    """Probabilities of being the next token. Sharper than the model's own, as decoding usually is."""
-    return (top_logits.float() / 0.6).softmax(-1)
+    """Probabilities of being the next token: sharper than the model's, as decoding usually is."""
+    return (top_logits.float() / _DRAFT_TEMPERATURE).softmax(-1)
 
 
-def packed(ids: np.ndarray, probs: np.ndarray) -> np.ndarray:
-    """Guesses: each an id above 8 bits of strength, or 0 for none.
+def as_proposals(ids: np.ndarray, probs: np.ndarray) -> np.ndarray:
+    """Each an id above 8 bits of strength, or 0 for none.
 
-    The strength is the probability's fourth root, so that agreement between sources counts for more than confidence.
+    The strength is the probability's fourth root, so that agreement between sources counts for
+    more than confidence.
     """
-    strengths = (np.sqrt(np.sqrt(probs)) * 255).astype(np.uint32)
-    return (ids.astype(np.uint32) << 8 | strengths) * (strengths > 0)
+    strengths = (np.sqrt(np.sqrt(probs)) * FULL_STRENGTH).astype(np.uint32)
+    return np.where(strengths > 0, ids.astype(np.uint32) << STRENGTH_BITS | strengths, 0)
 
 
 @dataclass(frozen=True)
 class NgramTable:
-    contexts: np.ndarray  # sorted
-    guesses: np.ndarray
+    contexts: np.ndarray  # sorted keys
+    proposals: np.ndarray  # [contexts, WIDTH]
     stand_ins: np.ndarray  # for each token, the most similar one that the samples hold
-    common: np.ndarray  # one row of guesses, for any context
+    common: np.ndarray  # [WIDTH] proposals, for any context
+    votes: Votes
 
     @staticmethod
     def unpack(data: bytes) -> "NgramTable":
-        arrays = dict(np.load(io.BytesIO(data)))
+        arrays = _read_arrays(data)
         order = arrays["contexts"].argsort()
-        guesses = packed(arrays["ids"], arrays["chances"] / np.float32(255))[order]
-        common = packed(arrays["common_ids"], arrays["common_chances"])[None, :WIDTH]
-        widened = (np.pad(rows, ((0, 0), (0, WIDTH - rows.shape[1]))) for rows in (guesses, common))
+        proposals = as_proposals(arrays["ids"], arrays["chances"] / np.float32(_CERTAIN))
+        common = as_proposals(arrays["common_ids"], arrays["common_chances"])
+        votes = FITTED_VOTES  # for a weights folder, or a file before format 4
+        if "votes" in arrays:
+            votes = Votes(tuple(arrays["votes"].tolist()), arrays["unknown_votes"].item())
         return NgramTable(
-            arrays["contexts"][order], next(widened), arrays["stand_ins"], next(widened)
+            contexts=arrays["contexts"][order],
+            proposals=proposals[order],
+            stand_ins=arrays["stand_ins"],
+            common=_widened(common[:WIDTH]),
+            votes=votes,
         )
+
+
+def with_votes(packed_table: bytes | None) -> bytes:
+    """The .npz that a .pte stores: the table, or an empty one, and the fitted votes."""
+    arrays = _read_arrays(packed_table) if packed_table else _empty_arrays()
+    arrays["votes"] = np.array(FITTED_VOTES.by_source, np.int32)
+    arrays["unknown_votes"] = np.array([FITTED_VOTES.unknown], np.int32)
+    return _write_arrays(arrays)
+
+
+def _empty_arrays() -> dict[str, np.ndarray]:
+    return {
+        "contexts": np.zeros(0, np.int64),
+        "ids": np.zeros((0, WIDTH), np.int32),
+        "chances": np.zeros((0, WIDTH), np.uint8),
+        "counts": np.zeros(0, np.uint8),
+        "stand_ins": np.zeros(0, np.int32),
+        "common_ids": np.zeros(0, np.int32),
+        "common_chances": np.zeros(0, np.float32),
+    }
+
+
+def _read_arrays(data: bytes) -> dict[str, np.ndarray]:
+    arrays = dict(np.load(io.BytesIO(data)))
+    # Early files keep fewer successors.
+    return arrays | {name: _widened(arrays[name]) for name in ("ids", "chances")}
+
+
+def _write_arrays(arrays: dict[str, Any]) -> bytes:
+    file = io.BytesIO()
+    np.savez_compressed(file, **arrays)
+    return file.getvalue()
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    wide = np.zeros((*array.shape[:-1], WIDTH), array.dtype)
+    wide[..., : array.shape[-1]] = array
+    return wide
 
 
 def most_rows(weight_bytes: int) -> int:
     """The table stays under 3% of all but a tiny file."""
-    return max(int(0.028 * weight_bytes), 10**6) // _ROW_BYTES
+    return max(int(_SHARE_OF_WEIGHTS * weight_bytes), _ALWAYS_ALLOWED_BYTES) // _ROW_BYTES
 
 
 def most_bytes(tokens: int, vocab_size: int, rows: int) -> int:
     """A bound on the packed size, for a table built from that many tokens."""
-    return 4000 + _ROW_BYTES * min(2 * tokens, rows) + 2 * vocab_size
+    return _FIXED_BYTES + _ROW_BYTES * min(2 * tokens, rows) + 2 * vocab_size
 
 
-def _best_by_context(
-    keys: np.ndarray, ids: np.ndarray, probs: np.ndarray, width: int = WIDTH
-) -> list[np.ndarray]:
-    """The contexts, and for each its likeliest successors, their mean probabilities, and its count."""
-    contexts, rows, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    pairs, places = np.unique(rows[:, None] << 32 | ids, return_inverse=True)
-    means = np.bincount(places.ravel(), probs.ravel()) / counts[pairs >> 32]
-    order = np.lexsort((-means, pairs >> 32))
-    rows, pairs, means = pairs[order] >> 32, pairs[order], means[order]
-    ranks = np.arange(len(rows)) - rows.searchsorted(rows)
-    best_ids, best_probs = (
-        np.zeros((len(contexts), width), np.int32),
-        np.zeros((len(contexts), width), np.float32),
-    )
-    kept = ranks < width
-    best_ids[rows[kept], ranks[kept]], best_probs[rows[kept], ranks[kept]] = (
-        pairs[kept] & 0xFFFFFFFF,
-        means[kept],
-    )
-    return [contexts, best_ids, best_probs, counts]
+class _Rows(NamedTuple):
+    contexts: np.ndarray
+    ids: np.ndarray  # each context's likeliest successors
+    probs: np.ndarray  # their mean probabilities
+    counts: np.ndarray  # how often each context was seen
 
 
 def pack_ngram_table(
     tokens: Tensor, top_ids: Tensor, top_logits: Tensor, embedding: Tensor, rows: int
 ) -> bytes:
-    """Average the model's WIDTH best predictions after each token of [sequences, length] by context."""
-    ids, probs, padded = top_ids.numpy(), draft_probs(top_logits).numpy(), tokens.numpy() + 1
-    parts, keys = [], np.zeros_like(padded)
-    for back in range(max(ORDERS)):
-        keys[:, back:] |= padded[:, : padded.shape[1] - back] << BITS * back
-        own_ids, own_probs = (array[:, back:].reshape(-1, array.shape[2]) for array in (ids, probs))
-        parts.append(_best_by_context(keys[:, back:].ravel(), own_ids, own_probs))
-    columns = list(map(np.concatenate, zip(*parts, strict=True)))
-    frequent = np.sort(
-        (-columns[-1]).argsort(stable=True)[:rows]
-    )  # the shorter of equally frequent contexts
-    contexts, best_ids, best_probs, counts = (column[frequent] for column in columns)
-    chances = (best_probs * 255).round().astype(np.uint8)
-    flat_ids, flat_probs = (array.reshape(-1, array.shape[2]) for array in (ids, probs))
-    _, common_ids, common_probs, _ = _best_by_context(
-        np.zeros(len(flat_ids), int), flat_ids, flat_probs, _COMMON
-    )
+    """Average by context the model's best predictions after each of [sequences, length] tokens."""
+    ids = top_ids.numpy()
+    probs = draft_probs(top_logits).numpy()
+    table = _most_frequent(_rows_by_length(tokens.numpy(), ids, probs), rows)
+    common = _average_by_context(np.zeros(tokens.shape, np.int64), ids, probs, _COMMON_WIDTH)
+    chances = (table.probs * _CERTAIN).round().astype(np.uint8)
+    arrays = {
+        "contexts": table.contexts,
+        "ids": np.where(chances > 0, table.ids, 0),
+        "chances": chances,
+        "counts": table.counts.clip(1, 255).astype(np.uint8),
+        "stand_ins": _stand_ins(tokens.unique(), embedding),
+        "common_ids": common.ids[0],
+        "common_chances": common.probs[0],
+    }
+    return _write_arrays(arrays)
 
-    seen, mean = tokens.unique(), embedding[::16].float().mean(0)
-    known = torch.nn.functional.normalize(embedding[seen].float() - mean)
-    nearest = torch.cat(
-        [((block.float() - mean) @ known.T).argmax(1) for block in embedding.split(2048)]
-    )
 
-    file = io.BytesIO()
-    np.savez_compressed(
-        file,
-        contexts=contexts,
-        ids=best_ids * (chances > 0),
-        chances=chances,
-        counts=counts.clip(1, 255).astype(np.uint8),
-        stand_ins=seen[nearest].numpy().astype(np.int32),
-        common_ids=common_ids[0],
-        common_chances=common_probs[0],
-    )
-    return file.getvalue()
+def _rows_by_length(tokens: np.ndarray, ids: np.ndarray, probs: np.ndarray) -> list[_Rows]:
+    """For contexts of one token, then two, then three."""
+    found = []
+    keys = np.zeros_like(tokens)
+    length = tokens.shape[1]
+    for back in range(max(CONTEXT_LENGTHS)):
+        keys[:, back:] |= (tokens[:, : length - back] + 1) << (TOKEN_BITS * back)
+        found.append(_average_by_context(keys[:, back:], ids[:, back:], probs[:, back:], WIDTH))
+    return found
+
+
+def _average_by_context(keys: np.ndarray, ids: np.ndarray, probs: np.ndarray, width: int) -> _Rows:
+    """`ids` and `probs` hold a list of predictions for each of `keys`."""
+    contexts, row_of_key, counts = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
+
+    # One integer for each pair of a row and a successor.
+    all_pairs = row_of_key[:, None] << 32 | ids.reshape(-1, ids.shape[-1])
+    pairs, pair_of_prediction = np.unique(all_pairs.ravel(), return_inverse=True)
+    rows, successors = np.divmod(pairs, 1 << 32)
+    means = np.bincount(pair_of_prediction, probs.ravel()) / counts[rows]
+
+    order = np.lexsort((-means, rows))
+    rows, successors, means = rows[order], successors[order], means[order]
+    ranks = np.arange(len(rows)) - rows.searchsorted(rows)
+    kept = ranks < width
+    best_ids = np.zeros((len(contexts), width), np.int32)
+    best_ids[rows[kept], ranks[kept]] = successors[kept]
+    best_probs = np.zeros((len(contexts), width), np.float32)
+    best_probs[rows[kept], ranks[kept]] = means[kept]
+    return _Rows(contexts, best_ids, best_probs, counts)
+
+
+def _most_frequent(parts: list[_Rows], count: int) -> _Rows:
+    """Of equally frequent contexts, those of earlier parts stay."""
+    joined = _Rows(*(np.concatenate(columns) for columns in zip(*parts, strict=True)))
+    kept = np.sort((-joined.counts).argsort(stable=True)[:count])
+    return _Rows(*(column[kept] for column in joined))
+
+
+def _stand_ins(seen: Tensor, embedding: Tensor) -> np.ndarray:
+    """For each token, the one of `seen` whose centred embedding points most nearly its way."""
+    mean = embedding[::16].float().mean(0)
+    directions = torch.nn.functional.normalize(embedding[seen].float() - mean)
+    nearest = [((block.float() - mean) @ directions.T).argmax(1) for block in embedding.split(2048)]
+    return seen[torch.cat(nearest)].numpy().astype(np.int32)

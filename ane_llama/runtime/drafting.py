@@ -1,142 +1,196 @@
-"""Guessing a tree of continuations for the rows that a decode step would leave idle. No draft model.
+"""A tree of draft tokens for the rows that a decode step would leave idle. No draft model.
 
-The sources in `guesses.py` vote on what follows each node, and the tree holds the nodes that are likeliest to be
-reached. A wrong guess costs nothing but its row.
+The sources in `guesses.py` vote on what follows each node, and the tree holds the nodes that are
+likeliest to be reached. A wrong draft token costs nothing but its row.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from ane_llama.pte.ngram_table import WIDTH, NgramTable, draft_probs, packed
+from ane_llama.pte.draft_votes import FITTED_VOTES
+from ane_llama.pte.ngram_table import (
+    FULL_STRENGTH,
+    STRENGTH_BITS,
+    WIDTH,
+    NgramTable,
+    as_proposals,
+    draft_probs,
+)
 from ane_llama.runtime.grammar import Grammar
-from ane_llama.runtime.guesses import LONGEST, Guesses
+from ane_llama.runtime.guesses import CONTEXT_LENGTH, Sources
 from ane_llama.runtime.top_logits import top_logits
 
-# For each source, in the order of `Guesses`: the text, recent predictions, the file's table. They are fitted by
-# benchmarks/fit_drafter.py, and the C++ runner has a copy.
-VOTES = np.array(
-    [183, 137, 75, 21, 107, 102, 86, 44, 85, 49, 42, 8, 35, 33, 31, 119, 56, 43, 37, 23, 38]
-)
-UNKNOWN = 25500.0**2  # what a token that no source names counts for
-_FEW, _CHOICE = 64, 0.05
+# A ballot is one integer: a node, a token and its votes. So a plain sort groups a token's votes.
+_TOKEN_BITS = 24
+_VOTE_BITS = 16
+_TOKEN_MASK = (1 << _TOKEN_BITS) - 1
+_VOTE_MASK = (1 << _VOTE_BITS) - 1
+
+# Where a grammar allows only this many tokens, all are drafted, each with a share of the chance
+# that no source accounts for.
+_FEW_CHOICES = 64
+_SHARE_PER_CHOICE = 0.05
 
 
-def _after(contexts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    return np.concatenate([tokens[:, None] + 1, contexts[:, :-1]], 1)
+class _Children(NamedTuple):
+    """Candidates to follow the nodes of one level."""
+
+    nodes: np.ndarray  # the parent's index in its level
+    tokens: np.ndarray
+    chances: np.ndarray  # of following the parent
+
+
+class _Tree:
+    """Every node found so far, of which the likeliest `rows` will be drafted."""
+
+    def __init__(self, root: int, rows: int):
+        self.tokens = np.array([root])
+        self._parents = np.array([-1])
+        self._chances = np.ones(1)  # of being reached
+        self._best = np.array([0])
+        self._rows = rows
+        self.level = np.array([0])  # the nodes whose children come next
+
+    def grow(self, children: _Children) -> np.ndarray:
+        """Add the next level. Returns the index of each of its nodes' parent in the level above."""
+        parents = self.level[children.nodes]
+        chances = children.chances * self._chances[parents]
+        to_beat = self._chances[self._best[-1]] if len(self._best) == self._rows else 0
+        added = np.flatnonzero(chances > to_beat)
+
+        first_added = len(self.tokens)
+        self.tokens = np.concatenate([self.tokens, children.tokens[added]])
+        self._parents = np.concatenate([self._parents, parents[added]])
+        self._chances = np.concatenate([self._chances, chances[added]])
+        # No child is likelier than its parent, so a stable sort puts every node after its parent.
+        self._best = (-self._chances).argsort(stable=True)[: self._rows]
+
+        # The children of a level's least likely nodes would seldom get a row.
+        widest_level = max(self._rows // 3, 2)
+        self.level = self._best[self._best >= first_added][:widest_level]
+        return children.nodes[added[self.level - first_added]]
+
+    def as_rows(self) -> tuple[list[int], list[int]]:
+        row_of_node = np.full(len(self.tokens) + 1, -1)  # the spare last one is the root's parent
+        row_of_node[self._best] = np.arange(len(self._best))
+        parent_rows = row_of_node[self._parents[self._best]]
+        return self.tokens[self._best].tolist(), parent_rows.tolist()
 
 
 class Drafter:
     def __init__(self, shipped: NgramTable | None = None):
-        self._guesses = Guesses(shipped)
-        self._context = np.zeros((1, LONGEST), np.int64)
+        votes = shipped.votes if shipped else FITTED_VOTES
+        self._votes = np.repeat(votes.by_source, WIDTH)
+        self._unknown_score = float(votes.unknown) ** 2
+        self._sources = Sources(shipped)
+        self._context = np.zeros((1, CONTEXT_LENGTH), np.int64)
 
     def extend(self, tokens: Sequence[int]) -> None:
         """Add tokens to the text."""
         for token in tokens:
-            self._guesses.add_text(self._context[0], token)
+            self._sources.add_text(self._context[0], token)
             self._context = _after(self._context, np.array([token]))
 
     def learn(self, tokens: Sequence[int], parents: Sequence[int], parts: Sequence[Tensor]) -> None:
-        """Remember the predictions of a step whose root follows the text."""
-        values, ids = top_logits(parts, WIDTH)
-        self.remember(
-            tokens, parents, packed(ids.numpy(), draft_probs(values).nan_to_num(0).numpy())
-        )
+        """Remember the predictions of a step whose root follows the text. `parts` are logits."""
+        logits, ids = top_logits(parts, WIDTH)
+        probs = draft_probs(logits).nan_to_num(0)
+        self.remember(tokens, parents, as_proposals(ids.numpy(), probs.numpy()))
 
     def remember(self, tokens: Sequence[int], parents: Sequence[int], guesses: np.ndarray) -> None:
+        """`guesses` holds each row's proposals."""
         # The text's last tokens go before the rows, as the root's ancestors.
         nodes = np.concatenate([self._context[0, ::-1], np.add(tokens, 1)])
-        above = np.concatenate([np.arange(-1, LONGEST - 1), np.add(parents, LONGEST)])
-        lineage = [np.arange(LONGEST, len(nodes))]
-        while len(lineage) < LONGEST:
-            lineage.append(above[lineage[-1]])
-        self._guesses.add_predictions(nodes[np.stack(lineage, 1)], guesses)
-
-    def _children(self, contexts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Guesses as three flat arrays: the context's number, a token, and its chance of being next."""
-        found = self._guesses(contexts)
-        found = found.reshape(len(found), -1).astype(np.int64)
-        votes = (found & 255) * VOTES.repeat(WIDTH)[: found.shape[1]]
-        # Context, token and vote in one integer, so that a plain sort groups the votes.
-        cast = (
-            (np.arange(len(found))[:, None] << 40 | found >> 8 << 16 | votes)
-            .ravel()
-            .compress(votes.ravel() > 0)
-        )
-        cast.sort()
-        pairs = cast >> 16
-        starts = np.flatnonzero(pairs != np.concatenate([[-1], pairs[:-1]]))
-        scores, whose = np.square(np.add.reduceat(cast & 0xFFFF, starts)), pairs[starts] >> 24
-        return (
-            whose,
-            pairs[starts] & 0xFFFFFF,
-            scores / (np.bincount(whose, scores) + UNKNOWN)[whose],
-        )
+        text_parents = np.arange(-1, CONTEXT_LENGTH - 1)
+        parent_of = np.concatenate([text_parents, np.add(parents, CONTEXT_LENGTH)])
+        ancestors = [np.arange(CONTEXT_LENGTH, len(nodes))]
+        while len(ancestors) < CONTEXT_LENGTH:
+            ancestors.append(parent_of[ancestors[-1]])
+        contexts = nodes[np.stack(ancestors, axis=1)]
+        self._sources.add_predictions(contexts, guesses)
 
     def draft(
         self, root: int, rows: int, room: int, grammar: Grammar | None = None
     ) -> tuple[list[int], list[int]]:
         """A likely tree of at most `rows` tokens and `room` levels: its tokens, and their parents.
 
-        `grammar` is the place after the root. The tokens that it forces are guesses that cannot miss.
+        `grammar` is the state after the root. The tokens that it forces cannot miss.
         """
-        tokens, parents, chances = np.array([root]), np.array([-1]), np.ones(1)
-        growing, contexts, places, best = (
-            np.array([0]),
-            _after(self._context, tokens),
-            [grammar],
-            np.array([0]),
-        )
+        tree = _Tree(root, rows)
+        contexts = _after(self._context, tree.tokens)
+        states = [grammar]
         for _ in range(min(room, rows) - 1):
-            whose, guessed, chance = self._children(contexts)
+            children = self._children(contexts)
             if grammar:
-                within = [
-                    _within(place, guessed[whose == i], chance[whose == i])
-                    for i, place in enumerate(places)
-                ]
-                whose = np.repeat(np.arange(len(places)), [len(own) for own, _ in within])
-                guessed, chance = map(np.concatenate, zip(*within, strict=True))
-            start, chance = len(tokens), chance * chances[growing][whose]
-            new = np.flatnonzero(chance > (chances[best[-1]] if len(best) == rows else 0))
-            tokens, parents = (
-                np.concatenate([tokens, guessed[new]]),
-                np.concatenate([parents, growing[whose[new]]]),
-            )
-            chances = np.concatenate([chances, chance[new]])
-            # No child is likelier than its parent, so a stable sort puts every node after its parent.
-            best = (-chances).argsort(stable=True)[:rows]
-            # The children of a level's least likely nodes would seldom get a row.
-            if not len(growing := best[best >= start][: max(rows // 3, 2)]):
+                children = _constrained(children, states)
+            above = tree.grow(children)
+            if len(above) == 0:
                 break
-            sources = whose[new[growing - start]]
-            contexts = _after(contexts[sources], tokens[growing])
+            tokens = tree.tokens[tree.level]
+            contexts = _after(contexts[above], tokens)
             if grammar:
-                above = (places[source] for source in sources)
-                places = [
-                    at and at.after(token)
-                    for at, token in zip(above, tokens[growing].tolist(), strict=True)
-                ]
-        row_of = np.full(len(tokens) + 1, -1)
-        row_of[best] = np.arange(len(best))
-        return tokens[best].tolist(), row_of[parents[best]].tolist()
+                steps = zip(above.tolist(), tokens.tolist(), strict=True)
+                states = [_advanced(states[node], token) for node, token in steps]
+        return tree.as_rows()
+
+    def _children(self, contexts: np.ndarray) -> _Children:
+        """Count the sources' votes on what follows each context."""
+        proposals = self._sources.propose(contexts).reshape(len(contexts), -1).astype(np.int64)
+        votes = (proposals & FULL_STRENGTH) * self._votes[: proposals.shape[1]]
+        nodes = np.arange(len(contexts))[:, None]
+        candidates = nodes << _TOKEN_BITS | proposals >> STRENGTH_BITS
+        ballots = (candidates << _VOTE_BITS | votes).ravel().compress(votes.ravel() > 0)
+        ballots.sort()
+
+        candidates = ballots >> _VOTE_BITS
+        previous = np.concatenate([[-1], candidates[:-1]])
+        starts = np.flatnonzero(candidates != previous)
+        scores = np.square(np.add.reduceat(ballots & _VOTE_MASK, starts))
+        candidates = candidates[starts]
+
+        nodes = candidates >> _TOKEN_BITS
+        totals = np.bincount(nodes, scores) + self._unknown_score
+        return _Children(nodes, candidates & _TOKEN_MASK, scores / totals[nodes])
 
 
-def _within(
-    grammar: Grammar | None, tokens: np.ndarray, chances: np.ndarray
+def _after(contexts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
+    return np.concatenate([tokens[:, None] + 1, contexts[:, :-1]], axis=1)
+
+
+def _advanced(state: Grammar | None, token: int) -> Grammar | None:
+    return state.after(token) if state else None
+
+
+def _constrained(children: _Children, states: list[Grammar | None]) -> _Children:
+    """The children that the grammar leaves, given its state at each node."""
+    nodes, tokens, chances = [], [], []
+    for node, state in enumerate(states):
+        own = children.nodes == node
+        allowed, allowed_chances = _allowed(state, children.tokens[own], children.chances[own])
+        nodes.append(np.full(len(allowed), node))
+        tokens.append(allowed)
+        chances.append(allowed_chances)
+    return _Children(np.concatenate(nodes), np.concatenate(tokens), np.concatenate(chances))
+
+
+def _allowed(
+    state: Grammar | None, tokens: np.ndarray, chances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The guesses that a grammar leaves, with their chances."""
-    if grammar is None or grammar.finished:
+    """One node's children under the grammar, and their chances."""
+    if state is None or state.finished:
         return tokens[:0], chances[:0]
-    if forced := grammar.forced():
+    forced = state.forced()
+    if forced:
         return np.array(forced[:1]), np.ones(1)
-    allowed = grammar.guessable()
-    kept = (tokens < len(allowed)) & allowed[tokens.clip(max=len(allowed) - 1)]
+    mask = state.guessable()
+    kept = (tokens < len(mask)) & mask[tokens.clip(max=len(mask) - 1)]
     unknown = max(1 - chances.sum(), 1e-6)
-    if np.count_nonzero(allowed) > _FEW:
+    if np.count_nonzero(mask) > _FEW_CHOICES:
         return tokens[kept], chances[kept] / (chances[kept].sum() + unknown)
-    choices = np.flatnonzero(allowed)  # such as an enum's: one of them must come
-    votes = np.full(len(choices), _CHOICE * unknown)
-    votes[choices.searchsorted(tokens[kept])] += chances[kept]
-    return choices, votes / (votes.sum() or 1)
+    choices = np.flatnonzero(mask)  # such as an enum's: one of them must come
+    shares = np.full(len(choices), _SHARE_PER_CHOICE * unknown)
+    shares[choices.searchsorted(tokens[kept])] += chances[kept]
+    return choices, shares / (shares.sum() or 1)

@@ -1,95 +1,128 @@
-"""What may follow a context, as many sources see it. Each works on a batch of contexts at once.
+"""The drafter's sources: what may follow a context. Each works on a batch of contexts at once.
 
-A context is a row of its last tokens, each plus 1, the latest first. A source looks at some places of it, and holds
-WIDTH packed guesses for them.
+A context is a row of its last tokens, each plus 1, the latest first. A source matches some places
+of it, and gives WIDTH proposals. `pte/draft_votes.py` lists the sources.
 """
 
 import numpy as np
 
-from ane_llama.pte.ngram_table import BITS, ORDERS, WIDTH, NgramTable
-
-LONGEST = 5
-# The text so far, by the length of the match.
-TEXT = tuple(range(n) for n in (5, 3, 2, 1))
-# The model's recent predictions on any row, rejected guesses too: the places that must match, and how many are used.
-# Where the latest token need not match, a wrong guess has shown what follows the right one.
-RECENT = (((0, 1, 2), 1), ((0, 1), 3), ((0,), 3), ((1, 2, 3), 3), ((1, 2), 1), ((0, 2, 3), 1))
-_PLACES = (*TEXT, *(places for places, _ in RECENT))
-_USED = (*[1] * len(TEXT), *(used for _, used in RECENT))
-_KEPT, _FADING = 3, 32
-_SLOT_BITS = (
-    13  # a newer context takes an older one's slot, so an endless generation needs no more memory
+from ane_llama.pte.draft_votes import RECENT_VOTES, TEXT_VOTES
+from ane_llama.pte.ngram_table import (
+    CONTEXT_LENGTHS,
+    FULL_STRENGTH,
+    STRENGTH_BITS,
+    TOKEN_BITS,
+    WIDTH,
+    NgramTable,
 )
 
-_FACTORS = np.array(
-    [
-        [pow(0x9E3779B97F4A7C15, place + 1, 2**64) * (place in used) for used in _PLACES]
-        for place in range(LONGEST)
-    ],
-    np.uint64,
-)
-_STARTS = (np.arange(len(_PLACES)) << _SLOT_BITS) + 1  # slot 0 stays empty, and serves every miss
-_TABLES, _AGES = np.array(
-    [(table, age) for table, used in enumerate(_USED) for age in range(used)]
-).T
-_PACKING = np.array(
-    [[(place < n) << BITS * min(place, n - 1) for n in (*ORDERS, 1)] for place in range(LONGEST)]
-)
+CONTEXT_LENGTH = 5
+
+# One hash table for each way of matching a context: the text's, then the recent predictions'.
+_MATCHED_PLACES = [*(range(length) for length in TEXT_VOTES), *RECENT_VOTES]
+_ALL_TABLES = slice(None)
+_TEXT_TABLES = slice(len(TEXT_VOTES))
+_RECENT_TABLES = slice(len(TEXT_VOTES), None)
+# A newer context takes an older one's slot, so an endless generation needs no more memory.
+_SLOT_BITS = 13
+_EMPTY_SLOT = 0  # never written, and read for every miss
+_FIRST_SLOTS = 1 + (np.arange(len(_MATCHED_PLACES)) << _SLOT_BITS)
+_AGES = 3  # lists of proposals in a slot
+_FADING = 32  # the strength that a token of the text loses when another follows its context
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Fibonacci hashing's multiplier
 
 
-class Guesses:
-    def __init__(self, shipped: NgramTable | None):
-        self._shipped = shipped
-        self._keys = np.zeros((len(_PLACES) << _SLOT_BITS) + 1, np.uint64)
-        self._guesses = np.zeros((len(self._keys), _KEPT, WIDTH), np.uint32)
+def _hash_factors() -> np.ndarray:
+    """[places, tables]: a context times this is its key in each hash table."""
+    factors = np.zeros((CONTEXT_LENGTH, len(_MATCHED_PLACES)), np.uint64)
+    for table, places in enumerate(_MATCHED_PLACES):
+        for place in places:
+            factors[place, table] = pow(_GOLDEN_RATIO, place + 1, 2**64)
+    return factors
 
-    def _find(
-        self, contexts: np.ndarray, tables: slice = slice(None)
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each context's key and slot in each table, and whether the slot is that context's."""
-        keys = contexts.view(np.uint64) @ _FACTORS[:, tables]
-        slots = (keys >> 64 - _SLOT_BITS).view(np.int64) + _STARTS[tables]
-        return keys, slots, self._keys[slots] == keys
+
+def _ngram_factors() -> np.ndarray:
+    """[places, lengths]: the same for the file's table. The last column is for the stand-in."""
+    lengths = (*CONTEXT_LENGTHS, 1)
+    factors = np.zeros((CONTEXT_LENGTH, len(lengths)), np.int64)
+    for column, length in enumerate(lengths):
+        for place in range(length):
+            factors[place, column] = 1 << (TOKEN_BITS * place)
+    return factors
+
+
+def _hashed_sources() -> np.ndarray:
+    """Two rows: each source's hash table, and the age that it reads there."""
+    sources = [(table, 0) for table in range(len(TEXT_VOTES))]
+    for table, votes in enumerate(RECENT_VOTES.values(), len(TEXT_VOTES)):
+        sources += [(table, age) for age in range(len(votes))]
+    return np.array(sources).T
+
+
+_HASH_FACTORS = _hash_factors()
+_NGRAM_FACTORS = _ngram_factors()
+_SOURCE_TABLES, _SOURCE_AGES = _hashed_sources()
+
+
+class Sources:
+    def __init__(self, table: NgramTable | None):
+        self._table = table if table and len(table.contexts) else None
+        slots = 1 + (len(_MATCHED_PLACES) << _SLOT_BITS)
+        self._keys = np.zeros(slots, np.uint64)
+        self._proposals = np.zeros((slots, _AGES, WIDTH), np.uint32)
+
+    def _locate(self, contexts: np.ndarray, tables: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Each context's key and slot in each of the hash tables."""
+        keys = contexts.view(np.uint64) @ _HASH_FACTORS[:, tables]
+        top_bits = (keys >> (64 - _SLOT_BITS)).view(np.int64)
+        return keys, _FIRST_SLOTS[tables] + top_bits
+
+    def _readable(self, keys: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        """The slots, with the empty one in place of any that another context holds."""
+        return np.where(self._keys[slots] == keys, slots, _EMPTY_SLOT)
 
     def add_text(self, context: np.ndarray, token: int) -> None:
-        keys, slots, known = self._find(context, slice(len(TEXT)))
-        self._guesses[slots, 0, 1:] = (
-            np.maximum(self._guesses[slots * known, 0, :-1], _FADING) - _FADING
-        )
-        self._keys[slots], self._guesses[slots, 0, 0] = keys, token << 8 | 255
+        keys, slots = self._locate(context, _TEXT_TABLES)
+        earlier = self._proposals[self._readable(keys, slots), 0, :-1]
+        self._proposals[slots, 0, 1:] = np.maximum(earlier, _FADING) - _FADING
+        self._proposals[slots, 0, 0] = token << STRENGTH_BITS | FULL_STRENGTH
+        self._keys[slots] = keys
 
-    def add_predictions(self, contexts: np.ndarray, guesses: np.ndarray) -> None:
-        """The rows come likeliest first, and those are the ones that stay."""
-        keys, slots, known = (
-            array.ravel() for array in self._find(contexts, slice(len(TEXT), None))
-        )
-        order = slots.argsort(stable=True)
-        keys, slots = keys[order], slots[order]
-        first = slots.searchsorted(slots)
-        rank = np.arange(len(slots)) - first
-        heads = rank == 0
-        self._guesses[slots[heads], 1:] = self._guesses[(slots * known[order])[heads], :-1]
-        self._keys[slots[heads]] = keys[heads]
-        kept = (rank < _KEPT) & (keys == keys[first])
-        self._guesses[slots[kept], rank[kept], : guesses.shape[1]] = guesses[
-            order[kept] // len(RECENT)
-        ]
+    def add_predictions(self, contexts: np.ndarray, proposals: np.ndarray) -> None:
+        """One step's rows, likeliest first. Where several want a slot, the first decides."""
+        keys, slots = self._locate(contexts, _RECENT_TABLES)
+        order = slots.ravel().argsort(stable=True)
+        rows = order // len(RECENT_VOTES)
+        keys, slots = keys.ravel()[order], slots.ravel()[order]
+        first_in_slot = slots.searchsorted(slots)
+        ranks = np.arange(len(slots)) - first_in_slot
 
-    def __call__(self, contexts: np.ndarray) -> np.ndarray:
-        """[contexts, sources, WIDTH]"""
-        _, slots, known = self._find(contexts)
-        found = self._guesses.reshape(-1, WIDTH).take(
-            (slots * known).take(_TABLES, 1) * _KEPT + _AGES, 0
-        )
-        if not (table := self._shipped):
-            return found
-        keys = contexts @ _PACKING
-        keys[:, -1] = table.stand_ins[keys[:, -1] - 1] + 1
-        rows = table.contexts[:-1].searchsorted(keys)
-        known = table.contexts[rows] == keys
-        known[:, -1] &= ~known[:, -2]  # a stand-in serves only a token that has no row
-        shipped, common = (
-            table.guesses.take(rows, 0) * known[..., None],
-            table.common[None].repeat(len(keys), 0),
-        )
-        return np.concatenate([found, shipped, common], 1)
+        # The first row claims the slot, and what its context had there grows older.
+        first = ranks == 0
+        claimed, new_keys = slots[first], keys[first]
+        self._proposals[claimed, 1:] = self._proposals[self._readable(new_keys, claimed), :-1]
+        self._keys[claimed] = new_keys
+
+        # Further rows with the same context take the place of the older predictions.
+        kept = (ranks < _AGES) & (keys == keys[first_in_slot])
+        self._proposals[slots[kept], ranks[kept], : proposals.shape[1]] = proposals[rows[kept]]
+
+    def propose(self, contexts: np.ndarray) -> np.ndarray:
+        """[contexts, sources, WIDTH]. With no table, its sources are left out."""
+        slots = self._readable(*self._locate(contexts, _ALL_TABLES))
+        lists = slots.take(_SOURCE_TABLES, axis=1) * _AGES + _SOURCE_AGES
+        hashed = self._proposals.reshape(-1, WIDTH).take(lists, axis=0)
+        if self._table is None:
+            return hashed
+        common = self._table.common[None, None].repeat(len(contexts), axis=0)
+        return np.concatenate([hashed, _look_up(self._table, contexts), common], axis=1)
+
+
+def _look_up(table: NgramTable, contexts: np.ndarray) -> np.ndarray:
+    """The table's proposals for each length of context, and then for the stand-in."""
+    keys = contexts @ _NGRAM_FACTORS
+    keys[:, -1] = table.stand_ins[contexts[:, 0] - 1] + 1
+    rows = table.contexts[:-1].searchsorted(keys)  # without the last, no row is past the end
+    found = table.contexts[rows] == keys
+    found[:, -1] &= ~found[:, -2]  # a stand-in serves only a token that has no row
+    return table.proposals.take(rows, axis=0) * found[..., None]

@@ -1,4 +1,8 @@
-"""The largest logits of each row of a step."""
+"""The largest logits of each row of a step, far quicker than a top-k over the vocabulary.
+
+The best ids lie in the blocks with the best maxima, and a maximum is cheap. Floats that are not
+negative order as their bits do, and integers are scanned five times faster than fp16.
+"""
 
 from collections.abc import Sequence
 
@@ -6,44 +10,72 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_RUN = 128
-_BITS = {torch.float16: torch.int16, torch.float32: torch.int32}
-
-
-def _largest(bits: np.ndarray, floors: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's largest values and their places. At least `count` reach the row's floor, and few more."""
-    found = np.flatnonzero(bits >= floors[:, None])
-    values, (rows, places) = bits.ravel()[found], np.divmod(found, bits.shape[1])
-    order = ((rows << 32) - values).argsort()
-    best = order[rows.searchsorted(np.arange(len(bits)))[:, None] + np.arange(count)]
-    return values[best], places[best]
+_BLOCK = 128
+_INTEGER_TYPES = {torch.float16: torch.int16, torch.float32: torch.int32}
 
 
 def top_logits(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
-    """Each row's `count` largest logits and their ids, without joining or widening the vocabulary's parts."""
-    rows, size, dtype = len(parts[0]), sum(part.shape[1] for part in parts), parts[0].dtype
-    if not any(part.shape[1] % _RUN for part in parts[:-1]) and size >= _RUN * count:
-        padded = (
-            torch.nn.functional.pad(parts[-1], (0, -size % _RUN), value=-1)
-            if size % _RUN
-            else parts[-1]
-        )
-        # Positive floats order as their bits do, and integers are scanned five times faster than fp16.
-        runs = [part.view(_BITS[dtype]).view(rows, -1, _RUN) for part in (*parts[:-1], padded)]
-        # The best ids lie in the runs with the best maxima, and a maximum is far cheaper than a top-k.
-        peaks = torch.cat([run.amax(2) for run in runs], 1).numpy()
-        sets = np.ascontiguousarray(peaks[:, : peaks.shape[1] // count * count].T).reshape(
-            -1, count, rows
-        )
-        peaks, best = _largest(peaks, sets.max(0).min(0), count)
-        if peaks.min() >= 0:
-            wanted, picked, start = best.ravel(), np.empty((rows * count, _RUN), peaks.dtype), 0
-            for run in runs:
-                (own,) = ((wanted >= start) & (wanted < start + run.shape[1])).nonzero()
-                picked[own] = run.numpy()[own // count, wanted[own] - start]
-                start += run.shape[1]
-            bits, places = _largest(picked.reshape(rows, -1), peaks[:, -1], count)
-            found = best[np.arange(rows)[:, None], places // _RUN] * _RUN + places % _RUN
-            return torch.from_numpy(bits).view(dtype).float(), torch.from_numpy(found)
-    values, ids = torch.cat(list(parts), 1).float().topk(min(count, size))
-    return values, ids
+    """Each row's `count` largest logits and their ids. `parts` divide the vocabulary."""
+    size = sum(part.shape[1] for part in parts)
+    whole_blocks = all(part.shape[1] % _BLOCK == 0 for part in parts[:-1])
+    if whole_blocks and size >= _BLOCK * count:
+        found = _top_by_blocks(parts, count)
+        if found is not None:
+            return found
+    logits, ids = torch.cat(list(parts), 1).float().topk(min(count, size))
+    return logits, ids
+
+
+def _top_by_blocks(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor] | None:
+    """None where a negative logit could be among the largest."""
+    blocks = [_as_blocks(part) for part in parts]
+    maxima = torch.cat([part.amax(2) for part in blocks], 1).numpy()
+    best_maxima, best_blocks = _largest(maxima, _floors(maxima, count), count)
+    if best_maxima.min() < 0:
+        return None
+    bits, places = _largest(_gather(blocks, best_blocks), best_maxima[:, -1], count)
+    ranks, offsets = np.divmod(places, _BLOCK)
+    rows = np.arange(len(places))[:, None]
+    ids = best_blocks[rows, ranks] * _BLOCK + offsets
+    return torch.from_numpy(bits).view(parts[0].dtype).float(), torch.from_numpy(ids)
+
+
+def _as_blocks(part: Tensor) -> Tensor:
+    """[rows, blocks, _BLOCK], as integers."""
+    rows, width = part.shape
+    if width % _BLOCK:
+        part = torch.nn.functional.pad(part, (0, -width % _BLOCK), value=-1)
+    return part.view(_INTEGER_TYPES[part.dtype]).view(rows, -1, _BLOCK)
+
+
+def _floors(values: np.ndarray, count: int) -> np.ndarray:
+    """For each row, a value that at least `count` reach: the least of `count` groups' maxima."""
+    rows, width = values.shape
+    by_column = np.ascontiguousarray(values[:, : width - width % count].T)
+    return by_column.reshape(-1, count, rows).max(0).min(0)
+
+
+def _largest(values: np.ndarray, floors: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's largest values and their columns. Only those that reach its floor are sorted."""
+    found = np.flatnonzero(values >= floors[:, None])
+    candidates = values.ravel()[found]
+    rows, columns = np.divmod(found, values.shape[1])
+    order = ((rows << 32) - candidates).argsort()  # by row, and then the largest first
+    row_starts = rows.searchsorted(np.arange(len(values)))
+    best = order[row_starts[:, None] + np.arange(count)]
+    return candidates[best], columns[best]
+
+
+def _gather(blocks: list[Tensor], wanted: np.ndarray) -> np.ndarray:
+    """Each row's `wanted` blocks, side by side. Their numbers run on through the parts."""
+    rows, count = wanted.shape
+    numbers = wanted.ravel()
+    parts = [part.numpy() for part in blocks]
+    gathered = np.empty((rows * count, _BLOCK), parts[0].dtype)
+    start = 0
+    for part in parts:
+        end = start + part.shape[1]
+        (here,) = ((numbers >= start) & (numbers < end)).nonzero()
+        gathered[here] = part[here // count, numbers[here] - start]
+        start = end
+    return gathered.reshape(rows, -1)
