@@ -5,6 +5,7 @@ import platform
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,11 +29,12 @@ from ane_llama.model.static import (
 )
 from ane_llama.model.weights import DTYPES, Weights
 from ane_llama.pte.signature import Signature
-from ane_llama.runtime.native_log import captured_output
+from ane_llama.runtime.native_log import call_quietly, captured_output
 
 log = logging.getLogger(__name__)
 
 INSPECT_ADVICE = "`ane-llama inspect` shows where each piece runs, and the known causes."
+_LOG_CHARACTERS = 600  # of the runtime's log, in an error
 
 
 class Engine(Protocol):
@@ -40,7 +42,7 @@ class Engine(Protocol):
     signature: Signature
 
     def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        """The outputs are valid until the next call of that method."""
+        """The outputs are valid until the next call of that method, whatever else runs."""
 
 
 class EagerEngine:
@@ -70,7 +72,8 @@ class EmulatorEngine:
     def __init__(self, path: Path, signature: Signature, exact: bool = False):
         if signature.backend != "coreml":
             raise AneLlamaError(
-                f"the emulator runs Core ML programs, and {path} is for {signature.backend}. Use `engine=executorch`."
+                f"the emulator runs Core ML programs, and {path} is for {signature.backend}. "
+                "Use `engine=executorch`."
             )
         self.signature = signature.widened() if exact else signature
         self._methods = {name: Emulator(path, exact, name) for name in signature.interface.methods}
@@ -79,10 +82,13 @@ class EmulatorEngine:
         return self._methods[method](inputs)
 
 
+@cache
 def _runtime() -> Any:
     # The runtime itself. Its wrapper imports the whole export stack.
     from executorch.extension.pybindings import _C
 
+    # Its thread pool reports on the CPU when it starts, which would be in the first load.
+    call_quietly(_C._threadpool_get_thread_count)
     return _C
 
 
@@ -100,7 +106,8 @@ class ExecuTorchEngine:
     def __init__(self, path: Path, signature: Signature):
         self.signature, self._path = signature, path
         if signature.backend == "coreml":
-            if problem := coreml_problem():
+            problem = coreml_problem()
+            if problem:
                 raise AneLlamaError(
                     f"{problem}, so ExecuTorch cannot run {path}. Use `engine=emulator`."
                 )
@@ -113,10 +120,15 @@ class ExecuTorchEngine:
         log_lines: list[str] = []
         try:
             with captured_output(log_lines, crash=str(self._failure("load", "it crashed"))):
-                self._program = open_program(path)  # the method borrows its memory
-                self._methods = {name: self._program.load_method(name) for name in self._specs}
+                # The methods of one program share its memory, where the head would overwrite the
+                # body's outputs. So each has a program of its own, which must outlive it.
+                self._programs = {name: open_program(path) for name in self._specs}
+                self._methods = {
+                    name: program.load_method(name) for name, program in self._programs.items()
+                }
         except RuntimeError as error:
-            raise self._failure("load", f"{error}; {' '.join(log_lines)[-600:]}") from error
+            details = " ".join(log_lines)[-_LOG_CHARACTERS:]
+            raise self._failure("load", f"{error}; {details}" if details else error) from error
         # Core ML still loads the model, and sometimes says only this.
         self.compile_failed = any("ANECCompile() FAILED" in line for line in log_lines)
         if self.compile_failed:
@@ -140,8 +152,8 @@ class ExecuTorchEngine:
         if self.signature.backend == "coreml":
             advice = (
                 "Core ML gives one code for most faults. Check the free disk space, delete "
-                "~/Library/Caches/executorchcoreml, run `ane-llama inspect` on the file, and try an export "
-                "with `compute_units=cpu_only`. Console.app has Core ML's own message."
+                "~/Library/Caches/executorchcoreml, run `ane-llama inspect` on the file, and try "
+                "an export with `compute_units=cpu_only`. Console.app has Core ML's own message."
             )
         return AneLlamaError(f"ExecuTorch could not {action} {self._path} ({error}). {advice}")
 
@@ -161,7 +173,8 @@ def coreml_problem() -> str | None:
 
 
 def open_engine(path: Path, signature: Signature, name: str | None = None) -> Engine:
-    if name is None and signature.backend == "coreml" and (problem := coreml_problem()):
+    problem = coreml_problem() if name is None and signature.backend == "coreml" else None
+    if problem:
         log.info("%s: running on the emulator, whose speed says nothing about a device's.", problem)
         name = "emulator"
     if name == "emulator":

@@ -1,23 +1,26 @@
-"""The host's side of a step: padding, positions, masks, the ring cache and eviction.
+"""The host's side of a step: padding, the tree of rows, and the states that outlive it.
 
 This is the reference for other runners; docs/runner-contract.md states the same rules in words.
 """
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ane_llama.config import Rope
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.rope import apply_rope, rope_tables
 from ane_llama.model.weights import DTYPES
 from ane_llama.options import optional
-from ane_llama.pte.signature import MASKED, Signature
-
-EMPTY = -1
+from ane_llama.pte.signature import Signature
+from ane_llama.runtime.state import GroupSpec, StepRows
+from ane_llama.runtime.state.binding import bind_states
+from ane_llama.runtime.state.kv import KvCache
+from ane_llama.tokenizers.ids import shared_length
 
 
 def default_sinks(cache_size: int) -> int:
@@ -31,23 +34,29 @@ def check_sinks(n_sinks: int, cache_size: int) -> None:
         )
 
 
-def _integers(name: str, values: Iterable[int]) -> list[int]:
-    try:
-        return list(map(operator.index, values))
-    except TypeError as error:
-        raise AneLlamaError(f"{name} must be a flat list of whole numbers ({error}).") from error
+@dataclass(frozen=True)
+class Snapshot:
+    specs: tuple[GroupSpec, ...]  # what it fits
+    ids: tuple[int, ...]
+    n_sinks: int
+    states: Mapping[str, Any]  # by group
 
 
 class InputManager:
-    """Prepares the inputs of one step, and commits the rows that the caller keeps. Never calls a model.
+    """Prepares the inputs of a step, and commits the rows that the caller keeps. It calls no model.
 
-    The first `n_sinks` tokens stay for good. The other slots are a ring: a token sees the sinks, the
-    `cache_size - n_sinks` tokens before it, and itself, however the text was divided into steps.
-    A `cache_size` below the signature's leaves the remaining slots masked.
+    The first `n_sinks` tokens stay for good, and `eviction` decides which of the others do. What a
+    token sees does not depend on how the text was divided into steps. A `cache_size` below the
+    signature's leaves the remaining slots masked.
     """
 
     def __init__(
-        self, signature: Signature, *, n_sinks: int | None = None, cache_size: int | None = None
+        self,
+        signature: Signature,
+        *,
+        n_sinks: int | None = None,
+        cache_size: int | None = None,
+        eviction: str | None = None,
     ):
         if not isinstance(signature, Signature):
             raise AneLlamaError(
@@ -57,151 +66,222 @@ class InputManager:
         self.cache_size = optional("cache_size", cache_size) or signature.cache_size
         if not 1 <= self.cache_size <= signature.cache_size:
             raise AneLlamaError(
-                f"cache_size {self.cache_size} is outside 1 to {signature.cache_size}, the size that the "
-                "model was exported with. Export it again for a larger cache."
+                f"cache_size {self.cache_size} is outside 1 to {signature.cache_size}, the size "
+                "that the model was exported with. Export it again for a larger cache."
             )
-        trained = signature.config.trained_length
-        self._sink_stride = (
-            256 if trained is None else min(max(trained - self.cache_size, 32), 1024)
-        )
-        self._dtype = DTYPES[signature.dtype]
-        # One block, so that a commit is one write. The step's inputs are views of it, never copies.
-        shape = (2 * signature.config.n_layers, *signature.cache_shape(signature.cache_size))
-        self._cache = torch.zeros(shape, dtype=self._dtype)
-        self._cache_inputs, self._cache_array = (
-            list(self._cache),
-            self._cache.numpy(),
-        )  # NumPy indexes quicker
-        self.reset(n_sinks=default_sinks(self.cache_size) if n_sinks is None else n_sinks)
+        eviction = optional("eviction", eviction) or "sinks"
+        self._states = bind_states(signature, self.cache_size, eviction)
+        self._caches = [state for state in self._states if isinstance(state, KvCache)]
+        sizes = [cache.policy.size for cache in self._caches if cache.spec.group.sinks]
+        self._sink_limit = min(sizes, default=self.cache_size)
+        # A local window forgets only what its layers could not see anyway.
+        self._lossy = [cache for cache in self._caches if not cache.is_exact] or self._caches
 
-    def reset(self, *, n_sinks: int | None = None) -> None:
-        """Forget every token, and optionally pin another number of them from now on."""
-        if (n_sinks := optional("n_sinks", n_sinks)) is not None:
-            check_sinks(n_sinks, self.cache_size)
-            self.n_sinks = n_sinks
-        self.position = 0
-        self.slot_positions = np.full(self._signature.cache_size, EMPTY, np.int64)
-        self._cache.zero_()  # a mask does not hide an inf or a NaN
-        self._sink_keys: Tensor | None = None
-        self._parents: Sequence[int] = ()
+        step = signature.interface.step
+        self._input_names = [tensor.name for tensor in step.inputs]
+        self._token_names = [tensor.name for tensor in step.inputs if tensor.role == "tokens"]
+        self._outputs = [tensor for tensor in step.outputs if tensor.role == "state_rows"]
+        self.reset(n_sinks=default_sinks(self._sink_limit) if n_sinks is None else n_sinks)
 
     @property
-    def sink_shift(self) -> int:
-        """How far the sink keys are turned forward, to stay a bounded distance behind the window."""
-        evicted = max(self.position - self.cache_size, 0)
-        return evicted // self._sink_stride * self._sink_stride if self.n_sinks else 0
+    def position(self) -> int:
+        """How many tokens are committed."""
+        return len(self.ids)
 
     @property
     def room(self) -> int:
-        """How many positions the next step may span. No step straddles a move of the sinks."""
-        if not self.n_sinks:
-            return self._signature.seq_length
-        next_move = self.cache_size + self.sink_shift + self._sink_stride
-        return min(self._signature.seq_length, next_move - self.position)
+        """How many positions the next step may span."""
+        return min((state.room for state in self._states), default=self._signature.seq_length)
+
+    @property
+    def slot_positions(self) -> np.ndarray:
+        """The position in each slot, or -1. Where caches or heads differ, it is the first one's."""
+        return self._lossy[0].store.positions[0, 0] if self._lossy else np.empty(0, np.int64)
+
+    @property
+    def sink_shift(self) -> int:
+        """How far the sinks' keys are rotated forward, to stay within the trained distance."""
+        return self._lossy[0].sink_shift if self._lossy else 0
+
+    @property
+    def evicted_tokens(self) -> int:
+        """How many of the committed tokens are no longer held."""
+        return max((cache.policy.evicted(self.position) for cache in self._lossy), default=0)
+
+    def sure_window(self, n_sinks: int) -> int:
+        """How many of the latest tokens are certain to be held, beside that many sinks."""
+        check_sinks(n_sinks, self._sink_limit)
+        windows = (cache.policy_for(n_sinks).sure_window for cache in self._lossy)
+        return min(windows, default=self.cache_size - n_sinks)
+
+    def reset(self, *, n_sinks: int | None = None) -> None:
+        """Forget every token, and optionally pin another number of them from now on."""
+        n_sinks = optional("n_sinks", n_sinks)
+        if n_sinks is None:
+            n_sinks = self.n_sinks
+        check_sinks(n_sinks, self._sink_limit)
+        with self._changing():
+            self.ids: list[int] = []
+            for state in self._states:
+                state.reset()
+            self._pin(n_sinks)
 
     def prepare(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> list[Tensor]:
-        """The model's inputs for a run of tokens, or for a tree in which row i follows row `parents[i]`.
+        """The model's inputs for a run of tokens, or for a tree where row i follows `parents[i]`.
 
         Row 0 is the root, with parent -1, and every other row comes after its parent.
         """
+        self._check_intact()
         tokens = _integers("tokens", tokens)
-        signature, count = self._signature, len(tokens)
-        rows, slots = signature.seq_length, signature.cache_size
-        parents = range(-1, count - 1) if parents is None else _integers("parents", parents)
-        if not 1 <= count <= rows:
-            raise AneLlamaError(f"a step takes 1 to {rows} tokens, not {count}.")
-        if not 0 <= min(tokens) <= max(tokens) < signature.vocab_size:
-            raise AneLlamaError(f"token ids must lie in 0 to {signature.vocab_size - 1}.")
-        if (
-            len(parents) != count
-            or parents[0] != -1
-            or any(not 0 <= parents[i] < i for i in range(1, count))
-        ):
-            raise AneLlamaError(
-                "parents must be -1 for row 0, and an earlier row for each other token."
-            )
+        rows, vocab_size = self._signature.seq_length, self._signature.vocab_size
+        if not 1 <= len(tokens) <= rows:
+            raise AneLlamaError(f"a step takes 1 to {rows} tokens, not {len(tokens)}.")
+        if not 0 <= min(tokens) <= max(tokens) < vocab_size:
+            raise AneLlamaError(f"token ids must lie in 0 to {vocab_size - 1}.")
+        parents = _checked_parents(parents, len(tokens))
+        step = _tree(self.position, parents, rows)
+        span = step.depths.max() + 1
+        if span > self.room:
+            raise AneLlamaError(f"this step may span {self.room} positions (`room`), not {span}.")
 
         # Padding rows repeat row 0, so they compute nothing that could overflow on its own.
-        lineages, depths = [1] * rows, [0] * rows  # a bit for a row and for each of its ancestors
-        for row in range(1, count):
-            lineages[row], depths[row] = lineages[parents[row]] | 1 << row, depths[parents[row]] + 1
-        if (span := max(depths) + 1) > self.room:
-            raise AneLlamaError(f"this step may span {self.room} positions (`room`), not {span}.")
-        bits = np.frombuffer(
-            b"".join(lineage.to_bytes(-(-rows // 8), "little") for lineage in lineages), np.uint8
-        )
-        ancestors = np.unpackbits(
-            bits.reshape(rows, -1), axis=1, count=rows, bitorder="little"
-        ).view(bool)
-
-        # A tree has few levels, and rows of one level share their window and their RoPE.
-        levels, positions = np.array(depths), self.position + np.arange(span)
-        columns = np.concatenate([self.slot_positions, positions[levels]])
-        oldest = positions[:, None] - (self.cache_size - self.n_sinks)
-        visible = ((columns >= oldest) | (columns < self.n_sinks)) & (columns != EMPTY)
-        masked = self._cache_array.dtype.type(MASKED)
-        mask = np.where(visible, 0, masked).take(levels, 0)
-        np.copyto(mask[:, slots:], masked, where=~ancestors)
-
-        self._parents = parents
-        padded = np.array([[*tokens, *[tokens[0]] * (rows - count)]], np.int32)
-        cos, sin = (
-            table.to(self._dtype).numpy().take(levels, 0)
-            for table in rope_tables(signature.config.rope, positions)
-        )
-        return [*map(torch.from_numpy, (padded, cos, sin, mask)), *self._cache_inputs]
+        padded = np.full((1, rows), tokens[0], np.int32)
+        padded[0, : len(tokens)] = tokens
+        inputs = dict.fromkeys(self._token_names, torch.from_numpy(padded))
+        for state in self._states:
+            inputs.update(state.inputs(step))
+        self._prepared: tuple[Sequence[int], Sequence[int]] = (tokens, parents)
+        return [inputs[name] for name in self._input_names]
 
     def commit(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None = None) -> None:
-        """Keep a path of the prepared step's rows, from row 0 down; by default all of a run of tokens.
+        """Keep a path of the prepared rows, from row 0 down; by default all of a run of tokens.
 
-        `new_kv` is the model's outputs after the logits: K and V of layer 0, of layer 1, and so on.
+        `new_kv` is the model's outputs of role `state_rows`, in their order.
         """
-        rows = list(range(len(self._parents))) if rows is None else _integers("rows", rows)
-        parent_of = dict(enumerate(self._parents))
-        if not rows or [parent_of.get(row) for row in rows] != [-1, *rows[:-1]]:
+        tokens, parents = self._prepared
+        path = list(range(len(tokens))) if rows is None else _integers("rows", rows)
+        parent_of = dict(enumerate(parents))
+        if not path or [parent_of.get(row) for row in path] != [-1, *path[:-1]]:
             raise AneLlamaError(
                 "commit takes one path of the last prepared step's rows, starting at row 0."
             )
-        shape = self._signature.cache_shape(self._signature.seq_length)
-        given = new_kv if isinstance(new_kv, Iterable) else ()
-        fits = [
-            isinstance(kv, Tensor) and kv.shape == shape and kv.dtype == self._dtype and kv.is_cpu
-            for kv in given
-        ]
-        if fits != [True] * len(self._cache):
+        outputs = self._by_name(new_kv)
+        with self._changing():
+            for state in self._states:
+                state.commit(outputs, path)
+            self.ids += [tokens[row] for row in path]
+
+    def reuse(self, ids: Sequence[int], n_sinks: int) -> int:
+        """Become as if only the start of `ids` had been fed, as much as can be kept: its length.
+
+        The last id is always left to feed, since its logits are needed.
+        """
+        check_sinks(n_sinks, self._sink_limit)
+        length = shared_length(self.ids, ids[:-1])
+        if n_sinks != self.n_sinks:  # which makes no difference until the first eviction
+            sized = (cache.policy for cache in self._caches if cache.spec.group.sinks)
+            length = min([length, *(policy.capacity for policy in sized)])
+        rewinds = length < self.position
+        stuck = rewinds and not all(state.can_rewind(length) for state in self._states)
+        if not length or stuck or not self._intact:
+            self.reset(n_sinks=n_sinks)
+            return 0
+        with self._changing():
+            if rewinds:
+                for state in self._states:
+                    state.rewind(length)
+            del self.ids[length:]
+            self._pin(n_sinks)
+        return length
+
+    def snapshot(self) -> Snapshot:
+        """A copy of all that is committed."""
+        self._check_intact()
+        states = {state.spec.name: state.snapshot() for state in self._states}
+        return Snapshot(self._specs, tuple(self.ids), self.n_sinks, states)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Return to a snapshot, of this manager or of another for the same model."""
+        if not isinstance(snapshot, Snapshot) or snapshot.specs != self._specs:
             raise AneLlamaError(
-                f"commit takes the model's {len(self._cache)} K and V outputs, each a tensor of shape {shape} in "
-                f"{self._dtype}. It was given {len(fits)}, and {sum(fits)} of them are so."
+                "restore takes a snapshot made with this signature, cache_size and eviction."
             )
-        fresh, shift, self._parents = [kv.numpy(force=True) for kv in new_kv], self.sink_shift, ()
+        with self._changing():
+            for state in self._states:
+                state.restore(snapshot.states[state.spec.name])
+            self.ids = list(snapshot.ids)
+            self._pin(snapshot.n_sinks)
 
-        # When a step is longer than the ring, the later row takes the slot.
-        for row in rows:
-            slot = self._slot(self.position)
-            np.concatenate([kv[:, :, row] for kv in fresh], out=self._cache_array[:, 0, :, slot])
-            self.slot_positions[slot] = self.position
-            self.position += 1
-        if self.sink_shift != shift:
-            self._move_sinks()
+    @property
+    def _specs(self) -> tuple[GroupSpec, ...]:
+        return tuple(state.spec for state in self._states)
 
-    def _slot(self, position: int) -> int:
-        if position < self.n_sinks:
-            return position
-        return self.n_sinks + (position - self.n_sinks) % (self.cache_size - self.n_sinks)
+    def _pin(self, n_sinks: int) -> None:
+        self.n_sinks: int = n_sinks
+        for cache in self._caches:
+            cache.pin(n_sinks)
 
-    def _move_sinks(self) -> None:
-        keys = self._cache[0::2, :, :, : self.n_sinks]
-        offsets = torch.zeros(len(keys), *self._signature.cache_shape(1))
-        for layer, values in zip(
-            offsets, (state.key_offset for state in self._signature.interface.states), strict=False
-        ):
-            layer.view(-1)[: len(values)] = torch.tensor(values)
-        if self._sink_keys is None:
-            # Always turn the originals: turning the cached copy again would add up rounding errors.
-            self._sink_keys = keys + offsets
-        unscaled = Rope(self._signature.config.rope.frequencies)
-        turned = apply_rope(self._sink_keys, *rope_tables(unscaled, [self.sink_shift])) - offsets
-        layers = [
-            i for i in range(len(keys)) if i not in self._signature.config.layers_without_rope
-        ]
-        keys[layers] = turned[layers].to(keys.dtype)
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Ctrl-C in the middle of a change leaves the states marked as unfit for use."""
+        self._intact = False
+        self._prepared = ((), ())
+        yield
+        self._intact = True
+
+    def _check_intact(self) -> None:
+        if not self._intact:
+            raise AneLlamaError(
+                "a change to the cache was interrupted. Call `reset`, `reuse` or `restore` first."
+            )
+
+    def _by_name(self, new_kv: Sequence[Tensor]) -> dict[str, Tensor]:
+        given = list(new_kv) if isinstance(new_kv, Iterable) else []
+        if len(given) != len(self._outputs):
+            raise AneLlamaError(
+                f"commit takes the model's {len(self._outputs)} outputs of role state_rows, such "
+                f"as K and V. It was given {len(given)}."
+            )
+        outputs = {}
+        for spec, tensor in zip(self._outputs, given, strict=True):
+            is_tensor = isinstance(tensor, Tensor) and tensor.is_cpu
+            if not is_tensor or tensor.shape != spec.shape or tensor.dtype != DTYPES[spec.dtype]:
+                raise AneLlamaError(
+                    f"commit takes {spec.name} as a CPU tensor of shape {spec.shape} in "
+                    f"{spec.dtype}."
+                )
+            outputs[spec.name] = tensor
+        return outputs
+
+
+def _integers(name: str, values: Iterable[int]) -> list[int]:
+    try:
+        return list(map(operator.index, values))
+    except TypeError as error:
+        raise AneLlamaError(f"{name} must be a flat list of whole numbers ({error}).") from error
+
+
+def _checked_parents(parents: Sequence[int] | None, count: int) -> Sequence[int]:
+    if parents is None:
+        return range(-1, count - 1)
+    parents = _integers("parents", parents)
+    is_rooted = len(parents) == count and parents[0] == -1
+    if not is_rooted or any(not 0 <= parents[row] < row for row in range(1, count)):
+        raise AneLlamaError(
+            "parents must be -1 for row 0, and an earlier row for each other token."
+        )
+    return parents
+
+
+def _tree(start: int, parents: Sequence[int], rows: int) -> StepRows:
+    lineages = [1] * rows  # a bit for the row and for each of its ancestors
+    depths = [0] * rows
+    for row in range(1, len(parents)):
+        lineages[row] = lineages[parents[row]] | 1 << row
+        depths[row] = depths[parents[row]] + 1
+    width = -(-rows // 8)
+    packed = b"".join([lineage.to_bytes(width, "little") for lineage in lineages])
+    bits = np.frombuffer(packed, np.uint8).reshape(rows, width)
+    ancestors = np.unpackbits(bits, axis=1, count=rows, bitorder="little").view(bool)
+    padded = [*parents, *[-1] * (rows - len(parents))]
+    return StepRows(start, padded, np.array(depths), ancestors)

@@ -10,8 +10,7 @@ from torch import Tensor
 from ane_llama.errors import NumericalError
 from ane_llama.model.interface import HEAD, Method
 from ane_llama.runtime.engines import Engine
-from ane_llama.runtime.keydiff import KeyDiffManager
-from ane_llama.runtime.rewinding import RingManager
+from ane_llama.runtime.input_manager import InputManager
 
 
 def _by_role(method: Method, outputs: Sequence[Tensor]) -> dict[str, list[Tensor]]:
@@ -22,12 +21,12 @@ def _by_role(method: Method, outputs: Sequence[Tensor]) -> dict[str, list[Tensor
 
 
 class Step:
-    """One step's outputs, valid until the next step. The head runs when logits are first asked for."""
+    """One step's outputs, valid until the next step. The head runs only if logits are read."""
 
     def __init__(self, engine: Engine, outputs: Sequence[Tensor], rows: int):
         self._engine, self.rows = engine, rows
         self._outputs = _by_role(engine.signature.interface.step, outputs)
-        self.new_kv = self._outputs["state_rows"]
+        self.new_kv = self._outputs.get("state_rows", [])
 
     @cached_property
     def _head_outputs(self) -> dict[str, list[Tensor]]:
@@ -63,8 +62,9 @@ class Session:
     ):
         self.engine = engine
         self.signature = engine.signature
-        manager = KeyDiffManager if eviction == "keydiff" else RingManager
-        self.manager = manager(engine.signature, n_sinks=n_sinks, cache_size=cache_size)
+        self.manager = InputManager(
+            engine.signature, n_sinks=n_sinks, cache_size=cache_size, eviction=eviction
+        )
 
     def step(self, tokens: Sequence[int], parents: Sequence[int] | None = None) -> Step:
         """Call the model once. Nothing enters the cache until the manager commits it."""

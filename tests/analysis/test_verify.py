@@ -6,7 +6,7 @@ from tiny_models import hf_model, save_meta, save_tokenizer
 
 import ane_llama
 from ane_llama.quantization import transforms
-from ane_llama.runtime.input_manager import InputManager
+from ane_llama.runtime.state.ring import Ring
 
 STAGES = ["tokenizer", "checkpoint", "static_graph", "quantized_weights", "lowered_program"]
 
@@ -52,7 +52,7 @@ def test_another_checkpoint(failure, c4w_pte, tmp_path, other, words):
 
 
 def test_a_fault_in_eviction(failure, c4w_pte, tiny, monkeypatch):
-    monkeypatch.setattr(InputManager, "_slot", lambda self, position: position % self.cache_size)
+    monkeypatch.setattr(Ring, "slot", lambda self, position: position % self.size)
     assert failure("-m", c4w_pte, "-c", tiny.folder).startswith("static_graph")
 
 

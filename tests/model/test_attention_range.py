@@ -1,7 +1,5 @@
 """Q and K biases like Qwen2's, whose product is far larger than the differences between scores."""
 
-import json
-
 import pytest
 import torch
 from conftest import SMALL
@@ -17,7 +15,7 @@ from ane_llama.model.scoring import Score
 from ane_llama.quantization.quality import FP16_KL, FP16_UPSETS
 
 
-def biased(folder, size, channel, zero_rows=True):
+def biased(folder, size, channel, zero_rows=True, trained_length=64):
     model = hf_model(
         folder,
         "qwen2",
@@ -25,7 +23,7 @@ def biased(folder, size, channel, zero_rows=True):
         num_attention_heads=2,
         num_hidden_layers=1,
         rope_theta=1e6,
-        max_position_embeddings=64,
+        max_position_embeddings=trained_length,
     )
     for linear in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
         linear.bias[channel] = size
@@ -46,18 +44,26 @@ def test_the_shift_is_taken_out_exactly_also_when_the_sinks_move(tmp_path, size,
     assert kl(exact.logits(ids), half.logits(ids)) < 1e-4 and half.manager.sink_shift > 1000
 
 
+@pytest.mark.parametrize(("size", "channel"), [(512, 7), (48, 5)])
+def test_the_shift_stays_out_far_into_a_text(tmp_path, size, channel):
+    """By position 20,000, RoPE has rotated these channels by 0.1 and 3.6 radians."""
+    biased(tmp_path, size, channel, trained_length=512)
+    checkpoint, ids = open_checkpoint(tmp_path), random_ids(20_500)
+    exact, half = (
+        from_checkpoint(checkpoint, dtype).resized(128, 256).session.logits_after(ids, 20_000)
+        for dtype in ("fp32", "fp16")
+    )
+    assert kl(exact, half) < 1e-4
+
+
 def test_the_file_gives_transformers_logits_and_passes_verify(cli, tmp_path):
     model, ids = biased(tmp_path, 512, 7), random_ids(50)
     result = ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL)
     assert kl(hf_logits(model, ids), ane_llama.load(result.path).session.logits(ids)) < 1e-4
-    assert (
-        json.loads(result.signature.to_json())["format_version"] == 2
-        and not result.signature.fp16_loss
-    )
+    assert result.signature.interface.states[0].key_offset and not result.signature.fp16_loss
     assert cli("verify", "-m", result.path, "-c", tmp_path).status == 0
-    assert [
-        finding.rule for finding in lint(read_program(result.path)) if finding.severity != "note"
-    ] == []
+    findings = lint(read_program(result.path))
+    assert [finding.rule for finding in findings if finding.severity != "note"] == []
 
 
 def test_a_shift_that_must_stay_is_measured_by_export_and_fails_verify(cli, tmp_path):

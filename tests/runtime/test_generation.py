@@ -9,7 +9,6 @@ from references import bare_signature
 from tiny_models import save_tokenizer
 
 import ane_llama
-from ane_llama.config import Rope
 from ane_llama.errors import NumericalError
 from ane_llama.pte.ngram_table import NgramTable, most_bytes, pack_ngram_table
 from ane_llama.runtime.drafting import Drafter
@@ -76,11 +75,9 @@ def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
 
 @pytest.mark.parametrize(("cache_size", "history"), [(20, 1024), (20, 1), (6, 1024)])
 def test_a_rewound_cache_is_that_of_a_fresh_one(cache_size, history, monkeypatch):
-    monkeypatch.setattr("ane_llama.runtime.rewinding._HISTORY", history)
+    monkeypatch.setattr("ane_llama.runtime.state.kv.UNDO_TOKENS", history)
     engine, rng, ids, reused = SummingEngine(8, cache_size), random.Random(0), [], 0
-    engine.signature = replace(
-        engine.signature, config=replace(engine.signature.config, rope=Rope((0.3,)))
-    )
+    engine.signature = bare_signature(8, cache_size, 1, vocab_size=12, frequencies=(0.3,))
     session = Session(engine)
     for _ in range(150):
         ids = ids[: len(ids) - rng.choice([0, 0, 1, 3, 9, 30, 70])] + rng.choices(
@@ -90,7 +87,7 @@ def test_a_rewound_cache_is_that_of_a_fresh_one(cache_size, history, monkeypatch
         reused += (kept := session.manager.reuse(ids, n_sinks))
         assert torch.equal(session.logits(ids[kept:]), fresh.logits(ids)[kept:])
         assert session.manager.slot_positions.tolist() == fresh.manager.slot_positions.tolist()
-        assert torch.equal(session.manager._cache, fresh.manager._cache)
+        assert all(map(torch.equal, session.manager.prepare([0]), fresh.manager.prepare([0])))
     assert reused > 500
 
 

@@ -14,11 +14,8 @@ TRACES = json.loads((ROOT / "docs" / "traces.json").read_text())
 
 def labelled(labels, rows):
     """K and V whose rows hold their labels, so that the cache shows where each row went."""
-    kv = (
-        torch.tensor([*labels, *[-7.0] * (rows - len(labels))])
-        .view(1, 1, rows, 1)
-        .repeat(1, 1, 1, 2)
-    )
+    padded = torch.tensor([*labels, *[-7.0] * (rows - len(labels))])
+    kv = padded.view(1, 1, rows, 1).repeat(1, 1, 1, 2)
     return [kv, kv]
 
 
@@ -78,10 +75,9 @@ def test_sinks_stay_close_behind_the_window_far_past_position_2048():
         _, cos, _, _, k_cache, _ = manager.prepare([1] * manager.room)
         assert cos[0, 0].item() == pytest.approx(math.cos(0.01 * manager.position), abs=1e-6)
         angle = 0.01 * manager.sink_shift
-        assert (
-            k_cache[0, 0, 0].tolist() == pytest.approx([math.cos(angle), math.sin(angle)], abs=1e-6)
-            or not angle
-        )
+        if angle:
+            rotated = [math.cos(angle), math.sin(angle)]
+            assert k_cache[0, 0, 0].tolist() == pytest.approx(rotated, abs=1e-6)
         assert manager.position + manager.room - manager.sink_shift <= 64
         manager.commit([key, key])
     assert manager.sink_shift > 4900
@@ -114,6 +110,10 @@ def test_default_sinks(cache_size, n_sinks):
         lambda m: (m.prepare([1]), m.commit([kv.numpy() for kv in labelled([1.0], 4)])),
         lambda m: m.prepare([1.5]),
         lambda m: m.reset(n_sinks=8),
+        lambda m: m.reuse([1], 8),
+        lambda m: m.sure_window(8),
+        lambda m: m.restore(None),
+        lambda m: m.restore(InputManager(bare_signature(4, 8), eviction="keydiff").snapshot()),
     ],
 )
 def test_misuse_is_refused_and_changes_nothing(misuse):
@@ -125,18 +125,20 @@ def test_misuse_is_refused_and_changes_nothing(misuse):
 
 @pytest.mark.parametrize("trace", TRACES, ids=lambda trace: trace["name"])
 def test_the_published_traces_replay(trace):
-    rows = trace["seq_length"]
-    manager = InputManager(
-        bare_signature(rows, trace["cache_size"], trace["trained_length"], 1000, (0.01,)),
-        n_sinks=trace["n_sinks"],
-    )
+    rows, n_sinks = trace["seq_length"], trace["n_sinks"]
+    signature = bare_signature(rows, trace["cache_size"], trace["trained_length"], 1000, (0.01,))
+    manager = InputManager(signature, n_sinks=n_sinks, eviction=trace["eviction"])
     for step in trace["steps"]:
+        if "keep" in step:
+            assert manager.reuse([*manager.ids[: step["keep"]], 0], n_sinks) == step["keep"]
         assert (manager.room, manager.sink_shift) == (step["room"], step["sink_shift"])
         tokens, _, sin, mask, *_ = manager.prepare(step["tokens"], step["parents"])
         assert tokens[0].tolist() == step["padded_tokens"]
         assert (sin[:, 1].asin() * 100).round().tolist() == step["positions"]
-        assert ["".join("1" if value == 0 else "0" for value in row) for row in mask] == step[
-            "mask"
-        ]
-        manager.commit(labelled([], rows), step["commit"])
+        assert ["".join("1" if x == 0 else "0" for x in row) for row in mask] == step["mask"]
+        keys = torch.zeros(1, 1, rows, 2)
+        for row, key in enumerate(step.get("keys", ())):
+            keys[0, 0, row] = torch.tensor(key)
+        manager.commit([keys, keys], step["commit"])
         assert manager.slot_positions.tolist() == step["slots"]
+        assert manager.evicted_tokens == step["evicted"]

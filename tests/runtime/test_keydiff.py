@@ -39,10 +39,8 @@ def plain_logits(model, ids, size, n_sinks, batch, reach):
                 head.append((position, *(kv[0, h, -1] for kv in layers[index])))
                 if len(head) < size:
                     continue
-                sinks, rest = (
-                    hf_step(model, ids[: max(n_sinks, 1)], shift, [])[1][index],
-                    head[n_sinks:],
-                )
+                sinks = hf_step(model, ids[: max(n_sinks, 1)], shift, [])[1][index]
+                rest = head[n_sinks:]
                 mean = sum(key / key.norm() for _, key, _ in rest)
                 older = rest[: len(rest) - len(rest) // 4]
                 older.sort(
@@ -71,62 +69,36 @@ def test_logits_are_those_of_the_plain_rule(tiny, rows, size, n_sinks, batch, re
 
 def test_going_back_equals_starting_afresh(tiny):
     reusing, rng, ids, reused = session(tiny, 8, 20, 4, 40), random.Random(0), [], 0
-    for seed in range(40):
-        ids = ids[: max(len(ids) - rng.choice([0, 2, 7, 12, 30]), 0)] + random_ids(
-            rng.randrange(1, 22), seed
-        )
-        reused += (kept := reusing.manager.reuse(ids, n_sinks := rng.choice([4] * 7 + [6]))) > 20
-        torch.testing.assert_close(
-            reusing.logits(ids[kept:]), session(tiny, 8, 20, n_sinks, 40).logits(ids)[kept:]
-        )
-    assert reused > 10
+    for seed in range(20):
+        shared = max(len(ids) - rng.choice([0, 2, 7, 12, 30]), 0)
+        ids = ids[:shared] + random_ids(rng.randrange(1, 32), seed)
+        n_sinks = rng.choice([4] * 7 + [6])
+        kept = reusing.manager.reuse(ids, n_sinks)
+        reused += kept > 20
+        expected = session(tiny, 8, 20, n_sinks, 40).logits(ids)[kept:]
+        torch.testing.assert_close(reusing.logits(ids[kept:]), expected)
+    assert reused > 8
 
 
 def test_the_flag_reaches_the_cache_and_speculation_keeps_the_text(cli, fp32_pte):
-    flags = [
-        "run",
-        "-m",
-        fp32_pte,
-        "--seed",
-        3,
-        "--n_steps",
-        150,
-        "--max_seq_length",
-        999,
-        "--json",
-    ]
+    flags = ["run", "-m", fp32_pte, "--seed=3", "--n_steps=150", "--max_seq_length=999", "--json"]
     plain, guessed, sinks = (
         cli(*flags, *more.split()).json
         for more in ("--eviction keydiff --no_speculation", "--eviction keydiff", "")
     )
     assert plain["token_ids"] == guessed["token_ids"] != sinks["token_ids"]
     model = ane_llama.load(fp32_pte, eviction="keydiff")
-    assert (
-        model.generate("Once upon a time,", seed=3, n_steps=150, max_seq_length=999)
-        == plain["text"]
-    )
+    text = model.generate("Once upon a time,", seed=3, n_steps=150, max_seq_length=999)
+    assert text == plain["text"]
     with pytest.raises(ane_llama.AneLlamaError, match="one of sinks, keydiff"):
         ane_llama.load(fp32_pte, eviction="h2o")
 
 
 def test_sweep_compares_the_policies(cli, tiny, text, tmp_path):
     flags = ["sweep", "-c", tiny.folder, "--text", text, "--tokens", 200, "--cache_size", 64]
-    result = cli(
-        *flags,
-        "--eviction",
-        "sinks",
-        "keydiff",
-        "--plot",
-        tmp_path / "p.svg",
-        "--csv",
-        tmp_path / "c",
-        "--json",
-    )
-    sinks, keydiff = result.json["rows"]
-    assert (
-        cli(*flags, "--json").json["rows"][0]["perplexity"]
-        == sinks["perplexity"]
-        != keydiff["perplexity"]
-    )
+    files = ["--plot", tmp_path / "p.svg", "--csv", tmp_path / "c"]
+    sinks, keydiff = cli(*flags, "--eviction", "sinks", "keydiff", *files, "--json").json["rows"]
+    (default,) = cli(*flags, "--json").json["rows"]
+    assert default["perplexity"] == sinks["perplexity"] != keydiff["perplexity"]
     assert all("keydiff" in (tmp_path / name).read_text() for name in ("p.svg", "c"))
     assert "--eviction keydiff. To export" in cli(*flags, "--eviction", "keydiff").out

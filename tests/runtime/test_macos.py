@@ -27,21 +27,24 @@ def mac(monkeypatch, no_core_ml):
     )
 
     def open_program(path):
+        arena = []
+
         def load_method(name):
             state.loads.append(path.name)
             os.write(1, state.log.encode())
             print("[backend_delegate.mm] chatter", file=sys.stderr)
             if state.load_error:
                 raise RuntimeError(state.load_error)
-            emulator, arena = Emulator(path), []
+            emulator = Emulator(path, False, name)
 
             def call(inputs, clone_outputs):
-                # As in the runtime, a call overwrites the outputs of the one before.
+                # As in the runtime, a call overwrites the last outputs of its whole program.
                 assert not clone_outputs
                 for output in arena:
                     output.fill_(float("nan"))
                 arena[:] = emulator(inputs)
-                arena[0][..., ::2] += state.noise
+                if name == "head":
+                    arena[0][..., ::2] += state.noise
                 return list(arena)
 
             return SimpleNamespace(call=call)
@@ -96,8 +99,9 @@ def device_check(cli, tiny, tmp_path, monkeypatch):
         return result.status == 0, result.out
 
     def run(flags):
-        words = f"--checkpoint {tiny.folder} --calibration_tokens 256 --report {tmp_path / 'r.md'} {flags}".split()
-        return device_check.main(words), (tmp_path / "r.md").read_text(), commands
+        report = tmp_path / "r.md"
+        words = f"--checkpoint {tiny.folder} --calibration_tokens 256 --report {report} {flags}"
+        return device_check.main(words.split()), report.read_text(), commands
 
     commands, speed = [], device_check.speed
     monkeypatch.setattr(device_check, "command", in_process)
@@ -129,13 +133,10 @@ def test_the_device_check_fails_when_a_later_shape_is_off_the_neural_engine(
 
 
 def test_a_failed_compile_is_a_warning_of_run_and_fails_verify(cli, mac, c4w_pte, tiny):
-    mac.log = "E5RT: MILCompilerForANE error: failed to compile ANE model using ANEF. ANECCompile() FAILED"
+    mac.log = "E5RT: failed to compile ANE model using ANEF. ANECCompile() FAILED"
     result = cli("run", "-m", c4w_pte, "--n_steps", 1)
-    assert (
-        result.status == 0
-        and "warning: Core ML could not compile" in result.err
-        and "chatter" not in result.err
-    )
+    assert result.status == 0 and "warning: Core ML could not compile" in result.err
+    assert "chatter" not in result.err
     assert "chatter" in cli("run", "-m", c4w_pte, "--n_steps", 1, "--verbose").err
     last = cli("verify", "-m", c4w_pte, "-c", tiny.folder, "--json").json["stages"][-1]
     assert (last["name"], last["ok"]) == ("device", False)
@@ -146,10 +147,18 @@ def test_a_failed_load_gives_the_runtimes_log(refused, mac, c4w_pte):
     assert "[backend_delegate.mm] chatter" in refused("run", "-m", c4w_pte)
 
 
+CRASH = """
+import os
+from ane_llama.progress import owns_process
+from ane_llama.runtime.native_log import captured_output
+
+owns_process.set(True)
+with captured_output([], "it crashed"):
+    os.write(2, b"last words")
+    os.kill(os.getpid(), 9)
+"""
+
+
 def test_a_crash_while_loading_leaves_a_message():
-    code = "import os; from ane_llama.runtime.native_log import captured_output as c\n"
-    code += "with c([], 'it crashed'): os.write(2, b'last words'); os.kill(os.getpid(), 9)"
-    assert (
-        subprocess.run([sys.executable, "-c", code], capture_output=True).stderr
-        == b"error: it crashed\nlast words"
-    )
+    done = subprocess.run([sys.executable, "-c", CRASH], capture_output=True)
+    assert done.stderr == b"error: it crashed\nlast words"

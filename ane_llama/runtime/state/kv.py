@@ -1,0 +1,248 @@
+"""Attention's state: a store of K and V, a policy that evicts from it, and a log to undo that."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ane_llama.config import Rope
+from ane_llama.errors import AneLlamaError
+from ane_llama.model.rope import rope_tables
+from ane_llama.model.weights import DTYPES
+from ane_llama.pte.signature import MASKED
+from ane_llama.runtime.state.base import GroupSpec, GroupState, StepRows
+from ane_llama.runtime.state.keydiff import KeyDiff
+from ane_llama.runtime.state.policy import Policy
+from ane_llama.runtime.state.ring import Ring
+from ane_llama.runtime.state.rotation import rotate_keys
+from ane_llama.runtime.state.store import EMPTY, KEYS, ORIGINAL_KEYS, VALUES, Entry, Store, UndoLog
+
+POLICIES: dict[str, type[Policy]] = {"sinks": Ring, "keydiff": KeyDiff}
+UNDO_TOKENS = 1024  # the log holds this many evicted tokens, or a whole cache if that is more
+ORIGIN_STRIDE = 256  # as far as export checks fp16 against fp32
+
+
+@dataclass(frozen=True)
+class KvSnapshot:
+    policy: Policy
+    length: int
+    planes: np.ndarray
+    positions: np.ndarray
+    log: tuple[Entry, ...]
+    original_sinks: Tensor | None
+
+
+class KvCache(GroupState):
+    """The keys and values of one group's layers, with their mask and their RoPE.
+
+    Where the graph takes an offset off the keys, RoPE counts from an origin that follows the text.
+    Far from its origin it would rotate the bias away from that offset, and fp16 would lose the
+    scores. Attention sees only distances, so the origin changes nothing else.
+    """
+
+    roles = frozenset({"cos", "sin", "mask", "state"})
+
+    def __init__(self, spec: GroupSpec):
+        super().__init__(spec)
+        _check_shapes(spec)
+        group, states = spec.group, spec.states
+        first = spec.inputs[states[0].inputs[KEYS]]
+        _, heads, _, head_dim = first.shape
+        self._rope = group.rope or Rope(())
+        self._dtype = DTYPES[first.dtype]
+        self._offsets = np.zeros((len(states), heads, 1, head_dim))
+        for offset, state in zip(self._offsets, states, strict=True):
+            offset.flat[: len(state.key_offset)] = state.key_offset
+        rebases = any(state.key_offset for state in states)
+        # Whole steps, so that a prompt needs no more of them.
+        self._origin_stride = -(-ORIGIN_STRIDE // spec.seq_length) * spec.seq_length
+        self.store = Store(len(states), first.shape, self._dtype, keeps_originals=rebases)
+
+        self._lent = {
+            state.inputs[plane]: planes[plane][None]
+            for state, planes in zip(states, self.store.tensor, strict=True)
+            for plane in (KEYS, VALUES)
+        }
+        self._made = {name: t.role for name, t in spec.inputs.items() if name not in self._lent}
+        sources = (KEYS, VALUES, KEYS) if rebases else (KEYS, VALUES)
+        self._sources = [state.outputs[source] for state in states for source in sources]
+
+        size = min(spec.slots, max(group.window - 1, 1)) if group.window else spec.slots
+        reach = min(filter(None, (group.trained_length, group.window)), default=None)
+        policy = POLICIES[spec.eviction] if group.sinks else Ring
+        self.policy = policy(size, 0, reach)
+        self._log: UndoLog = deque(maxlen=max(size, UNDO_TOKENS))
+        self._length = 0
+        self._original_sinks: Tensor | None = None
+
+    def reset(self) -> None:
+        self.store.clear()
+        self._log.clear()
+        self._length = 0
+        self._original_sinks = None
+
+    def policy_for(self, n_sinks: int) -> Policy:
+        return replace(self.policy, n_sinks=n_sinks) if self.spec.group.sinks else self.policy
+
+    def pin(self, n_sinks: int) -> None:
+        """Only while nothing is evicted: until then the number of sinks makes no difference."""
+        self.policy = self.policy_for(n_sinks)
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it holds all that its layers ever saw in training, as a local window does."""
+        group = self.spec.group
+        return not group.sinks and self.policy.size + 1 == group.window
+
+    @property
+    def origin(self) -> int:
+        """The position that RoPE counts from."""
+        if not self.store.keeps_originals:
+            return 0
+        return self._length // self._origin_stride * self._origin_stride
+
+    @property
+    def sink_shift(self) -> int:
+        return self.policy.sink_shift(self._length)
+
+    @property
+    def room(self) -> int:
+        """No step straddles a move of the sinks or of the origin."""
+        rows = self.spec.seq_length
+        room = min(rows, self.policy.room(self._length) or rows)
+        if self.store.keeps_originals:
+            return min(room, self.origin + self._origin_stride - self._length)
+        return room
+
+    def inputs(self, step: StepRows) -> dict[str, Tensor]:
+        # A tree has few levels, and the rows of one level share their window and their RoPE.
+        levels = step.start + np.arange(step.depths.max() + 1)
+        cos, sin = rope_tables(self._rope, levels - self.origin)
+        by_role = {
+            "cos": cos.to(self._dtype).numpy().take(step.depths, 0),
+            "sin": sin.to(self._dtype).numpy().take(step.depths, 0),
+            "mask": self._mask(step, levels),
+        }
+        made = {name: torch.from_numpy(by_role[role]) for name, role in self._made.items()}
+        return made | self._lent
+
+    def _mask(self, step: StepRows, levels: np.ndarray) -> np.ndarray:
+        held = self.store.positions[0, 0]
+        columns = np.concatenate([held, step.positions])
+        oldest = levels[:, None] - self.policy.window
+        visible = ((columns >= oldest) | (columns < self.policy.n_sinks)) & (columns != EMPTY)
+        masked = self.store.array.dtype.type(MASKED)
+        mask = np.where(visible, 0, masked).take(step.depths, 0)
+        np.copyto(mask[:, len(held) :], masked, where=~step.ancestors)
+        return mask
+
+    def commit(self, outputs: Mapping[str, Tensor], path: Sequence[int]) -> None:
+        planes = [outputs[name].numpy(force=True) for name in self._sources]
+        origin, shift = self.origin, self.sink_shift
+        for row in path:
+            slot = self.policy.make_way(self.store, self._log, self._length)
+            self.store.write(slot, self._length, planes, row)
+            self._length += 1
+        self.policy.after_commit(self.store, self._log, self._length, self._offsets)
+        self._rotate_since(origin, shift)
+
+    def can_rewind(self, length: int) -> bool:
+        return self._evicted_since(length) <= len(self._log)
+
+    def rewind(self, length: int) -> None:
+        origin, shift = self.origin, self.sink_shift
+        self.policy.bring_back(self.store, self._log, self._evicted_since(length))
+        self._length = length
+        self.store.clear(self._filled)
+        self._rotate_since(origin, shift)
+
+    def snapshot(self) -> KvSnapshot:
+        return KvSnapshot(
+            self.policy,
+            self._length,
+            self.store.array.copy(),
+            self.store.positions.copy(),
+            tuple(self._log),
+            self._original_sinks,
+        )
+
+    def restore(self, snapshot: KvSnapshot) -> None:
+        self.policy = snapshot.policy
+        self._length = snapshot.length
+        self.store.array[:] = snapshot.planes
+        self.store.positions[:] = snapshot.positions
+        self._log.clear()
+        self._log.extend(snapshot.log)
+        self._original_sinks = snapshot.original_sinks
+
+    @property
+    def _filled(self) -> int:
+        return self._length - self.policy.evicted(self._length)
+
+    def _evicted_since(self, length: int) -> int:
+        return self.policy.evicted(self._length) - self.policy.evicted(length)
+
+    def _rotate_since(self, origin: int, shift: int) -> None:
+        """Bring the stored keys from that origin and that shift to the present ones."""
+        if self.origin != origin:
+            self._rotate(self._filled)
+        elif self.sink_shift != shift:
+            self._rotate(min(self.policy.n_sinks, self._filled))
+
+    def _rotate(self, count: int) -> None:
+        """Always from the keys as the model gave them, so that rounding errors do not add up."""
+        keys = self.store.tensor[:, KEYS, :, :count]
+        positions = self.store.positions[:, :, :count]
+        distances = np.where(positions < self.policy.n_sinks, self.sink_shift, 0)
+        if self.store.keeps_originals:
+            originals = self.store.tensor[:, ORIGINAL_KEYS, :, :count]
+            first_origins = positions // self._origin_stride * self._origin_stride
+            distances += first_origins - self.origin
+        else:
+            if self._original_sinks is None:
+                self._original_sinks = keys.clone()
+            originals = self._original_sinks[:, :, :count]
+            if not self.sink_shift:  # the slots are about to hold them again
+                self._original_sinks = None
+        for layer, state in enumerate(self.spec.states):
+            if state.rotated:
+                keys[layer] = rotate_keys(
+                    originals[layer], self._offsets[layer], distances[layer], self._rope
+                )
+
+
+def _check_shapes(spec: GroupSpec) -> None:
+    """The layers of a group share one block, so they must agree."""
+    rows, slots, rope = spec.seq_length, spec.group.slots, spec.group.rope
+    held = [name for state in spec.states for name in state.inputs]
+    added = [name for state in spec.states for name in state.outputs]
+    tensors = [*spec.inputs.values(), *spec.outputs.values()]
+    fits = (
+        all(len(state.inputs) == len(state.outputs) == 2 for state in spec.states)
+        and sorted(held) == sorted(t.name for t in tensors if t.role == "state")
+        and sorted(added) == sorted(spec.outputs)
+        and len(spec.inputs[held[0]].shape) == 4
+    )
+    if fits:
+        _, heads, _, head_dim = spec.inputs[held[0]].shape
+        rope_width = 2 * len(rope.frequencies) if rope else 0
+        shapes = {
+            "cos": (rows, rope_width),
+            "sin": (rows, rope_width),
+            "mask": (rows, slots + rows),
+            "state": (1, heads, slots, head_dim),
+            "state_rows": (1, heads, rows, head_dim),
+        }
+        fits = (
+            all(t.shape == shapes[t.role] and t.dtype == tensors[0].dtype for t in tensors)
+            and all(rope_width == head_dim for state in spec.states if state.rotated)
+            and all(len(state.key_offset) in (0, heads * head_dim) for state in spec.states)
+        )
+    if not fits:
+        raise AneLlamaError(
+            f"the signature is damaged: the tensors of its cache group {spec.name!r} do not fit "
+            "together. Copy the file again, or export it again."
+        )
