@@ -1,6 +1,8 @@
 """Read generation_config.json: how the model's makers want it sampled and stopped."""
 
 import logging
+import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +12,7 @@ from ane_llama.files import named, read_json
 
 log = logging.getLogger(__name__)
 
-# Ways of choosing among the likely tokens that our samplers lack, each with the value that is "off".
+# Ways of choosing among the likely tokens that our samplers lack, each with its value for "off".
 _OTHER_SAMPLERS = {
     "typical_p": 1,
     "epsilon_cutoff": 0,
@@ -19,6 +21,8 @@ _OTHER_SAMPLERS = {
     "num_beams": 1,
     "min_new_tokens": 0,
 }
+_LARGEST_TOP_K = 2**31 - 1  # the C++ runner's is an int32
+_TUPLE_OF_IDS = re.compile(r"\((\d+, ?)*\d+,?\)")
 
 
 def find_generation_config(folder: Path) -> Keys:
@@ -33,29 +37,37 @@ def read_generation_defaults(keys: Keys) -> GenerationDefaults:
     ]
     if unused:
         log.info("%s: not used by our sampler: %s.", keys.source, ", ".join(unused))
-    greedy = keys.optional_flag("do_sample") is False
+    top_p = _number(keys, "top_p", high=1)
+    # With a top_p of 0, transformers keeps only the likeliest token.
+    greedy = keys.optional_flag("do_sample") is False or top_p == 0
     return GenerationDefaults(
         temperature=0.0 if greedy else _number(keys, "temperature", high=1e6),
-        top_p=keys.number("top_p", high=1) if "top_p" in keys else None,
+        top_p=top_p or None,
         top_k=_top_k(keys),
         min_p=_number(keys, "min_p", high=1),
         repetition_penalty=_repetition_penalty(keys),
         stop_texts=_stop_texts(keys),
         suppress_ids=keys.ids("suppress_tokens"),
         begin_suppress_ids=keys.ids("begin_suppress_tokens"),
-        sequence_biases=_sequence_biases(keys),
+        sequence_biases=(*_sequence_biases(keys), *_bans(keys)),
     )
 
 
 def _number(keys: Keys, key: str, high: float) -> float | None:
     if key not in keys:
         return None
-    return 0.0 if keys.values[key] == 0 else keys.number(key, high=high)
+    value = keys.values[key]
+    if type(value) not in (int, float) or not 0 <= value <= high:
+        raise keys.invalid(key, f"a number from 0 to {high:g}, without quotes")
+    return float(value)
 
 
 def _top_k(keys: Keys) -> int | None:
     """Files that were written for vLLM say -1 for no limit."""
-    return 0 if keys.values.get("top_k") in (0, -1) else keys.optional_size("top_k")
+    if keys.values.get("top_k") in (0, -1):
+        return 0
+    top_k = keys.optional_size("top_k")
+    return top_k and min(top_k, _LARGEST_TOP_K)
 
 
 def _repetition_penalty(keys: Keys) -> float | None:
@@ -71,25 +83,41 @@ def _stop_texts(keys: Keys) -> tuple[str, ...]:
     return tuple(texts)
 
 
-def _sequence_biases(keys: Keys) -> tuple[SequenceBias, ...]:
-    def ids_of(key: str, sequence: Any) -> tuple[int, ...]:
-        ids = Keys(keys.source, {key: sequence}).ids(key)
-        if not ids:
-            raise keys.invalid(key, "a list with no empty sequence")
-        return ids
+def _sequence_biases(keys: Keys) -> list[SequenceBias]:
+    key = "sequence_bias"
+    stated = keys.values.get(key)
+    entries = _as_pairs(stated) if isinstance(stated, dict) else _entries(keys, key)
+    biases = {}  # of two entries for one sequence, the later counts
+    for entry in entries:
+        is_pair = isinstance(entry, list) and len(entry) == 2
+        if not is_pair or type(entry[1]) not in (int, float) or math.isnan(entry[1]):
+            raise keys.invalid(key, "a list of pairs: token ids, and a number")
+        sequence, bias = entry
+        biases[_sequence(keys, key, sequence)] = float(min(max(BANNED, bias), -BANNED))
+    return list(biases.items())
 
-    biases = []
-    for entry in _entries(keys, "sequence_bias"):
-        if not (isinstance(entry, list) and len(entry) == 2 and type(entry[1]) in (int, float)):
-            raise keys.invalid("sequence_bias", "a list of pairs: token ids, and a number")
-        bias = min(max(BANNED, float(entry[1])), -BANNED)
-        biases.append((ids_of("sequence_bias", entry[0]), bias))
+
+def _as_pairs(biases: dict[str, Any]) -> list[list[Any]]:
+    """transformers saves a dict of biases with keys such as "(5, 6)"."""
+    pairs = []
+    for text, bias in biases.items():
+        ids = re.findall(r"\d+", text) if _TUPLE_OF_IDS.fullmatch(text) else []
+        pairs.append([list(map(int, ids)), bias])
+    return pairs
+
+
+def _bans(keys: Keys) -> list[SequenceBias]:
+    key = "bad_words_ids"
+    sequences = dict.fromkeys(_sequence(keys, key, entry) for entry in _entries(keys, key))
     ends = [(id_,) for id_ in keys.ids("eos_token_id")]  # transformers never bans these
-    for sequence in _entries(keys, "bad_words_ids"):
-        ids = ids_of("bad_words_ids", sequence)
-        if ids not in ends:
-            biases.append((ids, BANNED))
-    return tuple(biases)
+    return [(ids, BANNED) for ids in sequences if ids not in ends]
+
+
+def _sequence(keys: Keys, key: str, entry: Any) -> tuple[int, ...]:
+    ids = Keys(keys.source, {key: entry}).ids(key)
+    if not ids:
+        raise keys.invalid(key, "a list of sequences of token ids, none of them empty")
+    return ids
 
 
 def _entries(keys: Keys, key: str) -> list[Any]:
