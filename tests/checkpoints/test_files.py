@@ -1,4 +1,4 @@
-"""Every way of storing stories260K writes the golden story, and broken files are refused by name."""
+"""Each way of storing stories260K writes the golden story, and a broken file is named."""
 
 import argparse
 import json
@@ -50,9 +50,8 @@ def save_bin(state, folder):
         if ".wq." in name or ".wk." in name:
             tensor = torch.cat([torch.cat([head[0::2], head[1::2]]) for head in tensor.split(8)])
         words = {new: old for old, new in META_NAMES.items()}
-        hf[
-            "model." * ("output" not in name) + ".".join(words.get(w, w) for w in name.split("."))
-        ] = tensor
+        prefix = "" if "output" in name else "model."
+        hf[prefix + ".".join(words.get(word, word) for word in name.split("."))] = tensor
     torch.save(
         hf | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)},
         folder / "pytorch_model.bin",
@@ -75,7 +74,7 @@ WRITERS = {
 
 
 def assert_golden(checkpoint, shared):
-    """Greedy decoding writes a text exactly when each of its tokens is the best after those before it."""
+    """Greedy decoding writes a text exactly when each token is the best after those before it."""
     tokenizer = load_tokenizer(shared / "stories260K")
     ids = tokenizer.encode_prompt((shared / "stories260K/greedy_200.txt").read_text())
     logits = eager_session(checkpoint, seq_length=64, cache_size=256, n_sinks=0).logits(ids[:-1])
@@ -208,7 +207,5 @@ def test_names_in_any_case(model, tmp_path):
     for file in list(tmp_path.iterdir()):
         file.rename(file.with_suffix(file.suffix.upper()))
     checkpoint = open_checkpoint(tmp_path)
-    assert (
-        torch.equal(checkpoint.read("head"), model.lm_head.weight)
-        and checkpoint.tokenizer.chat_template
-    )
+    assert torch.equal(checkpoint.read("head"), model.lm_head.weight)
+    assert checkpoint.tokenizer.chat_template

@@ -35,7 +35,8 @@ def hub(tmp_path, monkeypatch):
         verb, revision, name = re.search(
             r"owner/name/?(\w*)/?(\w*)/?(.*)", request.url.path
         ).groups()
-        root = state.folder / (commit := COMMITS.get(revision or "main", revision))
+        commit = COMMITS.get(revision or "main", revision)
+        root = state.folder / commit
         if not root.exists():
             return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         if verb != "resolve":
@@ -47,7 +48,8 @@ def hub(tmp_path, monkeypatch):
             ]
             return httpx2.Response(200, json={"id": "owner/name", "sha": commit, "siblings": files})
         data = (root / name).read_bytes()
-        state.downloaded += [name] * (request.method == "GET")
+        if request.method == "GET":
+            state.downloaded.append(name)
         headers = {
             "X-Repo-Commit": commit,
             "ETag": hashlib.sha256(data).hexdigest(),
@@ -71,9 +73,8 @@ def test_one_listing_and_one_set_of_weights(hub):
     for name in ("pytorch_model.bin", "consolidated.safetensors", "README.md"):
         (remote / name).touch()
     checkpoint = open_checkpoint("owner/name")
-    assert checkpoint.hf_folder == checkpoint.folder and torch.equal(
-        checkpoint.read("head"), hub.model.lm_head.weight
-    )
+    assert checkpoint.hf_folder == checkpoint.folder
+    assert torch.equal(checkpoint.read("head"), hub.model.lm_head.weight)
     assert (hub.listings, sorted(hub.downloaded)) == (1, sorted(wanted))
 
 
@@ -115,24 +116,43 @@ def test_hub_failures(hub, source, failure, advice):
         open_checkpoint(source)
 
 
-def test_an_adapter_whose_base_is_a_gguf(hub, tmp_path):
-    (remote := hub.folder / COMMITS["v2"] / "lora").mkdir(parents=True)
-    save_gguf(hub.folder / COMMITS["main"], hub.folder / COMMITS["main"] / "m.gguf")
-    config = {
-        "peft_type": "LORA",
-        "r": 1,
-        "lora_alpha": 2,
-        "base_model_name_or_path": "owner/name/m.gguf",
-    }
-    (remote / "adapter_config.json").write_text(json.dumps(config))
+def save_head_adapter(folder, base, alpha):
+    """It adds `alpha` to every weight of the head."""
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": alpha, "base_model_name_or_path": base}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
     lora = {
         "base_model.model.lm_head.lora_A.weight": torch.ones(1, 64),
         "base_model.model.lm_head.lora_B.weight": torch.ones(320, 1),
     }
-    save_file(lora, remote / "adapter_model.safetensors")
+    save_file(lora, folder / "adapter_model.safetensors")
+
+
+def test_an_adapter_whose_base_is_a_gguf(hub, tmp_path):
+    remote = hub.folder / COMMITS["v2"] / "lora"
+    remote.mkdir(parents=True)
+    save_gguf(hub.folder / COMMITS["main"], hub.folder / COMMITS["main"] / "m.gguf")
+    save_head_adapter(remote, "owner/name/m.gguf", alpha=2)
+    (remote / "pytorch_model_fsdp.bin").touch()
     checkpoint = open_checkpoint("owner/name/lora@v2")
-    assert (
-        torch.equal(checkpoint.read("head"), hub.model.lm_head.weight + 2)
-        and checkpoint.tokenizer.chat_template
-    )
-    assert "model.safetensors" not in hub.downloaded
+    assert torch.equal(checkpoint.read("head"), hub.model.lm_head.weight + 2)
+    assert checkpoint.tokenizer.chat_template
+    assert not {"model.safetensors", "lora/pytorch_model_fsdp.bin"} & set(hub.downloaded)
+
+
+def test_a_cached_base_tells_whether_an_adapter_is_merged(hub, tmp_path):
+    folder = tmp_path / "both"
+    hub.model.lm_head.weight += 1e-4
+    hub.model.save_pretrained(folder)
+    save_head_adapter(folder, "owner/name", alpha=1e-4)
+    with pytest.raises(AneLlamaError, match="cannot be told"):
+        open_checkpoint(folder)
+    assert not hub.downloaded
+    open_checkpoint("owner/name")
+    assert torch.equal(open_checkpoint(folder).read("head"), hub.model.lm_head.weight)
+
+
+def test_the_template_for_tools_is_downloaded(hub):
+    folder = hub.folder / COMMITS["main"] / "additional_chat_templates"
+    folder.mkdir()
+    (folder / "tool_use.jinja").write_text("{{ tools }}")
+    assert "tool_use.jinja" in [file.name for file in open_tokenizer("owner/name").files]
