@@ -27,11 +27,33 @@ FRAGMENTS = [
     "</s>",
     "<|endoftext|>",
 ]
-TEMPLATE = "{% for m in messages %}<tool>{{ m.role }}\n{{ m.content }}{{ eos_token }} {% endfor %}{{ unk_token }}"
+TEMPLATE = (
+    "{% for m in messages %}<tool>{{ m.role }}\n{{ m.content }}{{ eos_token }} {% endfor %}"
+    "{{ unk_token }}"
+)
+
+
+def save_digit_splitting_tokenizer(folder):
+    """As SmolLM2's: the file splits digits off, and its class would not. Returns the file's."""
+    model = tokenizers.Tokenizer.from_file(str(save_tokenizer(folder)))
+    spec = json.loads(model.to_str())
+    # Two spaces in place of the last merge. They stay together only before a digit split off.
+    vocabulary, merges = spec["model"]["vocab"], spec["model"]["merges"]
+    vocabulary["ĠĠ"] = vocabulary.pop("".join(merges[-1]))
+    merges[-1] = ["Ġ", "Ġ"]
+    model = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    model.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Digits(True), model.pre_tokenizer]
+    )
+    model.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": False}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    assert vocabulary["ĠĠ"] in model.encode("x =  12").ids
+    return model
 
 
 def write_vocabulary(folder, rng, spm):
-    """One of the formats. Returns its classes, and a `tokenizers` model if it is to be saved as tokenizer.json."""
+    """One of the formats. Returns its classes, and the model to save as tokenizer.json, if any."""
     form = rng.choice(["model", "model", "prepend", "metaspace", "bytes", "bytes", "merges"])
     if form in ("bytes", "merges"):
         model = tokenizers.Tokenizer.from_file(str(save_tokenizer(folder / "base", 700)))
@@ -58,6 +80,8 @@ def write_vocabulary(folder, rng, spm):
         model.normalizer = normalizers.Sequence(
             [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
         )
+    elif rng.random() < 0.5:
+        model.normalizer = normalizers.NFKC()
     return classes, model
 
 
@@ -74,10 +98,8 @@ def write_folder(folder, rng, spm):
         flags = {
             flag: rng.random() < 0.25 for flag in ("lstrip", "rstrip", "single_word", "special")
         }
-        added[word] = {
-            "content": word,
-            "normalized": not flags["special"] and word != "<|im_end|>" and rng.random() < 0.5,
-        } | flags
+        normalized = not flags["special"] and word != "<|im_end|>" and rng.random() < 0.5
+        added[word] = {"content": word, "normalized": normalized, **flags}
     ids = dict(zip(added, itertools.count(400 if "Llama" in classes[0] else 700)))
     named = {
         "eos_token": rng.choice(["<|im_end|>", "</s>"]),
@@ -90,9 +112,8 @@ def write_folder(folder, rng, spm):
         ids = {word: model.token_to_id(word) for word in added}
     if rng.random() < 0.5:
         own = model.get_added_tokens_decoder() if model else {}
-        listed = {i: token.__getstate__() for i, token in own.items()} | {
-            ids[word]: added[word] for word in added
-        }
+        listed = {id_: token.__getstate__() for id_, token in own.items()}
+        listed |= {ids[word]: fields for word, fields in added.items()}
         config |= named | {"added_tokens_decoder": listed}
         (folder / "special_tokens_map.json").write_text('{"eos_token": "<stale>"}')
     else:
@@ -100,9 +121,6 @@ def write_folder(folder, rng, spm):
         (folder / "special_tokens_map.json").write_text(json.dumps(named))
         config |= {"eos_token": "<stale>"}
     if rng.random() < 0.3:
-        config["additional_special_tokens"] = [
-            "<tool>",
-            "<s>",
-            "</s>",
-        ]  # transformers forgets those that it lacks
+        # transformers forgets those that this list lacks.
+        config["additional_special_tokens"] = ["<tool>", "<s>", "</s>"]
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

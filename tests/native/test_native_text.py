@@ -1,4 +1,4 @@
-"""The C++ tokenizers and chat format, against published ids and against Python's, which transformers checks."""
+"""The C++ tokenizers and chat format, against published ids and against Python's."""
 
 import json
 import random
@@ -7,18 +7,25 @@ import shutil
 import pytest
 from native.probe import Refusal
 from tiny_models import CHAT_TEMPLATE, save_tokenizer
-from tokenizer_folders import FRAGMENTS, write_folder
+from tokenizer_folders import FRAGMENTS, save_digit_splitting_tokenizer, write_folder
 
 from ane_llama.tokenizers import TextStream, load_tokenizer
 from ane_llama.tokenizers.turn_format import turn_format
 
 CHATML = CHAT_TEMPLATE.replace("m.content", "%s").replace("{%", "{%%").replace("%}", "%%}")
+DEFAULT_SYSTEM = "{% if messages[0].role != 'system' %}<|im_start|>system\nHi<|im_end|>{% endif %}"
 TEMPLATES = {
     "chatml": CHAT_TEMPLATE,
-    "default system": "{% if messages[0].role != 'system' %}<|im_start|>system\nHi<|im_end|>{% endif %}"
-    + CHAT_TEMPLATE,
+    "default system": DEFAULT_SYSTEM + CHAT_TEMPLATE,
     "trimmed and dated": "{{ strftime_now('%b %Y, 100%%') }}" + CHATML % "m.content | trim",
 }
+
+
+def used(probe, path):
+    """Loads the tokenizer on both sides, and returns Python's."""
+    tokenizer = load_tokenizer(path)
+    probe.use(tokenizer)
+    return tokenizer
 
 
 def conversation(rng):
@@ -37,19 +44,16 @@ def native_chat(probe, tokenizer, messages, stored=None):
 def assert_chats_agree(probe, tokenizer, count=25):
     rng, stored = random.Random(0), turn_format(tokenizer.chat_template)
     for messages in (conversation(rng) for _ in range(count)):
-        assert native_chat(probe, tokenizer, messages, stored) == tokenizer.chat_template.encode(
-            messages
-        ), messages
+        expected = tokenizer.chat_template.encode(messages)
+        assert native_chat(probe, tokenizer, messages, stored) == expected, messages
 
 
 @pytest.mark.parametrize(
     ("name", "kind"), [("llama2", "spm"), ("llama2-hf", "spm"), ("llama3", "bpe")]
 )
 def test_published_cases(probe, shared, name, kind):
-    stem, tokenizer = (
-        f"vectors/ggml-vocab-llama-{kind}.gguf",
-        load_tokenizer(shared / "tokenizers" / name),
-    )
+    stem = f"vectors/ggml-vocab-llama-{kind}.gguf"
+    tokenizer = load_tokenizer(shared / "tokenizers" / name)
     texts = (shared / f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
     assert set(probe.use(tokenizer)) == set(tokenizer.stop_ids) and len(texts) == 46
     for text, line in zip(texts, (shared / f"{stem}.out").read_text().splitlines(), strict=True):
@@ -60,30 +64,31 @@ def test_published_cases(probe, shared, name, kind):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_a_generated_folder_gives_pythons_ids_and_text(probe, tmp_path, spm, seed):
-    write_folder(tmp_path, rng := random.Random(seed), spm)
+    rng = random.Random(seed)
+    write_folder(tmp_path, rng, spm)
     tokenizer = load_tokenizer(tmp_path)
     assert set(probe.use(tokenizer)) == set(tokenizer.stop_ids)
     for _ in range(40):
         text = "".join(rng.choices(FRAGMENTS, k=rng.randint(1, 7)))
         prompt = tokenizer.encode_prompt(text)
         assert probe.encode(text) == prompt, text
-        ids, stream = (
-            rng.choices(range(tokenizer.vocab_size + 2), k=12),
-            TextStream(tokenizer, prompt),
-        )  # broken UTF-8 too
+        ids = rng.choices(range(tokenizer.vocab_size + 2), k=12)  # broken UTF-8 too
+        stream = TextStream(tokenizer, prompt)
         assert probe.decode(ids, prompt) == "".join(map(stream.push, ids)) + stream.flush(), ids
     if seed < 10:
         assert_chats_agree(probe, tokenizer, 5)
 
 
+def test_a_step_of_the_file_that_the_class_drops_is_kept(probe, tmp_path):
+    theirs = save_digit_splitting_tokenizer(tmp_path)
+    probe.use(load_tokenizer(tmp_path))
+    assert probe.encode("x =  12") == theirs.encode("x =  12").ids
+
+
 @pytest.mark.parametrize("bos", [False, True])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_chat_gives_the_templates_ids(probe, tmp_path, name, bos):
-    probe.use(
-        tokenizer := load_tokenizer(
-            save_tokenizer(tmp_path, bos=bos, chat_template=TEMPLATES[name])
-        )
-    )
+    tokenizer = used(probe, save_tokenizer(tmp_path, bos=bos, chat_template=TEMPLATES[name]))
     assert_chats_agree(probe, tokenizer)
 
 
@@ -91,15 +96,13 @@ def test_metas_dialog(probe, shared, tmp_path):
     shutil.copy(shared / "tokenizers/llama3/tokenizer.model", tmp_path)
     shutil.copy(shared / "configs/hf/llama3-8b/tokenizer_config.json", tmp_path)
     dialog = json.loads((shared / "vectors/llama3_meta_ids.json").read_text())["dialog"]
-    probe.use(tokenizer := load_tokenizer(tmp_path))
+    tokenizer = used(probe, tmp_path)
     assert native_chat(probe, tokenizer, dialog["messages"]) == (dialog["ids"], 12)
 
 
 def test_qwen3s_template_is_followed_and_its_special_rules_are_refused(probe, shared, tmp_path):
     config = json.loads((shared / "configs/hf/qwen3-1.7b/tokenizer_config.json").read_text())
-    probe.use(
-        tokenizer := load_tokenizer(save_tokenizer(tmp_path, chat_template=config["chat_template"]))
-    )
+    tokenizer = used(probe, save_tokenizer(tmp_path, chat_template=config["chat_template"]))
     assert_chats_agree(probe, tokenizer)
     user = {"role": "user", "content": "Hi"}
     with pytest.raises(Refusal, match="</think> in a"):
@@ -118,7 +121,7 @@ def test_qwen3s_template_is_followed_and_its_special_rules_are_refused(probe, sh
     ],
 )
 def test_a_template_that_does_more_is_refused_and_never_guessed(probe, tmp_path, source, words):
-    probe.use(tokenizer := load_tokenizer(save_tokenizer(tmp_path, chat_template=source)))
+    tokenizer = used(probe, save_tokenizer(tmp_path, chat_template=source))
     messages = [
         {"role": role, "content": "a "}
         for role in ("system", "user", "assistant", "user", "assistant", "user")
@@ -129,7 +132,5 @@ def test_a_template_that_does_more_is_refused_and_never_guessed(probe, tmp_path,
 
 def test_export_says_when_it_cannot_store_a_template(cli, tiny, tmp_path):
     save_tokenizer(tmp_path, chat_template=CHATML % "m.content | upper")
-    assert (
-        "only plain prompts"
-        in cli("export", "-c", tiny.folder, "-t", tmp_path, "-n", tmp_path / "m.pte").err
-    )
+    result = cli("export", "-c", tiny.folder, "-t", tmp_path, "-n", tmp_path / "m.pte")
+    assert "only plain prompts" in result.err

@@ -10,7 +10,7 @@ import tokenizers
 import transformers
 from references import first_turn
 from tiny_models import save_tokenizer
-from tokenizer_folders import FRAGMENTS, TEMPLATE, write_folder
+from tokenizer_folders import FRAGMENTS, TEMPLATE, save_digit_splitting_tokenizer, write_folder
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import load_tokenizer, unpack_tokenizer
@@ -21,10 +21,34 @@ def reference(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
+def with_the_files_steps(folder):
+    """AutoTokenizer, but for the steps of tokenizer.json that its class drops."""
+    theirs = reference(folder)
+    if not (folder / "tokenizer.json").exists():
+        return theirs
+    own = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    kind = type(theirs).__name__
+    # Where the file has no other step, a stated setting of the leading space counts.
+    only_spaces = not isinstance(own.normalizer, tokenizers.normalizers.NFKC)
+    if kind == "LlamaTokenizer" and only_spaces and config.keys() & {"legacy", "add_prefix_space"}:
+        return theirs
+    only_bytes = isinstance(own.pre_tokenizer, tokenizers.pre_tokenizers.ByteLevel)
+    if kind == "GPT2Tokenizer" and only_bytes and "add_prefix_space" in config:
+        return theirs
+    spec = json.loads(theirs.backend_tokenizer.to_str())
+    steps = json.loads(own.to_str())
+    spec |= {stage: steps[stage] for stage in ("normalizer", "pre_tokenizer", "decoder")}
+    theirs._tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    return theirs
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_a_generated_folder_gives_transformers_ids_text_and_stop_token(tmp_path, spm, seed):
-    write_folder(tmp_path, rng := random.Random(seed), spm)
-    theirs, ours = reference(tmp_path), unpack_tokenizer(load_tokenizer(tmp_path).pack())
+    rng = random.Random(seed)
+    write_folder(tmp_path, rng, spm)
+    theirs = with_the_files_steps(tmp_path)
+    ours = unpack_tokenizer(load_tokenizer(tmp_path).pack())
     assert theirs.eos_token_id in ours.stop_ids
     for _ in range(30):
         # A leading space is the one documented difference, and has its own test.
@@ -35,6 +59,12 @@ def test_a_generated_folder_gives_transformers_ids_text_and_stop_token(tmp_path,
     turn = [{"role": "user", "content": "Hi dog"}]
     expected = theirs.apply_chat_template(turn, add_generation_prompt=True, return_dict=False)
     assert first_turn(ours.chat_template, None, "Hi dog")[0] == ours.with_bos(expected)
+
+
+def test_a_step_of_the_file_that_the_class_drops_is_kept(tmp_path):
+    expected = save_digit_splitting_tokenizer(tmp_path).encode("x =  12").ids
+    assert reference(tmp_path).encode("x =  12") != expected
+    assert unpack_tokenizer(load_tokenizer(tmp_path).pack()).encode("x =  12") == expected
 
 
 def sentencepiece_folder(folder, spm, **config):
@@ -56,16 +86,10 @@ def test_an_added_word_is_printed_and_is_found_in_a_turn(tmp_path, spm):
 
 def test_llama_2_after_a_typed_bos_and_before_a_typed_space(shared):
     tokenizer = load_tokenizer(shared / "tokenizers/llama2-hf")
-    assert (
-        tokenizer.encode_prompt("<s>Hi")
-        == reference(shared / "tokenizers/llama2-hf").encode("Hi<s>Hi")[-2:]
-        == [1, 18567]
-    )
-    assert tokenizer.encode_prompt(" Hi") == [
-        1,
-        29871,
-        6324,
-    ]  # as SentencePiece; transformers drops the space
+    theirs = reference(shared / "tokenizers/llama2-hf")
+    assert tokenizer.encode_prompt("<s>Hi") == theirs.encode("Hi<s>Hi")[-2:] == [1, 18567]
+    # As in SentencePiece; transformers drops the space.
+    assert tokenizer.encode_prompt(" Hi") == [1, 29871, 6324]
 
 
 @pytest.mark.parametrize(("value", "bos_id"), [("false", None), ("True", 1), (0, None)])
@@ -92,7 +116,8 @@ def test_named_templates_and_tojsons_positional_arguments(tmp_path, spm, named):
 
 
 def test_a_pad_token_with_no_row_is_an_error_only_when_used(cli, refused, fp32_pte, tmp_path):
-    model = tokenizers.Tokenizer.from_file(str(path := save_tokenizer(tmp_path)))
+    path = save_tokenizer(tmp_path)
+    model = tokenizers.Tokenizer.from_file(str(path))
     model.add_special_tokens(["<pad>"])
     model.save(str(path))
     assert cli("run", "-m", fp32_pte, "-t", tmp_path, "--n_steps", 3).status == 0

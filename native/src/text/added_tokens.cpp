@@ -30,7 +30,8 @@ std::vector<TokenFinder::Part> TokenFinder::split(std::string_view text) const {
     end += found == nullptr ? 1 : found->first.content.size();
     if (found == nullptr || found->second == kNoId) continue;
     const AddedToken& token = found->first;
-    const std::string_view before = last_character(text.substr(0, start)), rest = text.substr(end);
+    const std::string_view before = last_character(text.substr(0, start));
+    const std::string_view rest = text.substr(end);
     if (token.special && start > 0 && text[start - 1] == kEscape) continue;
     if (token.single_word && (is_in_word(before) || is_in_word(first_character(rest)))) continue;
     const std::string_view run = text.substr(done, std::max(start, done) - done);

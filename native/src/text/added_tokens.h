@@ -13,11 +13,15 @@ namespace ane_llama {
 
 // Put before a special token's name, it keeps the name text. No valid UTF-8 holds this byte.
 constexpr char kEscape = '\xFF';
-constexpr int32_t kNoId = -1, kMostIds = 1 << 21;
+constexpr int32_t kNoId = -1;
+constexpr int32_t kMostIds = 1 << 21;
 
 struct AddedToken {
   std::string content;
-  bool special = false, single_word = false, lstrip = false, rstrip = false;
+  bool special = false;
+  bool single_word = false;  // not found inside a word
+  bool lstrip = false;       // takes the white space before it
+  bool rstrip = false;       // and after it
   std::optional<bool> normalized = std::nullopt;
 
   bool is_normalized() const { return normalized.value_or(!special); }

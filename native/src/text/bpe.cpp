@@ -22,7 +22,9 @@ int32_t Spellings::find(std::string_view spelling) const {
 
 void merge_pairs(Ids symbols, const std::function<Merge(int32_t, int32_t)>& merge_of, Ids& ids) {
   const auto end = static_cast<int32_t>(symbols.size());
-  Ids next(end), previous(end + 1);
+  // A linked list of the places that still hold a symbol.
+  Ids next(end);
+  Ids previous(end + 1);
   std::iota(next.begin(), next.end(), 1);
   std::iota(previous.begin(), previous.end(), -1);
   // Rank, place, the pair as it was then, and what it becomes.
@@ -38,7 +40,9 @@ void merge_pairs(Ids symbols, const std::function<Merge(int32_t, int32_t)>& merg
   while (!queue.empty()) {
     const auto [rank, place, left, right, joined] = queue.top();
     queue.pop();
-    if (symbols[place] != left || next[place] == end || symbols[next[place]] != right) continue;
+    const bool stale =
+        symbols[place] != left || next[place] == end || symbols[next[place]] != right;
+    if (stale) continue;
     symbols[place] = joined;
     symbols[next[place]] = kNoId;
     next[place] = next[next[place]];

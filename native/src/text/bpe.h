@@ -19,9 +19,8 @@ class Spellings {
   void assign(std::vector<std::string> by_id);
 
   int32_t size() const { return static_cast<int32_t>(by_id_.size()); }
-  int32_t count() const {
-    return static_cast<int32_t>(ids_.size());
-  }  // less than size() where ids are left out
+  // Less than size() where ids are left out.
+  int32_t count() const { return static_cast<int32_t>(ids_.size()); }
   std::string_view operator[](int32_t id) const {
     return id < size() ? by_id_[id] : std::string_view();
   }
@@ -33,7 +32,8 @@ class Spellings {
 };
 
 struct Merge {
-  int32_t rank, id;  // id is kNoId for a pair that stays apart
+  int32_t rank;
+  int32_t id;  // kNoId for a pair that stays apart
 };
 
 // Joins the neighbours of lowest rank, the leftmost first, until none can be; then appends what is

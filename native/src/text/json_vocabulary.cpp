@@ -34,20 +34,49 @@ int32_t first_special_id(const Json& post_processor) {
   return ids.empty() ? kNoId : ids[0].integer(0, kMostIds - 1);
 }
 
+bool only_marks_spaces(const Json& step) {
+  if (step["type"].is("Replace")) return step["pattern"]["String"].is(" ");
+  if (step["type"].is("Metaspace")) return !step["split"].flag().value_or(true);
+  return step["type"].is("Prepend");
+}
+
+// Models are trained with the file's steps. So the class only supplies what a file lacks, or
+// applies a stated setting of the leading space.
+bool takes_class_rules(const Json& spec, const TokenizerSettings& settings) {
+  if (!settings.has_class() || spec["model"]["ignore_merges"].flag().value_or(false)) return false;
+  std::vector<Json> steps = steps_of(spec["normalizer"]);
+  for (const Json& step : steps_of(spec["pre_tokenizer"])) steps.push_back(step);
+  const bool states_prefix = settings.flag("add_prefix_space").has_value();
+  if (settings.kind == TokenizerClass::kLlama) {
+    const bool states_spaces = states_prefix || settings.flag("legacy").has_value();
+    return states_spaces && std::all_of(steps.begin(), steps.end(), only_marks_spaces);
+  }
+  const bool only_gpt2s_split = steps.size() == 1 && steps[0]["type"].is("ByteLevel") &&
+                                steps[0]["use_regex"].flag().value_or(true);
+  const bool only_vocabulary = spec["added_tokens"].items().empty();  // from vocab.json and merges
+  const bool sets_prefix = settings.kind == TokenizerClass::kGpt2 && states_prefix;
+  return only_gpt2s_split && (only_vocabulary || sets_prefix);
+}
+
 class JsonVocabulary : public Vocabulary {
  public:
   JsonVocabulary(const Files& files, const Json& spec)
       : Vocabulary(files, is_byte_level(spec)), byte_level_(is_byte_level(spec)) {
     finds_words = true;
     read_model(spec["model"]);
-    read_rules(spec);
+    if (takes_class_rules(spec, settings)) {
+      use_class_rules(spec);
+    } else {
+      read_rules(spec);
+    }
     read_added(spec["added_tokens"]);
     bos_id = first_special_id(spec["post_processor"]);
   }
 
   void encode(std::string_view text, bool first, Ids& ids) const override {
-    const std::string whole =
-        normalize((first && keeps_space_ && starts_with(text, " ") ? " " : "") + std::string(text));
+    std::string whole(text);
+    if (first && keeps_space_ && starts_with(text, " ")) whole.insert(0, " ");
+    whole = normalize(std::move(whole));
     for (const TokenFinder::Part& part : words_.split(whole)) {
       if (part.id != kNoId) ids.push_back(part.id);
       if (!part.text.empty()) encode_run({std::string(part.text), first}, ids);
@@ -59,7 +88,8 @@ class JsonVocabulary : public Vocabulary {
     const auto found = added.find(id);
     const std::string token =
         found == added.end() ? std::string(spellings_[id]) : spelling(found->second);
-    return !byte_level_ ? sentencepiece_bytes(token) : id >= size ? token : byte_level_bytes(token);
+    if (!byte_level_) return sentencepiece_bytes(token);
+    return id < size ? byte_level_bytes(token) : token;
   }
 
  private:
@@ -87,7 +117,7 @@ class JsonVocabulary : public Vocabulary {
     unknown_ = spellings_.find(model["unk_token"].text_or(""));
     fuses_unknown_ = on("fuse_unk");
     has_bytes_ = on("byte_fallback");
-    takes_whole_words_ = on("ignore_merges") && settings.kind.empty();
+    takes_whole_words_ = on("ignore_merges");
   }
 
   void read_merge(const Json& merge) {
@@ -99,30 +129,36 @@ class JsonVocabulary : public Vocabulary {
       left = halves[0].text();
       right = halves[1].text();
     }
+    const Pair pair(spellings_.find(left), spellings_.find(right));
+    const auto rank = static_cast<int32_t>(merges_.size());
     const int32_t joined = spellings_.find(std::string(left).append(right));
-    merges_.push_back({{spellings_.find(left), spellings_.find(right)},
-                       {static_cast<int32_t>(merges_.size()), joined}});
+    merges_.emplace_back(pair, Merge{rank, joined});
   }
 
-  // A class takes only the vocabulary and the merges from the file.
   void read_rules(const Json& spec) {
+    for (const Json& step : steps_of(spec["normalizer"])) {
+      normalizers_.push_back(normalizer_of(step));
+    }
+    for (const Json& step : steps_of(spec["pre_tokenizer"])) {
+      pre_tokenizers_.push_back(pre_tokenizer_of(step));
+    }
+    adds_space = !byte_level_ && drops_first_space(spec["decoder"]);
+  }
+
+  void use_class_rules(const Json& spec) {
     const bool prefix = settings.flag("add_prefix_space").value_or(false);
-    if (settings.kind == "Llama") {
-      pre_tokenizers_ = {metaspace(kMetaspace, settings.prepend_scheme(), false)};
+    if (settings.kind == TokenizerClass::kLlama) {
+      pre_tokenizers_ = {metaspace(kMetaspace, settings.prepend_scheme(), /*splits=*/false)};
       adds_space = settings.prepend_scheme() != "never";
-      // The class would swallow a text's own leading space, which this file and SentencePiece keep.
+      // The class would swallow a text's own leading space, which this file keeps.
       keeps_space_ = adds_space && !step_named(spec["normalizer"], "Prepend").is_null();
-    } else if (settings.kind == "Qwen2") {
-      normalizers_ = {[](std::string_view text) { return normalized(text, true, false); }};
-      pre_tokenizers_ = {isolating(word_pattern(1)), byte_level(prefix, false)};
-    } else if (settings.kind == "GPT2") {
-      pre_tokenizers_ = {byte_level(prefix, true)};
+    } else if (settings.kind == TokenizerClass::kQwen2) {
+      normalizers_ = {[](std::string_view text) {
+        return normalized(text, /*composed=*/true, /*compatible=*/false);
+      }};
+      pre_tokenizers_ = {isolating(word_pattern(1)), byte_level(prefix, /*splits=*/false)};
     } else {
-      for (const Json& step : steps_of(spec["normalizer"]))
-        normalizers_.push_back(normalizer_of(step));
-      for (const Json& step : steps_of(spec["pre_tokenizer"]))
-        pre_tokenizers_.push_back(pre_tokenizer_of(step));
-      adds_space = !byte_level_ && drops_first_space(spec["decoder"]);
+      pre_tokenizers_ = {byte_level(prefix, /*splits=*/true)};
     }
   }
 
@@ -132,14 +168,18 @@ class JsonVocabulary : public Vocabulary {
     const auto add = [&](const AddedToken& token) {
       if (token.content.empty()) return;
       int32_t id = spellings_.find(token.content);
-      if (id == kNoId)
-        id = std::max(spellings_.count(), added.empty() ? 0 : added.rbegin()->first + 1);
-      added[known.emplace(token.content, id).first->second] = token;
+      if (id == kNoId) {
+        const int32_t after_added = added.empty() ? 0 : added.rbegin()->first + 1;
+        id = std::max(spellings_.count(), after_added);
+      }
+      known.emplace(token.content, id);
+      added[known[token.content]] = token;
     };
     AddedTokens own;
     for (const Json& fields : listed.items()) {
-      const AddedToken& token = own[fields["id"].integer(0, kMostIds - 1)] = added_token(fields);
-      if (settings.kind.empty()) add(token);
+      const AddedToken token = added_token(fields);
+      own[fields["id"].integer(0, kMostIds - 1)] = token;
+      if (!settings.has_class()) add(token);
     }
     for (const AddedToken& token : settings.tokens_to_add(own)) add(token);
     for (auto [id, token] : added) {
@@ -163,17 +203,19 @@ class JsonVocabulary : public Vocabulary {
       for (Word& word : words) step(std::move(word), finer);
       words = std::move(finer);
     }
-    const auto merge_of = [this](int32_t left, int32_t right) {
-      const auto after =
-          std::upper_bound(merges_.begin(), merges_.end(), Pair(left, right),
-                           [](const Pair& pair, const auto& merge) { return pair < merge.first; });
-      return after != merges_.begin() && after[-1].first == Pair(left, right) ? after[-1].second
-                                                                              : Merge{0, kNoId};
-    };
+    const auto merge_of = [this](int32_t left, int32_t right) { return find_merge({left, right}); };
     for (const Word& word : words) {
       const int32_t whole = takes_whole_words_ ? spellings_.find(word.text) : kNoId;
       merge_pairs(whole == kNoId ? symbols_of(word.text) : Ids{whole}, merge_of, ids);
     }
+  }
+
+  // Of a pair that is listed twice, the later counts.
+  Merge find_merge(Pair pair) const {
+    const auto after = std::partition_point(
+        merges_.begin(), merges_.end(), [pair](const auto& merge) { return merge.first <= pair; });
+    if (after == merges_.begin() || std::prev(after)->first != pair) return {0, kNoId};
+    return std::prev(after)->second;
   }
 
   Ids symbols_of(std::string_view word) const {
@@ -202,13 +244,16 @@ class JsonVocabulary : public Vocabulary {
   }
 
   Spellings spellings_;
-  std::vector<std::pair<Pair, Merge>> merges_;
+  std::vector<std::pair<Pair, Merge>> merges_;  // sorted by pair
   std::vector<Normalizer> normalizers_;
   std::vector<PreTokenizer> pre_tokenizers_;
   TokenFinder words_;
   int32_t unknown_ = kNoId;
-  bool byte_level_, fuses_unknown_ = false, has_bytes_ = false, takes_whole_words_ = false,
-                    keeps_space_ = false;
+  bool byte_level_;
+  bool fuses_unknown_ = false;
+  bool has_bytes_ = false;
+  bool takes_whole_words_ = false;
+  bool keeps_space_ = false;
 };
 
 }  // namespace

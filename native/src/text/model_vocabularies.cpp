@@ -17,17 +17,16 @@ class SentencePieceVocabulary : public Vocabulary {
   SentencePieceVocabulary(const Files& files, const std::string& data) : Vocabulary(files, false) {
     // Protobuf merges appended fields into a message. These switch off two fields of
     // normalizer_spec.
-    const std::string no_leading_space("\x1a\x02\x18\x00", 4), all_spaces("\x1a\x02\x20\x00", 4);
-    const bool has_class = !settings.kind.empty();
-    require(
-        model_.LoadFromSerializedProto(data).ok() &&
-            bare_.LoadFromSerializedProto(data + no_leading_space + (has_class ? all_spaces : ""))
-                .ok(),
-        "its SentencePiece model cannot be read");
+    const std::string no_dummy_prefix("\x1a\x02\x18\x00", 4);
+    const std::string keep_extra_spaces("\x1a\x02\x20\x00", 4);
+    const bool has_class = settings.has_class();
+    const std::string changes = has_class ? no_dummy_prefix + keep_extra_spaces : no_dummy_prefix;
+    const char* unreadable = "its SentencePiece model cannot be read";
+    require(model_.LoadFromSerializedProto(data).ok(), unreadable);
+    require(bare_.LoadFromSerializedProto(data + changes).ok(), unreadable);
     size = model_.GetPieceSize();
     adds_space = pieces(model_, "a") != pieces(bare_, "a");
-    // Without a scheme, SentencePiece itself puts a space before every run of text, as Meta's code
-    // does.
+    // With no scheme, SentencePiece puts a space before every run of text, as in Meta's code.
     if (!settings.flag("legacy").value_or(true) && adds_space) scheme_ = "first";
     if (has_class) {
       scheme_ = settings.prepend_scheme();
@@ -38,8 +37,8 @@ class SentencePieceVocabulary : public Vocabulary {
     }
     int32_t free = size;
     for (AddedToken token : settings.tokens_to_add({})) {
-      if (!has_class)
-        token.normalized = false;  // transformers then looks for all added tokens at once
+      // Without a class, transformers looks for all added tokens at once.
+      if (!has_class) token.normalized = false;
       const int32_t id = model_.PieceToId(token.content);
       added[model_.IdToPiece(id) == token.content ? id : free++] = token;
     }
@@ -53,8 +52,9 @@ class SentencePieceVocabulary : public Vocabulary {
   void encode(std::string_view text, bool first, Ids& ids) const override {
     const bool wants_space = scheme_ == "always" || (scheme_ == "first" && first);
     const bool prepends = wants_space && !starts_with(text, " ") && !starts_with(text, kMetaspace);
-    const Ids found =
-        pieces(scheme_.empty() ? model_ : bare_, (prepends ? " " : "") + std::string(text));
+    std::string whole(text);
+    if (prepends) whole.insert(0, " ");
+    const Ids found = pieces(scheme_.empty() ? model_ : bare_, whole);
     ids.insert(ids.end(), found.begin(), found.end());
   }
 
@@ -78,33 +78,48 @@ std::string from_base64(std::string_view text) {
   const std::string_view alphabet =
       "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string bytes;
-  size_t bits = 0, count = 0;
+  size_t bits = 0;
+  size_t count = 0;
   for (const char digit : text.substr(0, text.find('='))) {
     bits = bits << 6U | (alphabet.find(digit) & 63U);
     count += 6;
-    if (count >= 8) bytes += static_cast<char>(bits >> (count -= 8));
+    if (count < 8) continue;
+    count -= 8;
+    bytes += static_cast<char>(bits >> count);
   }
   return bytes;
 }
 
-// The file holds neither the split pattern nor the special tokens.
+constexpr int32_t kLlama3Ranks = 128000;
+constexpr int32_t kLlama3Specials = 256;
+
+AddedTokens llama3_specials() {
+  const std::map<int32_t, std::string> names = {
+      {128000, "begin_of_text"},   {128001, "end_of_text"},   {128004, "finetune_right_pad_id"},
+      {128006, "start_header_id"}, {128007, "end_header_id"}, {128008, "eom_id"},
+      {128009, "eot_id"},          {128010, "python_tag"}};
+  AddedTokens specials;
+  int reserved = 0;
+  for (int32_t id = kLlama3Ranks; id < kLlama3Ranks + kLlama3Specials; ++id) {
+    const auto named = names.find(id);
+    const std::string name = named != names.end()
+                                 ? named->second
+                                 : "reserved_special_token_" + std::to_string(reserved++);
+    specials[id] = {"<|" + name + "|>", true};
+  }
+  return specials;
+}
+
+// The file holds neither the split pattern nor the special tokens, so both are Llama 3's.
 class TiktokenVocabulary : public Vocabulary {
  public:
   TiktokenVocabulary(const Files& files, std::string_view data)
       : Vocabulary(files, true), words_(word_pattern(3)) {
-    size = bos_id = 128000;
-    stop_ids = {size + 1, size + 8, size + 9};
+    size = kLlama3Ranks;
+    bos_id = 128000;
+    stop_ids = {128001, 128008, 128009};
     read_ranks(data);
-    const std::map<int32_t, std::string> names = {
-        {0, "begin_of_text"},   {1, "end_of_text"},   {4, "finetune_right_pad_id"},
-        {6, "start_header_id"}, {7, "end_header_id"}, {8, "eom_id"},
-        {9, "eot_id"},          {10, "python_tag"}};
-    for (int32_t index = 0, reserved = 0; index < 256; ++index) {
-      const std::string name = names.count(index) > 0
-                                   ? names.at(index)
-                                   : "reserved_special_token_" + std::to_string(reserved++);
-      added[size + index] = {"<|" + name + "|>", true};
-    }
+    added = llama3_specials();
     for (const auto& [id, token] : settings.added) added[id] = token;  // they rename reserved ones
     std::map<std::string, int32_t> known;
     for (const auto& [id, token] : added) known[token.content] = id;

@@ -20,28 +20,40 @@ std::string_view without_suffix(std::string_view text, std::string_view suffix) 
   return ends ? text.substr(0, text.size() - suffix.size()) : text;
 }
 
-std::string class_of(const Json& config, const Json& model, bool byte_level) {
+// For these values of "model_type", transformers passes over the stated class.
+bool ignores_the_class(std::string_view family) {
+  return family == "mistral" || family == "granite" || family == "granitemoehybrid" ||
+         family == "phi3";
+}
+
+TokenizerClass class_of(const Json& config, const Json& model, bool byte_level) {
   std::string_view stated = config["tokenizer_class"].text_or("");
   if (stated.empty()) stated = model["tokenizer_class"].text_or("");
   const std::string_view family = model["model_type"].text_or("");
-  std::string_view kind = without_suffix(without_suffix(stated, "Fast"), "Tokenizer");
-  if (family == "qwen2" || (family == "qwen3" && stated.empty())) kind = "Qwen2";
-  if (family == "mistral" || family == "granite" || family == "granitemoehybrid" ||
-      family == "phi3")
-    return "";
-  return std::string((byte_level ? kind == "GPT2" || kind == "Qwen2" : kind == "Llama") ? kind
-                                                                                        : "");
+  std::string_view name = without_suffix(without_suffix(stated, "Fast"), "Tokenizer");
+  if (family == "qwen2" || (family == "qwen3" && stated.empty())) name = "Qwen2";
+  if (ignores_the_class(family)) return TokenizerClass::kNone;
+  // A class for the other kind of vocabulary is a mislabel, and would garble every text.
+  if (name == "Llama" && !byte_level) return TokenizerClass::kLlama;
+  if (name == "GPT2" && byte_level) return TokenizerClass::kGpt2;
+  if (name == "Qwen2" && byte_level) return TokenizerClass::kQwen2;
+  return TokenizerClass::kNone;
 }
 
-const char* class_default(std::string_view kind, std::string_view key) {
-  if (kind == "Llama")
-    return key == "bos_token"   ? "<s>"
-           : key == "eos_token" ? "</s>"
-           : key == "unk_token" ? "<unk>"
-                                : "";
-  const bool has = key == "eos_token" || key == "unk_token" ||
-                   key == (kind == "GPT2" ? "bos_token" : "pad_token");
-  return has && !kind.empty() ? "<|endoftext|>" : "";
+// The tokens that a class names where the settings are silent.
+std::map<std::string, std::string> class_defaults(TokenizerClass kind) {
+  const std::string end = "<|endoftext|>";
+  switch (kind) {
+    case TokenizerClass::kLlama:
+      return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+    case TokenizerClass::kGpt2:
+      return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
+    case TokenizerClass::kQwen2:
+      return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
+    case TokenizerClass::kNone:
+      break;
+  }
+  return {};
 }
 
 AddedToken special_token(const Json& given) {
@@ -53,19 +65,20 @@ AddedToken special_token(const Json& given) {
 }  // namespace
 
 AddedToken added_token(const Json& fields) {
-  const auto on = [&](const char* key) { return fields[key].flag().value_or(false); };
-  return {std::string(fields["content"].text()),
-          on("special"),
-          on("single_word"),
-          on("lstrip"),
-          on("rstrip"),
-          fields["normalized"].flag()};
+  AddedToken token{std::string(fields["content"].text())};
+  token.special = fields["special"].flag().value_or(false);
+  token.single_word = fields["single_word"].flag().value_or(false);
+  token.lstrip = fields["lstrip"].flag().value_or(false);
+  token.rstrip = fields["rstrip"].flag().value_or(false);
+  token.normalized = fields["normalized"].flag();
+  return token;
 }
 
 TokenizerSettings::TokenizerSettings(const Files& files, bool byte_level)
     : config_(companion(files, "tokenizer_config.json")),
       lists_added_(config_.has("added_tokens_decoder")) {
   kind = class_of(config_, companion(files, "config.json"), byte_level);
+  // With that list, the two older files are not read.
   if (!lists_added_) specials_ = companion(files, "special_tokens_map.json");
   read_named();
   for (const auto& [digits, fields] : value("added_tokens_decoder").members()) {
@@ -79,8 +92,7 @@ TokenizerSettings::TokenizerSettings(const Files& files, bool byte_level)
     bool special = false;
     for (const auto& entry : named_) special |= entry.second.content == content;
     for (const AddedToken& token : extra_) special |= token.content == content;
-    added[id.integer(0, kMostIds - 1)] = {
-        std::string(content), special, false, false, false, !special};
+    added[id.integer(0, kMostIds - 1)] = {std::string(content), special};
   }
 }
 
@@ -94,14 +106,13 @@ void TokenizerSettings::read_named() {
       if (names_one && std::count(keys.begin(), keys.end(), key) == 0) keys.emplace_back(key);
     }
   }
+  std::map<std::string, std::string> defaults = class_defaults(kind);
   for (const std::string& key : keys) {
     const char* name = key.c_str();
+    const bool stated = extra.has(name) || specials_.has(name) || config_.has(name);
     const Json given = extra.has(name) ? extra[name] : value(name);
-    AddedToken token{
-        extra.has(name) || specials_.has(name) || config_.has(name) ? "" : class_default(kind, key),
-        true};
-    if (given.is_text() || (given.is_object() && given.has("content")))
-      token = special_token(given);
+    AddedToken token{stated ? "" : defaults[key], true};
+    if (given.is_text() || given.has("content")) token = special_token(given);
     if (!token.content.empty()) named_.emplace_back(key, token);
   }
   const Json listed =
@@ -110,9 +121,8 @@ void TokenizerSettings::read_named() {
 }
 
 std::string_view TokenizerSettings::prepend_scheme() const {
-  return !flag("add_prefix_space").value_or(true) ? "never"
-         : flag("legacy").value_or(false)         ? "always"
-                                                  : "first";
+  if (!flag("add_prefix_space").value_or(true)) return "never";
+  return flag("legacy").value_or(false) ? "always" : "first";
 }
 
 std::string TokenizerSettings::named(std::string_view key) const {
@@ -133,7 +143,7 @@ std::vector<AddedToken> TokenizerSettings::tokens_to_add(const AddedTokens& own)
   for (const auto& [id, token] : stated) entry(token) = token;
   for (const auto& [key, token] : named_) entry(token).special = true;
   for (const AddedToken& token : extra_) entry(token);
-  if (kind == "Qwen2") {  // it adds these once more, with default settings
+  if (kind == TokenizerClass::kQwen2) {  // it adds these once more, with default settings
     for (const auto& [key, token] : named_) entry(token) = {token.content, true};
     for (const AddedToken& token : extra_) entry(token) = {token.content, true};
   }

@@ -10,6 +10,9 @@ namespace ane_llama {
 
 AddedToken added_token(const Json& fields);
 
+// The classes of transformers that have rules of their own.
+enum class TokenizerClass : uint8_t { kNone, kLlama, kGpt2, kQwen2 };
+
 class TokenizerSettings {
  public:
   TokenizerSettings(const Files& files, bool byte_level);
@@ -21,7 +24,9 @@ class TokenizerSettings {
   // In the order that decides their ids. `own` are those that the tokenizer's file lists.
   std::vector<AddedToken> tokens_to_add(const AddedTokens& own) const;
 
-  std::string kind;  // the class that replaces the file's own rules for splitting text, if any
+  bool has_class() const { return kind != TokenizerClass::kNone; }
+
+  TokenizerClass kind = TokenizerClass::kNone;
   AddedTokens added;
 
  private:

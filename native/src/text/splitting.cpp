@@ -8,16 +8,19 @@
 namespace ane_llama {
 namespace {
 
-// Byte-level vocabularies spell a visible Latin-1 byte as itself, and number the others from
-// U+0100.
+constexpr const char* kWholeText = "(?s).+";
+
+// A byte-level token spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
 struct ByteAlphabet {
   ByteAlphabet() {
     bytes.fill(-1);
-    for (int byte = 0, invisible = 0x100; byte < 0x100; ++byte) {
-      const int code =
-          byte <= ' ' || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD ? invisible++ : byte;
+    int next_code = 0x100;
+    for (int byte = 0; byte < 0x100; ++byte) {
+      const bool invisible = byte <= ' ' || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD;
+      const int code = invisible ? next_code++ : byte;
       characters[byte] = character_of(code);
-      bytes[code] = bytes[byte] = byte;
+      bytes[code] = byte;
+      bytes[byte] = byte;
     }
   }
   std::array<std::string, 0x100> characters;
@@ -35,15 +38,17 @@ Regex pattern_of(const Json& step) {
 }
 
 PreTokenizer splitting(const Regex& regex, std::string_view behaviour, bool invert = false) {
-  const bool removed = behaviour == "Removed", contiguous = behaviour == "Contiguous";
-  const bool with_previous = behaviour == "MergedWithPrevious",
-             with_next = behaviour == "MergedWithNext";
+  const bool removed = behaviour == "Removed";
+  const bool contiguous = behaviour == "Contiguous";
+  const bool with_previous = behaviour == "MergedWithPrevious";
+  const bool with_next = behaviour == "MergedWithNext";
   return [=](const Word& word, std::vector<Word>& words) {
     size_t done = 0;
     bool last_matched = false;
     const auto take = [&](size_t end, bool matched) {
       if (end == done) return;
-      const bool joins = matched == last_matched ? contiguous : matched ? with_previous : with_next;
+      bool joins = matched ? with_previous : with_next;
+      if (matched == last_matched) joins = contiguous;
       const std::string text = word.text.substr(done, end - done);
       if (joins && done > 0) {
         words.back().text += text;
@@ -70,7 +75,12 @@ std::string word_pattern(int digits) {
 
 std::vector<Json> steps_of(const Json& stage) {
   for (const char* key : {"normalizers", "pretokenizers", "decoders", "processors"}) {
-    if (stage.has(key)) return stage[key].items();
+    if (!stage.has(key)) continue;
+    std::vector<Json> steps;
+    for (const Json& member : stage[key].items()) {
+      for (const Json& step : steps_of(member)) steps.push_back(step);
+    }
+    return steps;
   }
   return stage.is_null() ? std::vector<Json>() : std::vector<Json>{stage};
 }
@@ -84,9 +94,9 @@ Error unsupported_step(std::string_view name) {
 Normalizer normalizer_of(const Json& step) {
   const std::string_view type = step["type"].text();
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
-    return [composed = type.back() == 'C', compatible = type[2] == 'K'](std::string_view text) {
-      return normalized(text, composed, compatible);
-    };
+    const bool composed = type == "NFC" || type == "NFKC";
+    const bool compatible = type == "NFKC" || type == "NFKD";
+    return [=](std::string_view text) { return normalized(text, composed, compatible); };
   }
   if (type == "Prepend") {
     return [start = std::string(step["prepend"].text())](std::string_view text) {
@@ -110,8 +120,8 @@ PreTokenizer isolating(std::string_view pattern) { return splitting(Regex(patter
 
 PreTokenizer byte_level(bool prefix_space, bool splits) {
   const char* gpt2 = R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-  return [prefix_space, split = isolating(splits ? gpt2 : "(?s).+")](Word word,
-                                                                     std::vector<Word>& words) {
+  const PreTokenizer split = isolating(splits ? gpt2 : kWholeText);
+  return [prefix_space, split](Word word, std::vector<Word>& words) {
     if (prefix_space && !starts_with(word.text, " ")) word.text.insert(0, " ");
     const size_t start = words.size();
     split(std::move(word), words);
@@ -126,19 +136,21 @@ PreTokenizer byte_level(bool prefix_space, bool splits) {
 
 PreTokenizer metaspace(std::string_view replacement, std::string_view scheme, bool splits) {
   const PreTokenizer split =
-      splits ? splitting(Regex(replacement, true), "MergedWithNext") : isolating("(?s).+");
-  return [split, mark = std::string(replacement), always = scheme == "always",
-          first = scheme == "first"](Word word, std::vector<Word>& words) {
+      splits ? splitting(Regex(replacement, true), "MergedWithNext") : isolating(kWholeText);
+  const std::string mark(replacement);
+  const bool always = scheme == "always";
+  const bool first_only = scheme == "first";
+  return [split, mark, always, first_only](Word word, std::vector<Word>& words) {
     word.text = replaced(word.text, " ", mark);
-    if ((always || (first && word.first)) && !starts_with(word.text, mark))
-      word.text.insert(0, mark);
+    const bool wants_mark = always || (first_only && word.first);
+    if (wants_mark && !starts_with(word.text, mark)) word.text.insert(0, mark);
     split(std::move(word), words);
   };
 }
 
 PreTokenizer pre_tokenizer_of(const Json& step) {
-  const std::string_view type = step["type"].text(),
-                         behaviour = step["behavior"].text_or("Isolated");
+  const std::string_view type = step["type"].text();
+  const std::string_view behaviour = step["behavior"].text_or("Isolated");
   const auto on = [&](const char* key) { return step[key].flag().value_or(true); };
   if (type == "ByteLevel") return byte_level(on("add_prefix_space"), on("use_regex"));
   if (type == "Split")

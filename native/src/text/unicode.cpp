@@ -39,9 +39,8 @@ bool could_complete(std::string_view start) {
   for (const char filler : {'\x80', '\xA0'}) {
     std::array<char, 4> whole = {filler, filler, filler, filler};
     start.copy(whole.data(), whole.size());
-    if (decode_first({whole.data(), whole.size()}).second >=
-        static_cast<utf8proc_ssize_t>(start.size()))
-      return true;
+    const utf8proc_ssize_t length = decode_first({whole.data(), whole.size()}).second;
+    if (length >= static_cast<utf8proc_ssize_t>(start.size())) return true;
   }
   return false;
 }
@@ -83,8 +82,8 @@ std::string character_of(int32_t code) {
 
 bool is_in_word(std::string_view character) {
   const utf8proc_category_t kind = utf8proc_category(code_of(character));
-  return character == "_" ||
-         (kind >= UTF8PROC_CATEGORY_LU && kind <= UTF8PROC_CATEGORY_NO);  // letters, marks, numbers
+  const bool letter_mark_or_number = kind >= UTF8PROC_CATEGORY_LU && kind <= UTF8PROC_CATEGORY_NO;
+  return letter_mark_or_number || character == "_";
 }
 
 std::string_view trimmed_left(std::string_view text) {
@@ -153,16 +152,16 @@ std::vector<Regex::Span> Regex::find_all(std::string_view text) const {
       pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
   if (!match) throw std::bad_alloc();
   std::vector<Span> spans;
-  // The text is checked for UTF-8 only once.
   for (size_t start = 0; start < text.size(); start = spans.back().second) {
-    const int found =
-        pcre2_match(static_cast<pcre2_code*>(code_.get()), bytes_of(text), text.size(), start,
-                    PCRE2_NOTEMPTY | (start > 0 ? PCRE2_NO_UTF_CHECK : 0), match.get(), nullptr);
+    // The text is checked for UTF-8 only once.
+    const uint32_t options = start == 0 ? PCRE2_NOTEMPTY : PCRE2_NOTEMPTY | PCRE2_NO_UTF_CHECK;
+    const int found = pcre2_match(static_cast<pcre2_code*>(code_.get()), bytes_of(text),
+                                  text.size(), start, options, match.get(), nullptr);
     if (found == PCRE2_ERROR_NOMATCH) break;
     if (found < 0)
       throw Error(ANE_LLAMA_FAILED, "the tokenizer's pattern gave up on this text. Shorten it.");
-    spans.emplace_back(pcre2_get_ovector_pointer(match.get())[0],
-                       pcre2_get_ovector_pointer(match.get())[1]);
+    const size_t* ends = pcre2_get_ovector_pointer(match.get());
+    spans.emplace_back(ends[0], ends[1]);
   }
   return spans;
 }
