@@ -5,6 +5,7 @@ import re
 
 import gguf
 import sentencepiece
+from gguf import TokenType
 from safetensors.torch import load_file
 
 NAMES = {
@@ -22,6 +23,14 @@ NAMES = {
 }
 
 
+def piece_type(model, id_):
+    if model.is_unknown(id_):
+        return TokenType.UNKNOWN
+    if model.is_control(id_):
+        return TokenType.CONTROL
+    return TokenType.BYTE if model.is_byte(id_) else TokenType.NORMAL
+
+
 def add_tokenizer(writer, folder, rows, pre):
     if (folder / "tokenizer.model").exists():
         model = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
@@ -29,19 +38,16 @@ def add_tokenizer(writer, folder, rows, pre):
         writer.add_tokenizer_model("llama")
         writer.add_token_list([model.id_to_piece(i) for i in ids])
         writer.add_token_scores([model.get_score(i) for i in ids])
-        writer.add_token_types(
-            [1 + model.is_unknown(i) + 2 * model.is_control(i) + 5 * model.is_byte(i) for i in ids]
-        )
+        writer.add_token_types([piece_type(model, i) for i in ids])
     elif (folder / "tokenizer.json").exists():
         spec = json.loads((folder / "tokenizer.json").read_text())
-        tokens = {id_: (token, 1) for token, id_ in spec["model"]["vocab"].items()}
-        tokens |= {
-            token["id"]: (token["content"], 3 if token["special"] else 4)
-            for token in spec["added_tokens"]
-        }
-        names, kinds = zip(
-            *(tokens.get(id_, (f"[PAD{id_}]", 5)) for id_ in range(rows)), strict=True
-        )
+        names = [f"[PAD{id_}]" for id_ in range(rows)]
+        kinds = [TokenType.UNUSED] * rows
+        for token, id_ in spec["model"]["vocab"].items():
+            names[id_], kinds[id_] = token, TokenType.NORMAL
+        for token in spec["added_tokens"]:
+            names[token["id"]] = token["content"]
+            kinds[token["id"]] = TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(pre)
         writer.add_token_list(names)
@@ -64,7 +70,8 @@ def save_gguf(folder, path, kind="F32", pre="gpt-2", keys=(), extra=(), **option
     writer.add_rope_freq_base(rope["rope_theta"])
     writer.add_rope_dimension_count(int(head_dim * rope.get("partial_rotary_factor", 1)))
     for key, value in dict(keys).items():
-        writer.add_key_value(f"{arch}.{key}", value, gguf.GGUFValueType.get_type(value))
+        name = key if key.startswith(("general.", "tokenizer.")) else f"{arch}.{key}"
+        writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     add_tokenizer(writer, folder, config["vocab_size"], pre)
     for name, tensor in (load_file(folder / "model.safetensors") | dict(extra)).items():
         if arch in ("llama", "granite", "smollm3") and re.search(r"\.[qk]_proj", name):

@@ -1,6 +1,5 @@
 """Read a GGUF as the Hugging Face checkpoint that llama.cpp's converter made it from."""
 
-import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -14,14 +13,15 @@ import numpy as np
 import torch
 
 from ane_llama.checkpoints.formats import StoredTensor
+from ane_llama.checkpoints.generation_config import read_generation_defaults
 from ane_llama.checkpoints.hf_config import read_hf_config
 from ane_llama.checkpoints.settings import Keys, Settings
+from ane_llama.config import GenerationDefaults
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import CUT_OFF, read_bytes
+from ane_llama.tokenizers.gguf_vocabulary import gguf_stop_ids
 
-log = logging.getLogger(__name__)
-
-# By architecture, which is also the "model_type": whether the converter interleaved the rows of Q and K.
+# By architecture, which is also the "model_type": whether the converter interleaved Q and K rows.
 _INTERLEAVED = {
     "llama": True,
     "granite": True,
@@ -67,19 +67,30 @@ _ROPE_KEYS = {
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
 }
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
 # Read below, known from the tensors, or left over from a hybrid's config.
 _OTHER_KEYS = re.compile(
-    r"rope\.(dimension_count|scaling\.finetuned)|vocab_size|.*feed_forward_length|attention\.value_length|ssm\..*"
-    r"|expert_used_count|tensor_data_layout|attention\.rope_pattern"
+    r"rope\.(dimension_count|scaling\.finetuned)|vocab_size|.*feed_forward_length|ssm\..*"
+    r"|attention\.(value_length|rope_pattern)|expert_used_count|tensor_data_layout"
 )
-_ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
+_TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<kind>weight|bias)")
+_LLAMA3_DIVISORS = "rope_freqs.weight"  # its RoPE scaling, worked out for each channel
+_ROPE_TENSORS = (_LLAMA3_DIVISORS, "rope_factors_short.weight", "rope_factors_long.weight")
+_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+_VERSIONS = (b"\2\0\0\0", b"\3\0\0\0")
 
 
 class _Reader(gguf.GGUFReader):
     def _get(
         self, offset: int, dtype: Any, count: int = 1, override_order: Any = None
     ) -> np.ndarray:
-        """The library slices a memmap for every token, which takes many seconds, and reads on past a file's end."""
+        """The library's own takes seconds over a vocabulary, and reads on past a file's end."""
         return np.frombuffer(self._bytes, dtype, int(count), int(offset))
 
     @cached_property
@@ -99,40 +110,25 @@ class Gguf:
         values: dict[str, Any] = {}
         tensors = {}
         for path in files:
-            if read_bytes(path, 8)[4:] not in (b"\2\0\0\0", b"\3\0\0\0"):
-                raise AneLlamaError(
-                    f"{path} is not a little-endian GGUF of version 2 or 3. Convert the model again."
-                )
-            try:
-                reader = _Reader(path)
-                values = {name: field.contents() for name, field in reader.fields.items()} | values
-            except (ValueError, LookupError, OverflowError, RecursionError) as error:
-                raise AneLlamaError(f"Cannot read {path} as GGUF ({error}): {CUT_OFF}.") from error
-            for tensor in reader.tensors:
-                shape, kind = tuple(reversed(tensor.shape.tolist())), tensor.tensor_type
-                load = partial(
-                    _load, path, tensor.name, kind, tensor.data_offset, tensor.n_bytes, shape
-                )
-                tensors[tensor.name] = StoredTensor(tensor.name, path, shape, kind.name, load)
-        if (count := values.get("split.count") or 1) != len(files):
+            own_values, own_tensors = _read_file(path)
+            values = own_values | values
+            tensors |= {tensor.name: tensor for tensor in own_tensors}
+        count = values.get("split.count") or 1
+        if count != len(files):
             raise AneLlamaError(
                 f"{files[0]} is one of {count} files. Give them all their own names, which end in "
-                f"-00001-of-{count:05}.gguf "
-                "and so on."
+                f"-00001-of-{count:05}.gguf and so on."
             )
         return Gguf(files[0], values, tensors)
 
     @property
     def architecture(self) -> str:
-        name = self.values.get("general.architecture")
-        if (
-            self.values.get("general.type", "model") != "model"
-            or not isinstance(name, str)
-            or name not in _INTERLEAVED
-        ):
+        kind = self.values.get("general.type", "model")
+        name = str(self.values.get("general.architecture"))
+        if kind != "model" or name not in _INTERLEAVED:
             raise AneLlamaError(
-                f"{self.path} holds a {self.values.get('general.type', 'model')} of architecture {name}. "
-                f"Give a model that is one of: {', '.join(_INTERLEAVED)}."
+                f"{self.path} holds a {kind} of architecture {name}. Give a model that is one of: "
+                f"{', '.join(_INTERLEAVED)}."
             )
         return name
 
@@ -150,96 +146,129 @@ class Gguf:
 
     def hf_tensors(self) -> list[tuple[str, StoredTensor]]:
         """Each with its name in Hugging Face's files."""
-        modules = _MODULES | ({"ffn_up": "mlp.gate_up_proj"} if self.architecture == "phi3" else {})
+        modules = _MODULES
+        if self.architecture == "phi3":
+            modules = modules | {"ffn_up": "mlp.gate_up_proj"}
 
         def renamed(name: str) -> str:
-            match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-            if not match or match[2] not in modules:
+            match = _TENSOR_NAME.fullmatch(name)
+            if not match or match["module"] not in modules:
                 return name
-            return f"{f'layers.{match[1]}.' if match[1] else ''}{modules[match[2]]}.{match[3]}"
+            layer = f"layers.{match['layer']}." if match["layer"] else ""
+            return f"{layer}{modules[match['module']]}.{match['kind']}"
 
         return [
-            (renamed(name), replace(t, dtype="F32"))
-            for name, t in self.tensors.items()
+            (renamed(name), replace(tensor, dtype="F32"))
+            for name, tensor in self.tensors.items()
             if name not in _ROPE_TENSORS
         ]
 
     def settings(self) -> Settings:
-        kind = self.architecture
-        # A hybrid's converter states some sizes once for each layer.
-        own = {
-            key.removeprefix(f"{kind}."): value[0]
-            if isinstance(value, list) and value and value == value[:1] * len(value)
-            else value
-            for key, value in self.values.items()
-            if key.startswith(f"{kind}.")
-        }
-        own |= {
-            key: value for key, value in self.values.items() if "hadamard" in key
-        }  # its weights are rotated
-        keys = Keys(str(self.path), own)
-        keys.screen(
-            {},
-            [
-                key
-                for key in keys.unread((*_KEYS, *_ROPE_KEYS), _OTHER_KEYS)
-                if own[key] and (key, own[key]) != ("attention.causal", True)
-            ],
-        )
-        config = {ours: own[key] for key, ours in _KEYS.items() if own.get(key)}
-        head_dim = keys.optional_size("attention.key_length")
-        if not head_dim and (query := self.tensors.get("blk.0.attn_q.weight")):
-            head_dim = query.shape[0] // keys.size("attention.head_count")
-        head_dim = head_dim or keys.size("embedding_length") // keys.size("attention.head_count")
-        if (turning := keys.optional_size("rope.dimension_count") or head_dim) != head_dim:
-            if kind != "phi3":
-                raise AneLlamaError(
-                    f"{self.path} turns {turning} of a head's {head_dim} channels, which no {kind} does. Convert "
-                    "the model again."
-                )
-            config["partial_rotary_factor"] = (turning + 0.5) / head_dim
-        if kind == "granite":
-            config.setdefault("attention_multiplier", head_dim**-0.5)
-        ids = [self.values.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
-        config |= {
-            "model_type": kind,
-            "num_key_value_heads": config.get(
-                "num_key_value_heads", config.get("num_attention_heads")
-            ),
-            "tie_word_embeddings": "output.weight" not in self.tensors,
-            "rope_scaling": self._scaling(own),
-            "bos_token_id": self.values.get("tokenizer.ggml.bos_token_id"),
-            "eos_token_id": [id_ for id_ in ids if id_ is not None],
-        }
-        if kind == "smollm3":
-            config["no_rope_layers"] = self.values.get("smollm3.attention.rope_pattern")
-        found = read_hf_config(self.path, config, alone=True)
-        if worked_out := self.tensors.get("rope_freqs.weight"):  # Llama 3's scaling
-            divisors = Keys(str(self.path), {worked_out.name: worked_out.load().tolist()}).numbers(
-                worked_out.name
-            )
+        keys = self._model_keys()
+        found = read_hf_config(self.path, self._hf_config(keys), alone=True)
+        if _LLAMA3_DIVISORS in self.tensors:
+            stored = {_LLAMA3_DIVISORS: self.tensors[_LLAMA3_DIVISORS].load().tolist()}
+            divisors = Keys(keys.source, stored).numbers(_LLAMA3_DIVISORS)
             found = replace(found, rope=replace(found.rope, divisors=divisors))
-        if (
-            kind == "granite" and own.get("rope.scaling.finetuned") is False
-        ):  # llama.cpp's switch for Granite's RoPE
+        # This key is llama.cpp's switch for Granite's RoPE.
+        if self.architecture == "granite" and keys.values.get("rope.scaling.finetuned") is False:
             found = replace(found, has_rope=lambda layer: False)
         # No key says which biases there are, so the tensors do.
-        return replace(
-            found,
-            files=(),
-            extras={name: x for name, x in found.extras.items() if ".bias" not in name},
-        )
+        extras = {name: has for name, has in found.extras.items() if ".bias" not in name}
+        return replace(found, files=(), extras=extras, generation=self._generation())
 
-    def _scaling(self, own: dict[str, Any]) -> dict[str, Any] | None:
-        rope = {ours: own[key] for key, ours in _ROPE_KEYS.items() if key in own}
+    def _model_keys(self) -> Keys:
+        """The architecture's keys, without their prefix. One that is set must be known."""
+        prefix = f"{self.architecture}."
+        own = {}
+        for key, value in self.values.items():
+            if key.startswith(prefix):
+                own[key.removeprefix(prefix)] = _same_for_all_layers(value)
+            elif "hadamard" in key:  # its weights are rotated
+                own[key] = value
+        if own.get("attention.causal") is True:
+            del own["attention.causal"]
+        keys = Keys(str(self.path), own)
+        unknown = keys.unread((*_KEYS, *_ROPE_KEYS), _OTHER_KEYS)
+        keys.screen({}, [key for key in unknown if own[key]])
+        return keys
+
+    def _hf_config(self, keys: Keys) -> dict[str, Any]:
+        kind = self.architecture
+        config = {ours: keys.values[key] for key, ours in _KEYS.items() if keys.values.get(key)}
+        config.setdefault("num_key_value_heads", config.get("num_attention_heads"))
+        head_dim = self._head_dim(keys)
+        rotated = keys.optional_size("rope.dimension_count") or head_dim
+        if rotated != head_dim:
+            if kind != "phi3":
+                raise AneLlamaError(
+                    f"{self.path} rotates {rotated} of a head's {head_dim} channels, which no "
+                    f"{kind} does. Convert the model again."
+                )
+            config["partial_rotary_factor"] = (rotated + 0.5) / head_dim  # it is rounded down
+        if kind == "granite":
+            config.setdefault("attention_multiplier", head_dim**-0.5)
+        if kind == "smollm3":
+            config["no_rope_layers"] = self.values.get("smollm3.attention.rope_pattern")
+        return config | {
+            "model_type": kind,
+            "tie_word_embeddings": "output.weight" not in self.tensors,
+            "rope_scaling": self._rope_scaling(keys),
+            "bos_token_id": self.values.get("tokenizer.ggml.bos_token_id"),
+            "eos_token_id": gguf_stop_ids(self.values),
+        }
+
+    def _head_dim(self, keys: Keys) -> int:
+        if "attention.key_length" in keys:
+            return keys.size("attention.key_length")
+        heads = keys.size("attention.head_count")
+        query = self.tensors.get("blk.0.attn_q.weight")
+        return (query.shape[0] if query else keys.size("embedding_length")) // heads
+
+    def _rope_scaling(self, keys: Keys) -> dict[str, Any] | None:
+        rope = {ours: keys.values[key] for key, ours in _ROPE_KEYS.items() if key in keys}
         for length in ("short", "long"):
-            if tensor := self.tensors.get(f"rope_factors_{length}.weight"):
+            tensor = self.tensors.get(f"rope_factors_{length}.weight")
+            if tensor:
                 rope |= {"rope_type": "longrope", f"{length}_factor": tensor.load().tolist()}
         kind = rope.get("rope_type", "linear" if rope.get("factor") else "none")
         return None if kind == "none" else rope | {"rope_type": kind}
 
+    def _generation(self) -> GenerationDefaults:
+        stated = {}
+        for key, ours in _SAMPLING_KEYS.items():
+            value = self.values.get(f"general.sampling.{key}")
+            # The shortest decimal that gives this float32: 0.6, and not 0.60000002.
+            stated[ours] = float(str(np.float32(value))) if isinstance(value, float) else value
+        if self.values.get("general.sampling.penalty_last_n") == 0:  # it looks at no token
+            stated["repetition_penalty"] = None
+        return read_generation_defaults(Keys(str(self.path), stated))
 
-_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+
+def _same_for_all_layers(value: Any) -> Any:
+    """A hybrid's converter states some sizes once for each layer."""
+    if isinstance(value, list) and value and all(item == value[0] for item in value):
+        return value[0]
+    return value
+
+
+def _read_file(path: Path) -> tuple[dict[str, Any], list[StoredTensor]]:
+    if read_bytes(path, 8)[4:] not in _VERSIONS:
+        raise AneLlamaError(
+            f"{path} is not a little-endian GGUF of version 2 or 3. Convert the model again."
+        )
+    try:
+        reader = _Reader(path)
+        values = {name: field.contents() for name, field in reader.fields.items()}
+    except (ValueError, LookupError, OverflowError, RecursionError) as error:
+        raise AneLlamaError(f"Cannot read {path} as GGUF ({error}): {CUT_OFF}.") from error
+    tensors = []
+    for tensor in reader.tensors:
+        shape = tuple(reversed(tensor.shape.tolist()))
+        kind = tensor.tensor_type
+        load = partial(_load, path, tensor.name, kind, tensor.data_offset, tensor.n_bytes, shape)
+        tensors.append(StoredTensor(tensor.name, path, shape, kind.name, load))
+    return values, tensors
 
 
 def _load(

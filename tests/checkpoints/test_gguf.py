@@ -1,18 +1,24 @@
 """A GGUF alone gives the model, the ids and the chat of the folder that it was made from."""
 
+import io
+import json
 import re
 import shutil
 from pathlib import Path
 
 import pytest
+import sentencepiece
+import tokenizers
 import torch
 import transformers
 from gguf_files import save_gguf
 from references import eager_session, first_turn, kl, random_ids
 from tiny_models import hf_model, save_tokenizer
+from tokenizer_folders import save_digit_splitting_tokenizer
 
 import ane_llama
 from ane_llama.checkpoints import open_checkpoint, open_tokenizer
+from ane_llama.config import GenerationDefaults
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers.text import PASSAGE
 
@@ -118,10 +124,8 @@ def test_ids_and_chat_with_spare_rows(tmp_path):
     hf_model(tmp_path / "hf", vocab_size=330)
     save_tokenizer(tmp_path / "hf", bos=True)
     ours = open_checkpoint(save_gguf(tmp_path / "hf", tmp_path / "m.gguf")).tokenizer
-    theirs, text = (
-        transformers.AutoTokenizer.from_pretrained(tmp_path / "hf"),
-        PASSAGE + " 🦙\n\n12<|im_end|>é",
-    )
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "hf")
+    text = PASSAGE + " 🦙\n\n12<|im_end|>é"
     assert (ours.encode_prompt(text), ours.vocab_size) == (theirs.encode(text), 320)
     chat = theirs.apply_chat_template(
         [{"role": "user", "content": "the tin"}], add_generation_prompt=True
@@ -139,17 +143,64 @@ def test_sentencepiece_gives_llama_cpps_published_ids(shared, tmp_path):
         eos_token_id=2,
     )
     shutil.copy(shared / "tokenizers/llama2/tokenizer.model", tmp_path)
-    tokenizer, stem = (
-        open_tokenizer(save_gguf(tmp_path, tmp_path / "m.gguf")),
-        shared / "vectors/ggml-vocab-llama-spm.gguf",
-    )
+    tokenizer = open_tokenizer(save_gguf(tmp_path, tmp_path / "m.gguf"))
+    stem = shared / "vectors/ggml-vocab-llama-spm.gguf"
     texts = Path(f"{stem}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     expected = [
         list(map(int, line.split())) for line in Path(f"{stem}.out").read_text().splitlines()
     ]
-    assert [
-        tokenizer.encode(text) for text in texts[: len(expected)]
-    ] == expected and tokenizer.bos_id == 1
+    assert [tokenizer.encode(text) for text in texts[: len(expected)]] == expected
+    assert tokenizer.bos_id == 1
+
+
+def test_smollms_rules_split_digits(tiny, tmp_path):
+    shutil.copytree(tiny.folder, tmp_path / "hf")
+    theirs = save_digit_splitting_tokenizer(tmp_path / "hf")
+    ours = open_tokenizer(save_gguf(tmp_path / "hf", tmp_path / "m.gguf", pre="smollm"))
+    assert ours.encode("x =  12") == theirs.encode("x =  12").ids
+
+
+def save_phi3(folder):
+    """As in Phi-3's folder, the turns' tokens take the white space after them, and none is EOS."""
+    turns = ["<|user|>", "<|assistant|>", "<|end|>"]
+    template = (
+        "{% for m in messages %}<|{{ m.role }}|>\n{{ m.content }}<|end|>\n{% endfor %}"
+        "{% if add_generation_prompt %}<|assistant|>\n{% else %}{{ eos_token }}{% endif %}"
+    )
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(PASSAGE.split(". ")),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=320,
+        byte_fallback=True,
+        control_symbols=turns,
+        minloglevel=2,
+    )
+    hf_model(folder, "phi3", bos_token_id=1, eos_token_id=2)
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    theirs = transformers.LlamaTokenizer.from_pretrained(folder, legacy=True).backend_tokenizer
+    theirs.add_special_tokens([tokenizers.AddedToken(name, rstrip=True) for name in turns])
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    return theirs
+
+
+def test_phi3_ends_its_turn_and_strips_as_its_folder_does(tmp_path):
+    theirs = save_phi3(tmp_path / "hf")
+    checkpoint = open_checkpoint(save_gguf(tmp_path / "hf", tmp_path / "m.gguf"))
+    assert set(checkpoint.config.stop_ids) == {2, theirs.token_to_id("<|end|>")}
+    text = "<|user|>\nthe dog<|end|>\n<|assistant|>\n"
+    expected = theirs.encode(text, add_special_tokens=False).ids
+    assert first_turn(checkpoint.tokenizer.chat_template, None, "the dog")[0] == [1, *expected]
+
+
+def test_its_sampling_settings_and_end_tokens(tiny, tmp_path):
+    sampling = {"temp": 0.6, "top_k": 20, "top_p": 0.95, "min_p": 0.0, "penalty_repeat": 1.1}
+    keys = {f"general.sampling.{key}": value for key, value in sampling.items()}
+    keys |= {"tokenizer.ggml.eot_token_id": 8, "tokenizer.ggml.eom_token_id": 9}
+    config = open_checkpoint(save_gguf(tiny.folder, tmp_path / "m.gguf", keys=keys)).config
+    assert config.generation == GenerationDefaults(0.6, 0.95, 20, 0.0, 1.1)
+    assert {2, 8, 9} <= set(config.stop_ids)
 
 
 def test_an_export_carries_it_all_and_warns_of_a_second_quantizing(cli, tiny, tmp_path):
@@ -171,12 +222,10 @@ def test_an_export_carries_it_all_and_warns_of_a_second_quantizing(cli, tiny, tm
 
 
 def test_what_is_refused(cli, refused, tiny, tmp_path):
-    run = ("run", "--use_eager", "--n_steps", 1, "-c", path := tmp_path / "m.gguf")
-    save_gguf(tiny.folder, path, pre="novel")
-    assert (
-        re.search("pre-tokenizer novel.*--tokenizer", refused(*run))
-        and cli(*run, "-t", tiny.folder).status == 0
-    )
+    path = save_gguf(tiny.folder, tmp_path / "m.gguf", pre="novel")
+    run = ("run", "--use_eager", "--n_steps", 1, "-c", path)
+    assert re.search("pre-tokenizer novel.*--tokenizer", refused(*run))
+    assert cli(*run, "-t", tiny.folder).status == 0
     save_gguf(tiny.folder, path, keys={"expert_count": 8})
     assert "expert_count" in refused(*run)
     whole = save_gguf(tiny.folder, path).read_bytes()
