@@ -108,7 +108,7 @@ class Gguf:
     def read(files: Sequence[Path]) -> "Gguf":
         """The first of several files has the settings."""
         values: dict[str, Any] = {}
-        tensors = {}
+        tensors: dict[str, StoredTensor] = {}
         for path in files:
             own_values, own_tensors = _read_file(path)
             values = own_values | values

@@ -1,7 +1,7 @@
 """A tree of draft tokens for the rows that a decode step would leave idle. No draft model.
 
-The sources in `guesses.py` vote on what follows each node, and the tree holds the nodes that are
-likeliest to be reached. A wrong draft token costs nothing but its row.
+The sources in `draft_sources.py` vote on what follows each node, and the tree holds the nodes
+that are likeliest to be reached. A wrong draft token costs nothing but its row.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ from ane_llama.pte.ngram_table import (
     as_proposals,
     draft_probs,
 )
+from ane_llama.runtime.draft_sources import CONTEXT_LENGTH, Sources
 from ane_llama.runtime.grammar import Grammar
-from ane_llama.runtime.guesses import CONTEXT_LENGTH, Sources
 from ane_llama.runtime.top_logits import top_logits
 
 # A ballot is one integer: a node, a token and its votes. So a plain sort groups a token's votes.
@@ -100,8 +100,10 @@ class Drafter:
         probs = draft_probs(logits).nan_to_num(0)
         self.remember(tokens, parents, as_proposals(ids.numpy(), probs.numpy()))
 
-    def remember(self, tokens: Sequence[int], parents: Sequence[int], guesses: np.ndarray) -> None:
-        """`guesses` holds each row's proposals."""
+    def remember(
+        self, tokens: Sequence[int], parents: Sequence[int], proposals: np.ndarray
+    ) -> None:
+        """`proposals` holds each row's proposals."""
         # The text's last tokens go before the rows, as the root's ancestors.
         nodes = np.concatenate([self._context[0, ::-1], np.add(tokens, 1)])
         text_parents = np.arange(-1, CONTEXT_LENGTH - 1)
@@ -110,7 +112,7 @@ class Drafter:
         while len(ancestors) < CONTEXT_LENGTH:
             ancestors.append(parent_of[ancestors[-1]])
         contexts = nodes[np.stack(ancestors, axis=1)]
-        self._sources.add_predictions(contexts, guesses)
+        self._sources.add_predictions(contexts, proposals)
 
     def draft(
         self, root: int, rows: int, room: int, grammar: Grammar | None = None
