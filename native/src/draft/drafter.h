@@ -1,8 +1,8 @@
-// A tree of guesses for the rows that a decode step would leave idle. ane_llama/runtime/drafting.py
-// is the reference.
+// A tree of draft tokens for the rows that a decode step would leave idle.
+// ane_llama/runtime/drafting.py is the reference.
 #pragma once
 
-#include "draft/guesses.h"
+#include "draft/sources.h"
 #include "step/input_manager.h"
 
 namespace ane_llama {
@@ -21,16 +21,21 @@ class Drafter {
  private:
   struct Node {
     Context context;  // through its own token
-    double chance;
-    uint32_t number, parent;  // in the order of their finding
+    double chance;    // of being reached
+    uint32_t number;  // in the order of their finding
+    uint32_t parent;  // its number
   };
+  void choose_level(uint32_t first_number);
   void add_children(const Node& parent);
+  int32_t row_of(uint32_t number) const;
 
-  Guesses guesses_;
+  Sources sources_;
   size_t rows_;
   Context text_{};
   uint32_t found_ = 0;
-  std::vector<Node> best_, growing_;
+  // These keep their memory from step to step.
+  std::vector<Node> best_;   // the likeliest first
+  std::vector<Node> level_;  // the nodes whose children come next
   std::vector<Context> contexts_;
 };
 

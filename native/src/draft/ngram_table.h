@@ -1,0 +1,45 @@
+// The drafter's part of a file: what the model tends to write after a context, and how much each
+// source counts. ane_llama/pte/ngram_table.py is the reference.
+#pragma once
+
+#include "file/archive.h"
+#include "step/logits.h"
+
+namespace ane_llama {
+
+// ane_llama/pte/draft_votes.py names them.
+constexpr size_t kSources = 21;
+
+// A proposal is an id above 8 bits of strength. A strength of 0 proposes nothing.
+constexpr uint32_t kStrengthBits = 8;
+constexpr uint32_t kFullStrength = (1U << kStrengthBits) - 1;
+using Proposals = std::array<uint32_t, kWidth>;
+
+uint32_t as_proposal(int32_t id, float probability);
+
+struct Votes {
+  std::array<uint32_t, kSources> by_source{};
+  double unknown = 1;  // the sum of strength times vote that stands for all tokens not proposed
+};
+
+class NgramTable {
+ public:
+  NgramTable() = default;  // with no votes, so that nothing is drafted
+  NgramTable(const Files& arrays, size_t vocab_size);
+
+  bool empty() const { return rows_.empty(); }
+  // Null for a context that has no row.
+  const Proposals* find(uint64_t key) const;
+  // The most similar token that has a row.
+  int32_t stand_in(uint32_t token) const { return stand_ins_[token]; }
+  const Proposals& common() const { return common_; }
+  const Votes& votes() const { return votes_; }
+
+ private:
+  std::vector<std::pair<uint64_t, Proposals>> rows_;  // sorted
+  Ids stand_ins_;
+  Proposals common_{};
+  Votes votes_;
+};
+
+}  // namespace ane_llama
