@@ -64,7 +64,7 @@ class NgramTable:
             contexts=arrays["contexts"][order],
             proposals=proposals[order],
             stand_ins=arrays["stand_ins"],
-            common=_widened(common[:WIDTH]),
+            common=common[:WIDTH],
             votes=votes,
         )
 
@@ -84,27 +84,19 @@ def _empty_arrays() -> dict[str, np.ndarray]:
         "chances": np.zeros((0, WIDTH), np.uint8),
         "counts": np.zeros(0, np.uint8),
         "stand_ins": np.zeros(0, np.int32),
-        "common_ids": np.zeros(0, np.int32),
-        "common_chances": np.zeros(0, np.float32),
+        "common_ids": np.zeros(_COMMON_WIDTH, np.int32),
+        "common_chances": np.zeros(_COMMON_WIDTH, np.float32),
     }
 
 
 def _read_arrays(data: bytes) -> dict[str, np.ndarray]:
-    arrays = dict(np.load(io.BytesIO(data)))
-    # Early files keep fewer successors.
-    return arrays | {name: _widened(arrays[name]) for name in ("ids", "chances")}
+    return dict(np.load(io.BytesIO(data)))
 
 
 def _write_arrays(arrays: dict[str, Any]) -> bytes:
     file = io.BytesIO()
     np.savez_compressed(file, **arrays)
     return file.getvalue()
-
-
-def _widened(array: np.ndarray) -> np.ndarray:
-    wide = np.zeros((*array.shape[:-1], WIDTH), array.dtype)
-    wide[..., : array.shape[-1]] = array
-    return wide
 
 
 def most_rows(weight_bytes: int) -> int:
