@@ -1,21 +1,25 @@
-"""What `run` and `chat` share: their flags, the model that those name, and the printing of a reply."""
+"""What `run` and `chat` share: their flags, the model that those name, and printing a reply."""
 
 import argparse
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ane_llama.cli import flags
 from ane_llama.cli.streams import show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
 from ane_llama.options import CHOICES
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
+from ane_llama.pte.limits import SEQ_LENGTH, default_cache_size
 
 if TYPE_CHECKING:
+    from ane_llama.runtime.generation import Generation
     from ane_llama.runtime.model import Model
+    from ane_llama.runtime.sampling import DecodingOptions
 
 log = logging.getLogger(__name__)
+
+_ONLY_FOR_SAMPLING = ("top_p", "top_k", "min_p", "seed")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,29 +40,25 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         choices=CHOICES["eviction"],
         help="what a full cache drops (default: sinks, the oldest)",
     )
-    add(
-        "--no_speculation",
-        action="store_true",
-        help="one token per model call; the text is the same",
-    )
+    add("--no_speculation", action="store_true", help="one token per model call")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--n_steps", type=int, help="new tokens at most (default: up to max_seq_length)")
-    add("--temperature", type=float, help="0 is greedy (default: 0.6)")
-    add("--top_p", type=float, help="default: 0.9")
-    add("--top_k", type=int, help="default: 0, no limit")
+    add("--n_steps", type=int, help="new tokens at most (default: as many as there is room for)")
+    add("--temperature", type=float, help="0 is greedy (default: the model's, or 0.6)")
+    add("--top_p", type=float, help="default: the model's, or 0.9")
+    add("--top_k", type=int, help="0 is no limit (default: the model's, or 0)")
     add(
         "--min_p",
         type=float,
-        help="leave out tokens under this share of the likeliest (default: 0)",
+        help="leave out tokens under this share of the likeliest (default: the model's, or 0)",
     )
     add(
         "--repetition_penalty",
         type=float,
-        help="over 1 weighs against tokens that were seen (default: 1)",
+        help="over 1 weighs against tokens that were seen (default: the model's, or 1)",
     )
     add("--seed", type=int, help="default: random")
     add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
@@ -70,49 +70,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def decoding_options(args: argparse.Namespace) -> dict[str, Any]:
+def decoding_options(args: argparse.Namespace) -> "DecodingOptions":
     from ane_llama.runtime.sampling import DecodingOptions
 
-    names = (
-        "temperature",
-        "top_p",
-        "top_k",
-        "min_p",
-        "seed",
-        "n_steps",
-        "max_seq_length",
-        "stop",
-        "repetition_penalty",
+    return DecodingOptions(
+        temperature=args.temperature,
+        top_p=args.top_p,
+        top_k=args.top_k,
+        min_p=args.min_p,
+        repetition_penalty=args.repetition_penalty,
+        seed=args.seed,
+        n_steps=args.n_steps,
+        max_seq_length=args.max_seq_length,
+        speculation=not args.no_speculation,
+        stop=args.stop,
+        json_schema=read_json(args.json_schema) if args.json_schema else None,
     )
-    given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    if args.temperature == 0 and (unused := [name for name in names[1:5] if name in given]):
-        log.warning("temperature 0 is greedy, so --%s has no effect.", " or --".join(unused))
-    DecodingOptions(**given)  # refuse bad flags before the load
-    if args.json_schema:
-        given["json_schema"] = read_json(args.json_schema)
-    return given | {"speculation": not args.no_speculation}
+
+
+def note_unused(options: "DecodingOptions", model: "Model") -> None:
+    unused = [f"--{name}" for name in _ONLY_FOR_SAMPLING if getattr(options, name) is not None]
+    names = " or ".join(unused)
+    if unused and options.temperature == 0:
+        log.warning("temperature 0 is greedy, so %s has no effect.", names)
+    elif unused and options.temperature is None and model.signature.generation.temperature == 0:
+        log.warning("this model is greedy unless --temperature is given: %s has no effect.", names)
 
 
 def open_model(args: argparse.Namespace) -> "Model":
     if args.use_eager or args.engine == "eager":
-        if args.engine not in (None, "eager"):
-            raise AneLlamaError(f"--use_eager contradicts --engine {args.engine}. Leave out one.")
-        if args.checkpoint is None:
-            raise AneLlamaError("the eager engine runs a checkpoint. Name it with -c.")
-        if args.model:
-            log.warning("the eager engine runs -c, so -m %s is not used.", args.model)
-        seq_length = SEQ_LENGTH if args.seq_length is None else args.seq_length
-        cache_size = settle_cache_size(
-            seq_length, args.max_seq_length or MAX_SEQ_LENGTH, args.cache_size
-        )
-        return flags.open_model(args, True, args.dtype).resized(
-            seq_length, cache_size, args.n_sinks, args.eviction
-        )
+        return _open_checkpoint(args)
+    return _open_file(args)
 
+
+def _open_checkpoint(args: argparse.Namespace) -> "Model":
+    if args.engine not in (None, "eager"):
+        raise AneLlamaError(f"--use_eager contradicts --engine {args.engine}. Leave out one.")
+    if args.checkpoint is None:
+        raise AneLlamaError("the eager engine runs a checkpoint. Name it with -c.")
+    if args.model:
+        log.warning("the eager engine runs -c, so -m %s is not used.", args.model)
+    model = flags.open_model(args, eager=True, dtype=args.dtype)
+    seq_length = args.seq_length or SEQ_LENGTH
+    max_seq_length = args.max_seq_length or model.signature.max_seq_length
+    cache_size = args.cache_size
+    if cache_size is None:
+        cache_size = default_cache_size(model.signature.config.reach, seq_length, max_seq_length)
+    return model.resized(seq_length, cache_size, args.n_sinks, args.eviction)
+
+
+def _open_file(args: argparse.Namespace) -> "Model":
     if args.model is None:
         raise AneLlamaError("name a .pte with -m, or a checkpoint with -c and --use_eager.")
     flags.refuse(args, ("checkpoint", "rope_scale_factor", "adapter"), "without --use_eager")
-    model = flags.open_model(args, False, n_sinks=args.n_sinks, eviction=args.eviction)
+    model = flags.open_model(args, eager=False, n_sinks=args.n_sinks, eviction=args.eviction)
     for name in ("seq_length", "cache_size", "dtype"):
         given, exported = getattr(args, name), getattr(model.signature, name)
         if given not in (None, exported):
@@ -128,15 +139,17 @@ def print_reply(fragments: Iterable[str]) -> bool:
     return all(show(fragment, end="", verbatim=True) for fragment in fragments) and show()
 
 
-def report(model: "Model") -> None:
-    result = model.last
-    assert result
-    prompt, new = len(result.prompt_token_ids) - result.reused_tokens, len(result.token_ids)
-    line = f"[{result.engine}] prefill: {prompt} tokens, {prompt / result.prefill_seconds:.1f} tokens/s"
+def report(result: "Generation") -> None:
+    fed = len(result.prompt_token_ids) - result.reused_tokens
+    parts = [f"prefill: {fed} tokens, {fed / result.prefill_seconds:.1f} tokens/s"]
     if result.decode_calls:
-        decoded = new - (result.stop_reason != "stop_token")  # the prefill gave the first draw
-        line += (
-            f"; decode: {new} tokens, {decoded / result.decode_seconds:.1f} tokens/s, "
+        new = len(result.token_ids)
+        # The prefill gave the first token. A stop token was decoded too, and is not among the new.
+        decoded = new if result.stop_reason == "stop_token" else new - 1
+        parts.append(
+            f"decode: {new} tokens, {decoded / result.decode_seconds:.1f} tokens/s, "
             f"{decoded / result.decode_calls:.2f} per call"
         )
-    log.info("%s; stopped by %s", line, result.stop_reason)
+    if result.evicted_tokens:
+        parts.append(f"evicted: {result.evicted_tokens} tokens")
+    log.info("[%s] %s; stopped by %s", result.engine, "; ".join(parts), result.stop_reason)

@@ -3,13 +3,13 @@
 import argparse
 import json
 import sys
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 
 from ane_llama.cli import flags, generating
 from ane_llama.cli.streams import show
-from ane_llama.errors import AneLlamaError
-from ane_llama.files import read_bytes
+from ane_llama.files import decode_text, read_bytes
 
 _PROMPT = "Once upon a time,"
 
@@ -27,34 +27,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _prompt(args: argparse.Namespace) -> str:
-    if args.prompt_file is None:
-        return _PROMPT if args.prompt is None else args.prompt
-    piped = args.prompt_file == Path("-")
-    try:
-        if "\0" in (
-            text := (sys.stdin.buffer.read() if piped else read_bytes(args.prompt_file)).decode(
-                "utf-8-sig"
-            )
-        ):
-            raise UnicodeError
-    except UnicodeError as error:
-        raise AneLlamaError(
-            f"{'stdin' if piped else args.prompt_file} is not UTF-8 text. Save it as UTF-8."
-        ) from error
-    return text
+    if args.prompt_file == Path("-"):
+        return decode_text(sys.stdin.buffer.read(), "stdin")
+    if args.prompt_file:
+        return decode_text(read_bytes(args.prompt_file), args.prompt_file)
+    return _PROMPT if args.prompt is None else args.prompt
 
 
 def main(args: argparse.Namespace) -> int:
-    prompt, options, model = (
-        _prompt(args),
-        generating.decoding_options(args),
-        generating.open_model(args),
-    )
-    fragments = model.stream(prompt, **options)
+    prompt = _prompt(args)
+    options = generating.decoding_options(args)
+    model = generating.open_model(args)
+    generating.note_unused(options, model)
+    stream = model.continue_prompt(prompt, options)
     if args.json:
-        list(fragments)
-        show(json.dumps(vars(model.last)))
-    elif not generating.print_reply(chain([prompt], fragments)):
+        list(stream)
+        show(json.dumps(asdict(stream.result)))
+    elif not generating.print_reply(chain([prompt], stream)):
         return 0
-    generating.report(model)
+    generating.report(stream.result)
     return 0

@@ -9,6 +9,40 @@ from ane_llama.errors import AneLlamaError
 _ROLES = ("system", "user", "assistant", "tool")
 
 
+def checked_messages(messages: Any) -> list[dict[str, Any]]:
+    messages = _plain("messages", messages)
+    if not isinstance(messages, list) or not messages:
+        raise AneLlamaError(
+            '`messages` must be a list of one or more like {"role": "user", "content": "Hello"}.'
+        )
+    return [_message(message, f"message {index}") for index, message in enumerate(messages)]
+
+
+def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
+    """None for no tools, as templates expect."""
+    tools = _plain("tools", [] if tools is None else tools)
+    if not isinstance(tools, list) or not all(map(_is_tool, tools)):
+        raise AneLlamaError(
+            "`tools` must be a list of ones like "
+            '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
+        )
+    return tools or None
+
+
+def function_of(tool: dict[str, Any]) -> dict[str, Any]:
+    """A tool may also be given as its function alone."""
+    return tool.get("function", tool)
+
+
+def checked_variables(variables: Any) -> dict[str, Any]:
+    variables = _plain("chat_template_kwargs", {} if variables is None else variables)
+    if not isinstance(variables, dict):
+        raise AneLlamaError(
+            '`chat_template_kwargs` must be a JSON object, like {"enable_thinking": false}.'
+        )
+    return variables
+
+
 def _plain(name: str, value: Any) -> Any:
     """A copy that holds only JSON's types."""
     try:
@@ -19,74 +53,50 @@ def _plain(name: str, value: Any) -> Any:
         ) from error
 
 
+def _is_tool(tool: Any) -> bool:
+    function = function_of(tool) if isinstance(tool, dict) else None
+    return isinstance(function, dict) and isinstance(function.get("name"), str)
+
+
+def _message(message: Any, where: str) -> dict[str, Any]:
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise AneLlamaError(f'{where} needs a "role", such as {", ".join(_ROLES)}.')
+    # Templates ask whether a key is there, and clients send every key that they know, as null.
+    message = {key: value for key, value in message.items() if value not in (None, [])}
+    calls = message.get("tool_calls")
+    if calls:
+        if not isinstance(calls, list):
+            raise AneLlamaError(f'the "tool_calls" of {where} must be a list.')
+        message["tool_calls"] = [_call(call, where) for call in calls]
+        message.setdefault("content", "")
+    return message | {"content": _content(message.get("content"), where)}
+
+
 def _content(content: Any, where: str) -> str:
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" for part in content
-    ):
-        with suppress(KeyError, TypeError):
-            return "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise AneLlamaError(
-            f'{where} needs a text as its "content". The model reads no images, sound or files.'
-        )
-    return content
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and all(map(_is_text_part, content)):
+        return "".join(part["text"] for part in content)
+    raise AneLlamaError(
+        f'{where} needs a text as its "content". The model reads no images, sound or files.'
+    )
+
+
+def _is_text_part(part: Any) -> bool:
+    is_text = isinstance(part, dict) and part.get("type") == "text"
+    return is_text and isinstance(part.get("text"), str)
 
 
 def _call(call: Any, where: str) -> dict[str, Any]:
-    """OpenAI's clients give the arguments as JSON in a text, and templates want them as an object."""
+    """OpenAI's clients give the arguments as JSON in a text, and templates want an object."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         function = call["function"]
-        arguments = (
-            json.loads(function["arguments"] or "{}")
-            if isinstance(function["arguments"], str)
-            else function["arguments"]
-        )
+        arguments = function["arguments"]
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments or "{}")
         if isinstance(function["name"], str) and isinstance(arguments, dict):
             return call | {"function": function | {"arguments": arguments}}
     raise AneLlamaError(
-        f'a tool call of {where} needs a "function" with a "name", and a JSON object as its "arguments".'
+        f'a tool call of {where} needs a "function" with a "name", '
+        'and a JSON object as its "arguments".'
     )
-
-
-def checked_messages(messages: Any) -> list[dict[str, Any]]:
-    if not isinstance(messages := _plain("messages", messages), list) or not messages:
-        raise AneLlamaError(
-            '`messages` must be a list of one or more like {"role": "user", "content": "Hello"}.'
-        )
-    result = []
-    for index, message in enumerate(messages):
-        where = f"message {index}"
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-            raise AneLlamaError(f'{where} needs a "role", such as {", ".join(_ROLES)}.')
-        # Templates ask whether a key is there, and clients send every key that they know, as null.
-        message = {key: value for key, value in message.items() if value not in (None, [])}
-        if calls := message.get("tool_calls"):
-            message["tool_calls"] = [
-                _call(call, where) for call in (calls if isinstance(calls, list) else [None])
-            ]
-        result.append(
-            message | {"content": _content(message.get("content", "" if calls else None), where)}
-        )
-    return result
-
-
-def checked_tools(tools: Any) -> tuple[list[dict[str, Any]] | None, set[str]]:
-    """The tools, and their names."""
-    with suppress(LookupError, TypeError, AttributeError):
-        if isinstance(tools := _plain("tools", [] if tools is None else tools), list):
-            names = {tool.get("function", tool)["name"] for tool in tools}
-            if all(isinstance(name, str) for name in names):
-                return tools or None, names
-    raise AneLlamaError(
-        '`tools` must be a list of ones like {"type": "function", "function": {"name": ..., "parameters": ...}}.'
-    )
-
-
-def checked_variables(variables: Any) -> dict[str, Any]:
-    if not isinstance(
-        variables := _plain("chat_template_kwargs", {} if variables is None else variables), dict
-    ):
-        raise AneLlamaError(
-            '`chat_template_kwargs` must be a JSON object, like {"enable_thinking": false}.'
-        )
-    return variables

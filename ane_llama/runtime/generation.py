@@ -7,7 +7,9 @@ from typing import Any
 
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.sampling import Sampler
-from ane_llama.runtime.session import Session
+from ane_llama.runtime.session import Session, Step
+
+_DRAFTERS_LOOK_BACK = 4096  # tokens of a reused prompt
 
 
 @dataclass
@@ -23,7 +25,12 @@ class Generation:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     reused_tokens: int = 0  # of the prompt, that the cache held already
+    evicted_tokens: int = 0  # of the prompt and the reply, that the cache no longer holds
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
+
+    def is_complete(self) -> bool:
+        """Whether the text came to its own end, and was not cut short by a limit."""
+        return self.stop_reason in ("stop_token", "stop_text")
 
 
 def decode(
@@ -35,69 +42,93 @@ def decode(
     ends_text: Callable[[int], bool] = lambda token: False,
     cancelled: Callable[[], bool] = lambda: False,
 ) -> Iterator[int]:
-    """Feed the part of the result's prompt that is not reused, then fill in the result and yield its ids.
+    """Feed the part of the result's prompt that is not reused. Then fill in the result.
 
-    `ends_text` sees each id as it is drawn. `cancelled` is asked between model calls, and leaves no stop reason.
+    It yields the new ids. `ends_text` sees each as it is sampled. `cancelled` is asked between
+    model calls, and leaves no stop reason.
     """
-    manager, prompt, options = (
-        session.manager,
-        result.prompt_token_ids[result.reused_tokens :],
-        sampler.options,
-    )
-    length = len(result.prompt_token_ids)
 
     def accept(token: int) -> bool:
-        """Record a drawn token, and say whether to go on."""
+        """Record a sampled token, and say whether to go on."""
         if token in stop_ids:
             result.stop_reason = "stop_token"
-            return False
-        result.token_ids.append(token)
-        if ends_text(token):
-            result.stop_reason = "stop_text"
-        elif (
-            sampler.grammar and sampler.grammar.finished
-        ):  # only a stop token could follow, so it needs no call
-            result.stop_reason = "stop_token"
-        elif len(result.token_ids) == options.n_steps:
-            result.stop_reason = "n_steps"
-        elif length + len(result.token_ids) == options.max_seq_length:
-            result.stop_reason = "max_seq_length"
+        else:
+            result.token_ids.append(token)
+            result.stop_reason = "stop_text" if ends_text(token) else _limit_met(result, sampler)
         return result.stop_reason is None
 
-    start, fed = time.perf_counter(), 0
-    if drafter:
-        drafter.extend(result.prompt_token_ids[: result.reused_tokens][-4096:])
-    for step in session.feed(prompt):
-        if cancelled():
-            return
-        chunk = prompt[fed : fed + step.rows]
-        fed += len(chunk)
-        if drafter:
-            if fed == len(prompt):  # the other chunks never run the head
-                drafter.learn(chunk, range(-1, len(chunk) - 1), step.parts)
-            drafter.extend(chunk)
-    accept(sampler(step.logits(-1)))
+    start = time.perf_counter()
+    last_step = _prefill(session, result, drafter, cancelled)
+    result.evicted_tokens = session.manager.evicted_tokens
+    if last_step is None:
+        return
+    accept(sampler(last_step.logits(-1)))
     result.prefill_seconds = time.perf_counter() - start
     yield from list(result.token_ids)
 
     while result.stop_reason is None and not cancelled():
-        start, emitted = time.perf_counter(), len(result.token_ids)
-        tokens: Sequence[int] = result.token_ids[-1:]
-        parents: Sequence[int] = [-1]
-        if drafter:
-            tokens, parents = drafter.draft(
-                tokens[0], session.signature.seq_length, manager.room, sampler.grammar
-            )
-        step = session.step(tokens, parents)
-        # Each token is drawn from the model's own row. The draft only decides whether the next row is at hand.
-        children = {edge: row for row, edge in enumerate(zip(parents, tokens, strict=True))}
-        path = [0]
-        while accept(token := sampler(step.logits(path[-1]))) and (path[-1], token) in children:
-            path.append(children[path[-1], token])
-        manager.commit(step.new_kv, path)
-        if drafter:
-            drafter.learn(tokens, parents, step.parts)
-            drafter.extend([tokens[row] for row in path])
+        start = time.perf_counter()
+        emitted = len(result.token_ids)
+        _decode_step(session, result.token_ids[-1], sampler, drafter, accept)
+        result.evicted_tokens = session.manager.evicted_tokens
         result.decode_calls += 1
         result.decode_seconds += time.perf_counter() - start
         yield from result.token_ids[emitted:]
+
+
+def _limit_met(result: Generation, sampler: Sampler) -> str | None:
+    if sampler.grammar and sampler.grammar.finished:
+        return "stop_token"  # nothing else could follow, so it needs no call
+    if len(result.token_ids) == sampler.options.n_steps:
+        return "n_steps"
+    if len(result.prompt_token_ids) + len(result.token_ids) == sampler.options.max_seq_length:
+        return "max_seq_length"
+    return None
+
+
+def _prefill(
+    session: Session, result: Generation, drafter: Drafter | None, cancelled: Callable[[], bool]
+) -> Step | None:
+    """The prompt's last step, or None if it was cancelled."""
+    prompt, fed = result.prompt_token_ids, result.reused_tokens
+    if drafter:
+        drafter.extend(prompt[:fed][-_DRAFTERS_LOOK_BACK:])
+    for step in session.feed(prompt[fed:]):
+        if cancelled():
+            return None
+        chunk = prompt[fed : fed + step.rows]
+        fed += step.rows
+        if drafter:
+            if fed == len(prompt):  # the other chunks never run the head
+                drafter.learn(chunk, range(-1, len(chunk) - 1), step.parts)
+            drafter.extend(chunk)
+    return step
+
+
+def _decode_step(
+    session: Session,
+    last_token: int,
+    sampler: Sampler,
+    drafter: Drafter | None,
+    accept: Callable[[int], bool],
+) -> None:
+    """Call the model once, and sample for as long as the draft has the next token's row."""
+    tokens: Sequence[int] = [last_token]
+    parents: Sequence[int] = [-1]
+    if drafter:
+        rows, room = session.signature.seq_length, session.manager.room
+        tokens, parents = drafter.draft(last_token, rows, room, sampler.grammar)
+    step = session.step(tokens, parents)
+
+    child_rows = {edge: row for row, edge in enumerate(zip(parents, tokens, strict=True))}
+    path = [0]
+    while True:
+        token = sampler(step.logits(path[-1]))
+        if not accept(token) or (path[-1], token) not in child_rows:
+            break
+        path.append(child_rows[path[-1], token])
+
+    session.manager.commit(step.new_kv, path)
+    if drafter:
+        drafter.learn(tokens, parents, step.parts)
+        drafter.extend([tokens[row] for row in path])

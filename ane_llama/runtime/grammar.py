@@ -13,18 +13,19 @@ from ane_llama.tokenizers import Tokenizer
 
 # One fixed layout: the model cannot lose itself in white space, and far more tokens are forced.
 _LAYOUT: Any = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+_MOST_ADDED_IDS = 2  # before a text: a tokenizer's own space, and our line break
+_PROBLEM_LENGTH = 300
 
 
 class _Tokens:
-    """A tokenizer as llguidance reads one. Its end of text is an id of our own, past the model's."""
+    """A tokenizer as llguidance reads one. Its end of text is our own id, past the model's."""
 
     bos_token_id = None
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int], size: int):
         self._tokenizer, self.eos_token_id = tokenizer, size
-        printed = [
-            b"" if id_ in stop_ids else tokenizer.token_bytes(id_) for id_ in range(size)
-        ] + [b""]
+        printed = [b"" if id_ in stop_ids else tokenizer.token_bytes(id_) for id_ in range(size)]
+        printed.append(b"")
         self.special_token_ids = [id_ for id_, data in enumerate(printed) if not data]
         self.tokens = [data or b"\xff<%d>" % id_ for id_, data in enumerate(printed)]
         self._bytes = {data[0]: id_ for id_, data in enumerate(printed) if len(data) == 1}
@@ -33,10 +34,9 @@ class _Tokens:
         """Ids that spell exactly these bytes. A tokenizer may add a space, or normalize."""
         for before in ("", "\n"):
             with suppress(UnicodeError, AneLlamaError):
-                ids = self._tokenizer.encode_escaped(
-                    before + data.decode(), continuing=True, special=False
-                )
-                for start in range(3):
+                text = before + data.decode()
+                ids = self._tokenizer.encode_escaped(text, continuing=True, special=False)
+                for start in range(_MOST_ADDED_IDS + 1):
                     if b"".join(self.tokens[id_] for id_ in ids[start:]) == data:
                         return ids[start:]
         return [self._bytes[byte] for byte in data if byte in self._bytes]
@@ -46,27 +46,22 @@ class Grammars:
     """Compiles schemas for one model."""
 
     def __init__(self, tokenizer: Tokenizer, stop_ids: Collection[int], size: int):
-        self._stop_ids, self._size = [id_ for id_ in stop_ids if id_ < size], size
-        self._tokens = LLTokenizer(
-            TokenizerWrapper(_Tokens(tokenizer, stop_ids, size)), slices=LLTokenizer.json_slices()
-        )
+        self._stop_ids = [id_ for id_ in stop_ids if id_ < size]
+        self._size = size
+        wrapper = TokenizerWrapper(_Tokens(tokenizer, stop_ids, size))
+        self._tokens = LLTokenizer(wrapper, slices=LLTokenizer.json_slices())
 
     def compile(self, schema: Any) -> "Grammar":
         if not isinstance(schema, Mapping):
             raise AneLlamaError(
                 f"`json_schema` must be a JSON object, not a {type(schema).__name__}."
             )
+        # llguidance's own key could switch its checks off.
+        standard = {key: value for key, value in schema.items() if key != "x-guidance"}
         try:
-            # llguidance's own key could switch its checks off.
-            text = json.dumps(
-                {key: value for key, value in schema.items() if key != "x-guidance"},
-                allow_nan=False,
-            )
-            matcher = LLMatcher(
-                self._tokens,
-                LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT),
-                log_level=0,
-            )
+            text = json.dumps(standard, allow_nan=False)
+            grammar = LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT)
+            matcher = LLMatcher(self._tokens, grammar, log_level=0)
             matcher.compute_bitmask()
             problem = matcher.get_error() or next(iter(matcher.get_grammar_warnings()), "")
         except (ValueError, TypeError, RecursionError) as error:
@@ -79,7 +74,7 @@ class Grammars:
 
 
 def _first_line(problem: str) -> str:
-    return problem.strip().splitlines()[0][:300]
+    return problem.strip().splitlines()[0][:_PROBLEM_LENGTH]
 
 
 class Grammar:
@@ -110,8 +105,7 @@ class Grammar:
     def allowed(self) -> np.ndarray:
         mask = self.guessable()
         if self._matcher.is_error():
-            raise AneLlamaError(
-                f"`json_schema` failed midway: {_first_line(self._matcher.get_error())}. Use a simpler one."
-            )
+            problem = _first_line(self._matcher.get_error())
+            raise AneLlamaError(f"`json_schema` failed midway: {problem}. Use a simpler one.")
         mask[self._stop_ids] = self._matcher.is_accepting()
         return mask

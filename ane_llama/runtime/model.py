@@ -1,7 +1,8 @@
-"""A model with its tokenizer: text in, text out. The Python interface and the commands both use it."""
+"""A model with its tokenizer: text in, text out. The Python interface and the commands use it."""
 
+import logging
 import random
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from ane_llama.options import checked, optional
 from ane_llama.pte.container import read_contents
 from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.pte.signature import Signature
-from ane_llama.runtime.chat import checked_messages, checked_tools, checked_variables
+from ane_llama.runtime.chat import checked_messages, checked_tools, checked_variables, function_of
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.engines import Engine, open_engine
 from ane_llama.runtime.generation import Generation, decode
@@ -22,7 +23,16 @@ from ane_llama.runtime.input_manager import default_sinks
 from ane_llama.runtime.reply import Reply
 from ane_llama.runtime.sampling import DecodingOptions, Sampler
 from ane_llama.runtime.session import Session
-from ane_llama.tokenizers import TextStream, Tokenizer, unpack_tokenizer
+from ane_llama.runtime.stream import Stream
+from ane_llama.runtime.tool_calls import CallReader, call_reader
+from ane_llama.tokenizers import ChatTemplate, Tokenizer, unpack_tokenizer
+from ane_llama.tokenizers.call_form import CallForm
+
+log = logging.getLogger(__name__)
+
+_NO_OPTIONS = DecodingOptions()
+_PINNED_SHARE = 0.75  # of the cache, at most: beyond it a conversation has no room
+_PROMPT_END_TOKENS = 32  # enough to spell any tag that opens reasoning
 
 
 @dataclass(frozen=True)
@@ -33,11 +43,11 @@ class Request:
     options: DecodingOptions
     n_sinks: int
     grammar: Grammar | None = None
-    tools: Collection[str] = ()
+    calls: CallReader | None = None
 
 
 class Model:
-    """A call feeds only what it does not share with the last one. `last` holds its ids, stop reason and times."""
+    """A call feeds only what it does not share with the last one. `last` is the latest result."""
 
     def __init__(
         self,
@@ -49,23 +59,22 @@ class Model:
         files: Sequence[Path] = (),
         eviction: str | None = None,
     ):
-        self.signature, self.tokenizer = signature, tokenizer
+        self.signature = signature
+        self.tokenizer = tokenizer
         self.files = (*files, *tokenizer.files)  # no output may replace these
-        self._engine_for, self._ngram_table, self._eviction = engine_for, ngram_table, eviction
+        self.last: Generation | None = None
+        self._engine_for = engine_for
+        self._ngram_table = ngram_table
+        self._eviction = eviction
         self._n_sinks = default_sinks(signature.cache_size) if n_sinks is None else n_sinks
         self._stop_ids = {*signature.stop_ids, *tokenizer.stop_ids}
         self._vocab_size = min(tokenizer.vocab_size, signature.vocab_size)
-        self.last: Generation | None = None
 
     @cached_property
     def session(self) -> Session:
         """Made on first use, so that a command can refuse bad input before the slow load."""
-        return Session(
-            self._engine_for(self.signature),
-            self._n_sinks,
-            self.signature.cache_size,
-            self._eviction,
-        )
+        engine = self._engine_for(self.signature)
+        return Session(engine, self._n_sinks, self.signature.cache_size, self._eviction)
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -78,7 +87,7 @@ class Model:
         n_sinks: int | None = None,
         eviction: str | None = None,
     ) -> "Model":
-        """The same weights in other shapes. A .pte keeps its rows, and has its cache masked down."""
+        """The same weights in other shapes. A .pte keeps its rows, and its cache is masked down."""
         self.signature.check_window(cache_size)
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
         return Model(
@@ -94,129 +103,161 @@ class Model:
         """One that knows only the file's table."""
         return Drafter(self._ngram_table)
 
-    def stream(
-        self,
-        prompt: str,
-        *,
-        n_steps: int | None = None,
-        temperature: float = DecodingOptions.temperature,
-        top_p: float = DecodingOptions.top_p,
-        top_k: int = DecodingOptions.top_k,
-        seed: int | None = None,
-        max_seq_length: int | None = None,
-        speculation: bool = True,
-        stop: str | Sequence[str] = (),
-        repetition_penalty: float = DecodingOptions.repetition_penalty,
-        min_p: float = DecodingOptions.min_p,
-        json_schema: Mapping[str, Any] | None = None,
-    ) -> Iterator[str]:
-        """The continuation of a prompt, a fragment at a time."""
-        options = DecodingOptions(
-            temperature,
-            top_p,
-            top_k,
-            seed,
-            n_steps,
-            max_seq_length,
-            speculation,
-            stop,
-            repetition_penalty,
-            min_p,
-        )
-        return self.run(self.prompt_request(prompt, json_schema=json_schema, **vars(options)))
+    def reset(self) -> None:
+        """Become as if just loaded. A stream that is still open cannot go on."""
+        self.last = None
+        self.session.manager.reset(n_sinks=self._n_sinks)
+
+    def stream(self, prompt: str, **options: Any) -> Stream:
+        """The continuation of a prompt, in fragments. The options are `DecodingOptions`' fields."""
+        return self.continue_prompt(prompt, DecodingOptions(**options))
 
     def generate(self, prompt: str, **options: Any) -> str:
         """The whole continuation. Takes the options of `stream`."""
         return "".join(self.stream(prompt, **options))
 
-    def chat_stream(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Iterator[str]:
-        """The reply to a conversation, in fragments. Takes `tools`, `chat_template_kwargs` and all of `stream`'s."""
-        return self.run(self.chat_request(messages, **options))
+    def chat_stream(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Stream:
+        """The reply to a conversation, in fragments. Also takes the options of `stream`."""
+        request = self.chat_request(
+            messages,
+            options=DecodingOptions(**options),
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self.run(request)
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         """The whole reply. Takes the options of `chat_stream`."""
         return "".join(self.chat_stream(messages, **options))
 
-    def prompt_request(self, prompt: str, **options: Any) -> Request:
-        if not (ids := self.tokenizer.encode_prompt(checked("prompt", prompt))):
-            raise AneLlamaError(
-                "the prompt has 0 tokens, and this model needs at least 1: it uses no BOS. Give a `prompt`."
+    def continue_prompt(self, prompt: str, options: DecodingOptions) -> Stream:
+        request = self.prompt_request(prompt, options)
+        if len(request.ids) > self.signature.cache_size:
+            log.warning(
+                "the prompt has %d tokens and the cache holds %d, so part of it is evicted "
+                "before the first new token.",
+                len(request.ids),
+                self.signature.cache_size,
             )
-        if options.get("max_seq_length") is None:
-            options["max_seq_length"] = self.signature.max_seq_length
-        return self._request(ids, self._n_sinks, **options)
+        return self.run(request)
+
+    def prompt_request(self, prompt: str, options: DecodingOptions = _NO_OPTIONS) -> Request:
+        ids = self.tokenizer.encode_prompt(checked("prompt", prompt))
+        if not ids:
+            raise AneLlamaError(
+                "the prompt has 0 tokens, and this model needs at least 1: it uses no BOS. "
+                "Give a `prompt`."
+            )
+        if options.max_seq_length is None:
+            options = replace(options, max_seq_length=self.signature.max_seq_length)
+        _check_length(ids, options)
+        return Request(ids, options, self._n_sinks, self._grammar(options))
 
     def chat_request(
-        self, messages: Any, *, tools: Any = None, chat_template_kwargs: Any = None, **options: Any
+        self,
+        messages: Any,
+        *,
+        options: DecodingOptions = _NO_OPTIONS,
+        tools: Any = None,
+        chat_template_kwargs: Any = None,
     ) -> Request:
-        if (template := self.tokenizer.chat_template) is None:
-            raise AneLlamaError(
-                "this model's tokenizer has no chat template, and a guessed one gives poor answers. Use a plain "
-                "prompt, an instruct model, or `tokenizer` with a folder whose tokenizer_config.json has one."
-            )
-        (tools, names), cache_size = checked_tools(tools), self.signature.cache_size
-        ids, pinned = template.encode(
-            checked_messages(messages), tools, checked_variables(chat_template_kwargs)
-        )
-        # Beyond three quarters of the cache, a conversation has no room left beside it.
-        if 4 * pinned > 3 * cache_size:
-            raise AneLlamaError(
-                f"the system prompt{' with the tools' * bool(tools)} has {pinned} tokens, and a cache_size of "
-                f"{cache_size} can pin {3 * cache_size // 4}. Shorten it, or export with `cache_size` "
-                f"{2 * pinned} or more."
-            )
-        # A conversation slides on for ever unless the caller limits it; each reply has an end.
-        if options.get("n_steps") is None and options.get("max_seq_length") is None:
-            options["n_steps"] = self.signature.max_seq_length
-        return replace(self._request(ids, max(pinned, self._n_sinks), **options), tools=names)
+        template = self._chat_template()
+        messages = checked_messages(messages)
+        tools = checked_tools(tools)
+        variables = checked_variables(chat_template_kwargs)
+        ids, pinned = template.encode(messages, tools, variables)
+        self._check_pinned(pinned, with_tools=bool(tools))
+        _check_length(ids, options)
+        grammar = self._grammar(options)
 
-    def _request(
-        self, ids: list[int], n_sinks: int, *, json_schema: Any = None, **given: Any
-    ) -> Request:
-        options = DecodingOptions(**given)
-        if options.max_seq_length is not None and len(ids) >= options.max_seq_length:
-            raise TooLong(
-                f"the prompt comes to {len(ids)} tokens, and max_seq_length is {options.max_seq_length}. "
-                "Shorten it, or raise `max_seq_length`: that needs no new export."
-            )
-        return Request(
-            ids,
-            options,
-            n_sinks,
-            None if json_schema is None else self._grammars.compile(json_schema),
-        )
+        n_sinks = max(pinned, self._n_sinks)
+        history = template.history_length(ids, messages, tools, variables)
+        room = self._room_for_a_reply(len(ids), history, n_sinks)
+        if options.n_steps is None:
+            options = replace(options, n_steps=room)
+
+        calls = None
+        if tools:
+            schemas = {f["name"]: f.get("parameters") for f in map(function_of, tools)}
+            if grammar:  # it allows only bare JSON, whatever the template's form and the prompt
+                calls = call_reader(CallForm(), schemas)
+            else:
+                prompt_end = self.tokenizer.spelled(ids[-_PROMPT_END_TOKENS:])
+                calls = call_reader(template.call_form(tools, variables), schemas, prompt_end)
+        return Request(ids, options, n_sinks, grammar, calls)
 
     def run(
         self,
         request: Request,
         numbers: random.Random | None = None,
         cancelled: Callable[[], bool] = lambda: False,
-    ) -> Iterator[str]:
+    ) -> Stream:
         """`numbers` goes on from an earlier call's random numbers, in place of the seed's."""
-        reused = self.session.manager.reuse(request.ids, request.n_sinks)
-        self.last = Generation(self.session.engine.name, request.ids, reused_tokens=reused)
-        options, stream = request.options, TextStream(self.tokenizer, request.ids)
-        sampler = Sampler(options, self._vocab_size, request.ids, request.grammar, numbers)
+        ids, options, defaults = request.ids, request.options, self.signature.generation
+        reused = self.session.manager.reuse(ids, request.n_sinks)
+        self.last = result = Generation(self.session.engine.name, ids, reused_tokens=reused)
+        sampler = Sampler(options, self._vocab_size, ids, request.grammar, numbers, defaults)
         drafter = self.drafter() if options.speculation else None
-        reply = Reply(stream, options.stop, request.tools)
+        reply = Reply(self.tokenizer, ids, options.stop_texts(defaults), request.calls)
         tokens = decode(
-            self.session, self.last, sampler, drafter, self._stop_ids, reply.push, cancelled
+            self.session, result, sampler, drafter, self._stop_ids, reply.push, cancelled
         )
-        return self._text(self.last, tokens, reply)
+        return Stream(result, tokens, reply, has_the_cache=lambda: self.last is result)
 
-    def _text(self, result: Generation, tokens: Iterator[int], reply: Reply) -> Iterator[str]:
-        while self.last is result:
-            if running := next(tokens, None) is not None:
-                fragment = reply.take()
-            else:
-                fragment, result.tool_calls = reply.finish(len(result.prompt_token_ids))
-            if fragment:
-                result.text += fragment
-                yield fragment
-            if not running:
-                return
-        raise AneLlamaError(
-            "a later call took over this stream's cache. Load the model twice to run both."
+    def _chat_template(self) -> ChatTemplate:
+        if self.tokenizer.chat_template is None:
+            raise AneLlamaError(
+                "this model's tokenizer has no chat template, and a guessed one gives poor "
+                "answers. Use a plain prompt, an instruct model, or `tokenizer` with a folder "
+                "whose tokenizer_config.json has one."
+            )
+        return self.tokenizer.chat_template
+
+    def _grammar(self, options: DecodingOptions) -> Grammar | None:
+        schema = options.json_schema
+        return None if schema is None else self._grammars.compile(schema)
+
+    def _check_pinned(self, pinned: int, with_tools: bool) -> None:
+        cache_size = self.signature.cache_size
+        most = int(_PINNED_SHARE * cache_size)
+        if pinned > most:
+            what = "the system prompt with the tools" if with_tools else "the system prompt"
+            raise TooLong(
+                f"{what} has {pinned} tokens, and a cache_size of {cache_size} can pin {most}. "
+                f"Shorten it, or export with `cache_size` {2 * pinned} or more."
+            )
+
+    def _room_for_a_reply(self, length: int, history: int, n_sinks: int) -> int:
+        """The most new tokens that cannot evict any of the question."""
+        cache_size = self.signature.cache_size
+        question = length - max(history, n_sinks)
+        window = self.session.manager.sure_window(n_sinks)
+        # Whatever the rule of eviction, nothing goes before the cache is full.
+        room = max(window - question, cache_size - length)
+        if room > 0:
+            return room
+        ways = "Shorten it, or export with a larger `cache_size`."
+        if question < cache_size - n_sinks:
+            ways = "Shorten it, leave out earlier turns, or use `eviction=sinks`."
+        raise TooLong(
+            f"the last turn has {question} tokens. Beside {n_sinks} pinned ones, a cache_size of "
+            f"{cache_size} is sure to hold {window}, which must take the reply too. {ways}"
+        )
+
+
+def _check_length(ids: Sequence[int], options: DecodingOptions) -> None:
+    limit = options.max_seq_length
+    if limit is not None and len(ids) >= limit:
+        raise TooLong(
+            f"the prompt comes to {len(ids)} tokens, and max_seq_length is {limit}. "
+            "Shorten it, or raise `max_seq_length`: that needs no new export."
         )
 
 
@@ -229,11 +270,12 @@ def from_file(
 ) -> Model:
     contents = read_contents(path)
     stored = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
-    if (used := choose_tokenizer(tokenizer, stored, path, contents.signature.vocab_size)) is None:
+    chosen = choose_tokenizer(tokenizer, stored, path, contents.signature.vocab_size)
+    if chosen is None:
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
-    return Model(contents.signature, used, lambda _: opened(), table, n_sinks, [path], eviction)
+    return Model(contents.signature, chosen, lambda _: opened(), table, n_sinks, [path], eviction)
 
 
 def load(
@@ -245,11 +287,12 @@ def load(
     eviction: str | None = None,
 ) -> Model:
     """Open a .pte. `tokenizer` is needed only when the file carries none."""
-    given = map(
-        optional,
-        ("tokenizer", "engine", "n_sinks", "eviction"),
-        (tokenizer, engine, n_sinks, eviction),
+    model = from_file(
+        Path(checked("path", path)),
+        tokenizer=optional("tokenizer", tokenizer),
+        engine=optional("engine", engine),
+        n_sinks=optional("n_sinks", n_sinks),
+        eviction=optional("eviction", eviction),
     )
-    model = from_file(Path(checked("path", path)), *given)
-    model.session.manager.reset()  # a file that cannot load fails here, and not at the first prompt
+    model.reset()  # a file that cannot load fails here, and not at the first prompt
     return model

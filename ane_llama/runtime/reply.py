@@ -1,81 +1,114 @@
-"""The text of a generation as it may be shown: cut at a stop text, and with tool calls taken out."""
+"""The text of a generation as it may be shown: cut at a stop text, and without its tool calls."""
 
 import json
-import re
 import zlib
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ane_llama.tokenizers import TextStream
-
-# Around a call, as Hermes, Qwen and Granite write it. Other families' marks are special tokens, which print nothing.
-_OPENING = re.compile(
-    r"\s*(?:<\|?tool_call\|?>|\[TOOL_CALLS\]|<\|python_tag\|>|```(?:json)?)?\s*(?=[\[{](?!TOOL))"
-)
-_CLOSING = re.compile(r"\s*(?:<\|?/tool_call\|?>|```|;)?\s*")
-_MAY_OPEN = re.compile(r"\s*(?:[<\[{`]|\Z)")
+from ane_llama.runtime.spelled_text import SpelledText, unfinished_start
+from ane_llama.runtime.tool_calls import CallReader
+from ane_llama.tokenizers import TextStream, Tokenizer
+from ane_llama.tokenizers.call_syntax import Call
 
 
 class Reply:
-    """Text is held back for as long as it could still become a stop text or a call."""
+    """Text is held back for as long as it could still become a stop text or a call.
 
-    def __init__(self, stream: TextStream, stops: Sequence[str], tools: Collection[str]):
-        self._stream, self._stops, self._tools = stream, stops, tools
-        self._unsure = self._sure = ""
+    A stop text that holds a special token's name is looked for with those tokens spelled out.
+    Any other is looked for in the text as it is shown.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Iterable[int] = (),
+        stops: Sequence[str] = (),
+        calls: CallReader | None = None,
+    ):
+        self._stream = TextStream(tokenizer, prompt_ids)
+        self._names = tokenizer.special_names
+        self._spelled_stops = [
+            stop for stop in stops if any(name in stop for name in self._names.values())
+        ]
+        self._shown_stops = [stop for stop in stops if stop not in self._spelled_stops]
+        self._calls = calls
+        self._sure = SpelledText()  # no stop text begins in it
+        self._unsure = SpelledText()
+        self._taken = 0
 
     def push(self, token: int) -> bool:
         """True if the token completes a stop text."""
-        text = self._unsure + self._stream.push(token)
-        if found := [index for stop in self._stops if (index := text.find(stop)) >= 0]:
-            self._sure, self._unsure = self._sure + text[: min(found)], ""
+        if token in self._names:
+            text = self._unsure + SpelledText.special(self._names[token])
+        else:
+            text = self._unsure + SpelledText.plain(self._stream.push(token))
+        found = self._first_stop(text)
+        if found:
+            start, stop = found
+            self._sure += text[:start]
+            if self._calls and self._calls.is_closed_by(stop):
+                self._sure += SpelledText.special(stop)  # the call is whole, though it is not shown
+            self._unsure = SpelledText()
             self._stream.flush()
             return True
-        held = next(
-            (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)),
-            len(text),
-        )
-        self._sure, self._unsure = self._sure + text[:held], text[held:]
+        held = self._first_unfinished_stop(text)
+        self._sure += text[:held]
+        self._unsure = text[held:]
         return False
 
     def take(self) -> str:
-        opening = _MAY_OPEN.search(self._sure) if self._tools else None
-        end = opening.start() if opening else len(self._sure)
-        shown, self._sure = self._sure[:end], self._sure[end:]
-        return shown
+        """The text that has become safe to show."""
+        end = len(self._sure)
+        if self._calls:
+            end = self._before_space(self._calls.plain_length(self._sure))
+        return self._take_until(end)
 
-    def finish(self, turn: int) -> tuple[str, list[dict[str, Any]]]:
-        """The rest of the text, and the calls in the form that a chat's messages take. `turn` keeps their ids apart."""
-        text, rest, done = self._sure + self._unsure + self._stream.flush(), "", 0
-        calls: list[dict[str, Any]] = []
-        position = 0
-        while self._tools and (opening := _OPENING.search(text, position)):
-            try:
-                value, position = json.JSONDecoder().raw_decode(text, opening.end())
-            except (ValueError, RecursionError):
-                position = opening.end() + 1
-                continue
-            functions = [
-                self._function(item) for item in (value if isinstance(value, list) else [value])
-            ]
-            if functions and all(functions) and (closing := _CLOSING.match(text, position)):
-                for function in functions:
-                    # Mistral's template insists on nine letters or digits.
-                    id_ = f"c{zlib.crc32(json.dumps([turn, len(calls), function]).encode()):08x}"
-                    calls.append({"id": id_, "type": "function", "function": function})
-                rest += text[done : opening.start()]
-                done = position = closing.end()
-        return rest + text[done:], calls
+    def finish(self, cut_short: bool = False) -> tuple[str, list[Call]]:
+        """The rest of the text, and the calls. A reply is `cut_short` by a limit on its length."""
+        self._sure += self._unsure + SpelledText.plain(self._stream.flush())
+        runs = self._calls.read(self._sure, cut_short) if self._calls else []
+        text = ""
+        for run in runs:
+            text += self._take_until(self._before_space(run.start))
+            self._taken = run.end
+        rest = self._take_until(len(self._sure))
+        if rest.strip() or not runs:
+            text += rest
+        return text, [call for run in runs for call in run.calls]
 
-    def _function(self, item: Any) -> dict[str, Any] | None:
-        if (
-            not isinstance(item, dict)
-            or not isinstance(name := item.get("name"), str)
-            or name not in self._tools
-        ):
-            return None
-        arguments = item.get("arguments", item.get("parameters", {} if len(item) == 1 else None))
-        if isinstance(arguments, str):
-            with suppress(ValueError, RecursionError):
-                arguments = json.loads(arguments)
-        return {"name": name, "arguments": arguments} if isinstance(arguments, dict) else None
+    def _take_until(self, end: int) -> str:
+        text = self._sure[self._taken : end].shown
+        self._taken = max(self._taken, end)
+        return text
+
+    def _before_space(self, position: int) -> int:
+        """The white space before a call belongs to the call."""
+        return len(self._sure.text[:position].rstrip())
+
+    def _first_stop(self, text: SpelledText) -> tuple[int, str] | None:
+        found = [(text.text.index(stop), stop) for stop in self._spelled_stops if stop in text.text]
+        shown = text.shown
+        for stop in self._shown_stops:
+            if stop in shown:
+                found.append((text.place_of(shown.index(stop)), stop))
+        return min(found, default=None)
+
+    def _first_unfinished_stop(self, text: SpelledText) -> int:
+        shown = text.shown
+        starts = [unfinished_start(text.text, stop) for stop in self._spelled_stops]
+        for stop in self._shown_stops:
+            start = unfinished_start(shown, stop)
+            if start < len(shown):
+                starts.append(text.place_of(start))
+        return min(starts, default=len(text))
+
+
+def as_messages_hold_them(calls: Sequence[Call], turn: int) -> list[dict[str, Any]]:
+    """`turn` keeps the ids of one conversation's calls apart."""
+    described = []
+    for index, call in enumerate(calls):
+        function = {"name": call.name, "arguments": call.arguments}
+        checksum = zlib.crc32(json.dumps([turn, index, function]).encode())
+        # Mistral's templates insist on nine letters or digits.
+        described.append({"id": f"c{checksum:08x}", "type": "function", "function": function})
+    return described

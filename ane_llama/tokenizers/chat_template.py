@@ -3,185 +3,281 @@
 import itertools
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import sandbox
+from ane_llama.tokenizers.call_form import CallForm, learn_call_form
 from ane_llama.tokenizers.ids import shared_length
 
-if TYPE_CHECKING:
-    from ane_llama.tokenizers.tokenizer import Tokenizer
-
-# Stand-ins for messages, to find where the template puts them. U+FDD0 is reserved for such private use.
-_SYSTEM, _QUESTION, _REPLY, _USER = (
-    f"\ufdd0{name}\ufdd0" for name in ("system", "question", "reply", "user")
-)
-_OURS = ("messages", "tools", "add_generation_prompt")
-_USUAL_ROLES = {"user", "assistant"}
-
 Message = Mapping[str, Any]
+Variables = Mapping[str, Any]
+
+# Stand-ins for messages, and a mark for a caller's own texts, to find where the template puts them.
+# Plain letters come through tojson and a printed dict unchanged.
+_QUESTION, _REPLY, _USER = "StandInQuestion", "StandInAnswer", "StandInUser"
+_TRACER = "qzxtracer"
+_DATE_MARK = "\ufdd1"
+_OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_USUAL_ROLES = ("user", "assistant")
+_USE_A_TOOL_TEMPLATE = "Use a template that prints it, or write it into the text of a message."
 
 
 class TemplateLimitError(AneLlamaError):
     """The template took more time or memory than any real one does."""
 
 
-def _messages(*turns: tuple[str, str]) -> list[Message]:
-    return [{"role": role, "content": content} for role, content in turns]
+class Encoder(Protocol):
+    """What a template needs of its tokenizer."""
+
+    bos_id: int | None
+    stop_ids: tuple[int, ...]
+
+    def escape(self, text: str) -> str: ...
+    def unescape(self, text: str) -> str: ...
+    def encode_escaped(self, text: str, *, continuing: bool = False) -> list[int]: ...
+    def with_bos(self, ids: list[int]) -> list[int]: ...
+    def token_bytes(self, id_: int) -> bytes: ...
+    def added_names(self) -> Mapping[int, str]: ...
 
 
 class ChatTemplate:
-    def __init__(self, source: Any, tokenizer: "Tokenizer", token_names: dict[str, str]) -> None:
-        self._source, self._tokenizer, self._token_names = source, tokenizer, token_names
-
-    def encode(
+    def __init__(
         self,
-        messages: Sequence[Message],
-        tools: Sequence[Any] | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> tuple[list[int], int]:
-        """The ids through the generation prompt, and how many of them are the system part."""
-        for name in variables or ():
-            if name in _OURS or not re.search(rf"\b{re.escape(name)}\b", self._source_for(tools)):
-                why = "it is set here" if name in _OURS else "the chat template does not use it"
-                raise AneLlamaError(
-                    f'"{name}" in `chat_template_kwargs` would have no effect: {why}. Leave it out.'
-                )
-        messages, given = (
-            self._escaped(list(messages)),
-            self._escaped({**(variables or {}), "tools": tools}),
-        )
-        text = self._render(messages, given)
-        if tools and text == self._render(
-            messages, given | {"tools": [*given["tools"], given["tools"][0]]}
-        ):
-            raise AneLlamaError(
-                "The chat template has no place for `tools`. Use a model that was trained to call them."
-            )
-        self._check_roles(messages, given, text)
-        ids, system = (
-            self._start(text),
-            list(itertools.takewhile(lambda m: m["role"] == "system", messages)),
-        )
-        opening = self._opening(system, given)
-        # Some templates move the system prompt into the last turn. Then only what does come first counts.
-        return ids, min(self._system_length(opening, given), shared_length(opening, ids))
+        source: str | None,
+        tool_source: str | None,
+        encoder: Encoder,
+        token_names: dict[str, str],
+    ) -> None:
+        self._source = source
+        self._tool_source = tool_source or source
+        self._encoder = encoder
+        self._token_names = token_names
 
     @property
     def source(self) -> str:
         return self._source_for(None)
 
+    def encode(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        variables: Variables | None = None,
+    ) -> tuple[list[int], int]:
+        """The ids through the generation prompt, and how many of them are the system part."""
+        self._check_variables(tools, variables or {})
+        messages = self._escaped(list(messages))
+        given = self._given(tools, variables)
+        text = self._render(messages, given)
+        if tools:
+            self._check_tools(messages, given, text)
+        self._check_nothing_dropped(messages, given)
+
+        ids = self._start(text)
+        opening = self._opening(_system_part(messages), given)
+        # Some templates move the system prompt into the last turn. Only what comes first counts.
+        return ids, min(self._system_length(opening, given), shared_length(opening, ids))
+
+    def history_length(
+        self,
+        ids: Sequence[int],
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        variables: Variables | None = None,
+    ) -> int:
+        """How many of a conversation's ids come before its question.
+
+        The question is all that follows the text of the message before the last user's message.
+        """
+        messages = self._escaped(list(messages))
+        users = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        if not users or users[-1] == len(_system_part(messages)):
+            return 0
+        earlier, asking = messages[users[-1] - 1], messages[users[-1]]
+        earlier["content"] += _TRACER
+        asking["content"] = _TRACER + asking["content"]  # in case the earlier text is left out
+        history = self._render(messages, self._given(tools, variables)).partition(_TRACER)[0]
+        return shared_length(self._start(history), ids)
+
+    def call_form(self, tools: Sequence[Any], variables: Variables | None = None) -> CallForm:
+        """How the model writes a call to one of these tools."""
+        given = self._given(tools, variables)
+
+        def after_question(reply: Message | None) -> str:
+            messages = [_message("user", _QUESTION), *filter(None, [reply])]
+            try:
+                return self._render(messages, given, prompt=reply is None).partition(_QUESTION)[2]
+            except TemplateLimitError:
+                raise
+            except AneLlamaError:  # it does not take such a message, so it shows no form
+                return ""
+
+        added = self._encoder.added_names()
+        known_text = " ".join([self._source_for(tools), *added.values()])
+        end_tokens = [added[id_] for id_ in self._encoder.stop_ids if id_ in added]
+        return learn_call_form(after_question, known_text, end_tokens)
+
     def undated(self, messages: Sequence[Message]) -> str:
-        """Through the generation prompt. Where the template asks for the date stands its format, between two U+FDD1."""
-        return self._render(messages, {sandbox.DATE_MARK: "\ufdd1"})
+        """Through the generation prompt. A date is left as its format, between two U+FDD1."""
+        return self._render(messages, {sandbox.DATE_MARK: _DATE_MARK})
 
     def unpinned(self, system: Sequence[Message]) -> int:
         """How many of the ids before the user's first text are not the system part."""
         opening = self._opening(system, {})
         return len(opening) - self._system_length(opening, {})
 
-    def _opening(self, system: Sequence[Message], given: Mapping[str, Any]) -> list[int]:
-        return self._start(
-            _around(self._render([*system, *_messages(("user", _USER))], given), _USER)[0]
-        )
-
     def user_prefix(self) -> list[int]:
         return self._opening([], {})
 
     def user_suffix(self) -> list[int]:
-        return self._continue(_around(self._render(_messages(("user", _USER)), {}), _USER)[1])
+        text = self._render([_message("user", _USER)], {})
+        return self._continue(_around(text, _USER)[1])
+
+    def _given(self, tools: Sequence[Any] | None, variables: Variables | None) -> dict[str, Any]:
+        return self._escaped({**(variables or {}), "tools": tools})
 
     def _escaped(self, value: Any) -> Any:
-        """Special tokens that a caller typed stay text, wherever they are."""
+        """A copy in which the special tokens that a caller typed stay text, wherever they are."""
         if isinstance(value, str):
-            return self._tokenizer.escape(value)
+            return self._encoder.escape(value)
         if isinstance(value, Mapping):
             return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        return list(map(self._escaped, value)) if isinstance(value, list | tuple) else value
+        if isinstance(value, list | tuple):
+            return [self._escaped(item) for item in value]
+        return value
 
-    def _check_roles(
-        self, messages: Sequence[Message], given: Mapping[str, Any], text: str
-    ) -> None:
-        """Many templates pass over a role that they do not know."""
-        for role in {message["role"] for message in messages} - _USUAL_ROLES:
-            marked = [
-                {**m, "content": m["content"] + _SYSTEM} if m["role"] == role else m
-                for m in messages
-            ]
-            if self._render(marked, given) == text:
-                what = (
-                    "system prompt. Leave out `system`"
-                    if role == "system"
-                    else f'role "{role}". Use one that it knows'
-                )
-                raise AneLlamaError(f"The chat template drops the {what}.")
-
-    def _system_length(self, opening: list[int], given: Mapping[str, Any]) -> int:
-        """`opening` runs up to the user's text; all of it but the header of the user's turn counts."""
-        exchange = _messages(("user", _QUESTION), ("assistant", _REPLY))
-        try:
-            following = _around(
-                self._render([*exchange, *_messages(("user", _USER))], given), _REPLY
-            )[1]
-            between = self._continue(_around(following, _USER)[0])
-            closing = self._continue(
-                _around(self._render(exchange, given, prompt=False), _REPLY)[1]
+    def _check_variables(self, tools: Sequence[Any] | None, variables: Variables) -> None:
+        for name in variables:
+            if name in _OUR_VARIABLES:
+                why = "it is set here"
+            elif not re.search(rf"\b{re.escape(name)}\b", self._source_for(tools)):
+                why = "the chat template does not use it"
+            else:
+                continue
+            raise AneLlamaError(
+                f'"{name}" in `chat_template_kwargs` would have no effect: {why}. Leave it out.'
             )
-        except AneLlamaError:  # a template for single turns
-            between = closing = []
-        # Some templates always add the generation prompt; their turns close with a single token.
-        header = between[len(closing) if between[: len(closing)] == closing else 1 :]
+
+    def _check_tools(self, messages: Sequence[Message], given: Variables, text: str) -> None:
+        one_more = [*given["tools"], given["tools"][0]]
+        if self._render(messages, {**given, "tools": one_more}) == text:
+            raise AneLlamaError(
+                "The chat template has no place for `tools`. "
+                "Use a model that was trained to call them."
+            )
+
+    def _check_nothing_dropped(self, messages: Sequence[Message], given: Variables) -> None:
+        """Many templates pass over tool calls, and roles that they do not know."""
+        problems: dict[str, str] = {}  # by a tracer, what it means if that is not printed
+
+        def tracer(problem: str) -> str:
+            name = f"{_TRACER}{len(problems)}x"
+            problems[name] = problem
+            return name
+
+        traced = []
+        for index, original in enumerate(messages):
+            message = dict(original)
+            if message["role"] not in _USUAL_ROLES:
+                message["content"] += tracer(_dropped_role(message["role"], index))
+            if message.get("tool_calls"):
+                problem = f"a tool call of message {index}. {_USE_A_TOOL_TEMPLATE}"
+                calls = message["tool_calls"]
+                message["tool_calls"] = [_with_argument(call, tracer(problem)) for call in calls]
+            traced.append(message)
+        text = self._render(traced, given).lower() if problems else ""
+        for name, problem in problems.items():
+            if name not in text:
+                raise AneLlamaError(f"The chat template drops {problem}")
+
+    def _opening(self, system: Sequence[Message], given: Variables) -> list[int]:
+        """The ids before the user's first text."""
+        text = self._render([*system, _message("user", _USER)], given)
+        return self._start(_around(text, _USER)[0])
+
+    def _system_length(self, opening: list[int], given: Variables) -> int:
+        """All of the opening counts, but for the header of the user's turn."""
+        header = self._user_header(given)
         if header and opening[-len(header) :] == header:
-            return max(len(opening) - len(header), int(self._tokenizer.bos_id is not None))
-        # The system prompt is inside the user's turn, where its last token can merge with the user's text.
-        return len(opening) - any(map(self._tokenizer.token_bytes, opening[-1:]))
+            bos_length = 0 if self._encoder.bos_id is None else 1
+            return max(len(opening) - len(header), bos_length)
+        # The system prompt is inside the user's turn, and its end can merge with the user's text.
+        ends_in_text = opening and self._encoder.token_bytes(opening[-1])
+        return len(opening) - 1 if ends_in_text else len(opening)
+
+    def _user_header(self, given: Variables) -> list[int]:
+        exchange = [_message("user", _QUESTION), _message("assistant", _REPLY)]
+        try:
+            continued = self._render([*exchange, _message("user", _USER)], given)
+            after_reply = _around(continued, _REPLY)[1]
+            between = self._continue(_around(after_reply, _USER)[0])
+            ended = self._render(exchange, given, prompt=False)
+            closing = self._continue(_around(ended, _REPLY)[1])
+        except AneLlamaError:  # a template for single turns
+            return []
+        if between[: len(closing)] == closing:
+            return between[len(closing) :]
+        # Some templates always add the generation prompt. Their turns close with a single token.
+        return between[1:]
 
     def _start(self, text: str) -> list[int]:
-        return self._tokenizer.with_bos(self._tokenizer.encode_escaped(text))
+        return self._encoder.with_bos(self._encoder.encode_escaped(text))
 
     def _continue(self, text: str) -> list[int]:
-        return self._tokenizer.encode_escaped(text, continuing=True)
+        return self._encoder.encode_escaped(text, continuing=True)
 
-    def _render(
-        self, messages: Sequence[Message], given: Mapping[str, Any], prompt: bool = True
-    ) -> str:
+    def _render(self, messages: Sequence[Message], given: Variables, prompt: bool = True) -> str:
         variables = {
             "messages": messages,
             "add_generation_prompt": prompt,
             "tools": None,
             "documents": None,
+            **self._token_names,
+            **given,
         }
         advice = "Check the messages, and chat_template.jinja or tokenizer_config.json."
         try:
-            return sandbox.render(
-                self._source_for(given.get("tools")), variables | self._token_names | dict(given)
-            )
+            return sandbox.render(self._source_for(given.get("tools")), variables)
         except sandbox.OverLimit as error:
             raise TemplateLimitError(
-                f"The chat template went over a limit: {sandbox.CPU_SECONDS} s of work, {sandbox.MEGABYTES} MB of "
-                f"memory, or {sandbox.CHARACTERS:,} characters. {advice}"
+                f"The chat template went over a limit: {sandbox.CPU_SECONDS} s of work, "
+                f"{sandbox.MEGABYTES} MB of memory, or {sandbox.CHARACTERS:,} characters. {advice}"
             ) from error
         except sandbox.TemplateFailure as error:
             if messages[0]["role"] == "system":
                 advice = "It may not take a system prompt: leave out `system`."
-            raise AneLlamaError(f"The chat template failed: {error}. {advice}") from error
+            problem = self._encoder.unescape(str(error))  # it may quote a message
+            raise AneLlamaError(f"The chat template failed: {problem}. {advice}") from error
 
     def _source_for(self, tools: Any) -> str:
-        """Chosen on first use, so that a broken template does not stand in the way of plain prompts."""
-        source = self._source
-        if isinstance(source, list):
-            source = {
-                str(entry.get("name")): entry.get("template")
-                for entry in source
-                if isinstance(entry, dict)
-            }
-        if isinstance(source, dict):
-            source = source.get("tool_use" if tools and "tool_use" in source else "default")
-        if isinstance(source, str):
-            return source
-        raise AneLlamaError(
-            '"chat_template" in tokenizer_config.json must be a text, or name one "default".'
-        )
+        source = self._tool_source if tools else self._source
+        if source is None:
+            raise AneLlamaError(
+                'The tokenizer has a chat template only for `tools`. Name one "default" in '
+                '"chat_template" of tokenizer_config.json.'
+            )
+        return source
+
+
+def _dropped_role(role: str, index: int) -> str:
+    if role == "system" and index == 0:
+        return "the system prompt. Leave out `system`."
+    if role == "tool":
+        return f"the tool's result in message {index}. {_USE_A_TOOL_TEMPLATE}"
+    return f'the role "{role}" of message {index}. Use one that it knows in that place.'
+
+
+def _with_argument(call: Mapping[str, Any], name: str) -> dict[str, Any]:
+    function = call["function"]
+    return {**call, "function": {**function, "arguments": {**function["arguments"], name: name}}}
+
+
+def _message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _system_part(messages: Sequence[Message]) -> list[Message]:
+    return list(itertools.takewhile(lambda message: message["role"] == "system", messages))
 
 
 def _around(text: str, stand_in: str) -> tuple[str, str]:

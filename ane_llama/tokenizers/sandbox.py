@@ -1,6 +1,7 @@
-"""Run chat templates in a process of their own, which is stopped when one takes too much time or memory.
+"""Run chat templates in a process of their own, which is stopped past a time or a size.
 
-Jinja's sandbox keeps a template away from Python's objects, but not from looping for ever or filling the memory.
+Jinja's sandbox keeps a template away from Python's objects, but not from looping for ever or
+filling the memory.
 """
 
 import atexit
@@ -21,11 +22,21 @@ import jinja2
 import psutil
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-CPU_SECONDS, MEGABYTES, CHARACTERS = 2, 300, 2**24
+CPU_SECONDS = 2
+MEGABYTES = 300
+CHARACTERS = 2**24
+_WATCH_SECONDS = 0.005
+_FAILURE_CHARACTERS = 500
 DATE_MARK = "date mark"  # a variable that no template can name
 # These tags mark the assistant's text for training, and print nothing.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
-_START = "import sys; sys.path[:] = sys.argv[1:]; from runpy import run_path; run_path(sys.path.pop(), run_name='__main__')"
+# The worker runs this file alone, with our import path. The arguments are that path, then the file.
+_START = """
+import sys
+*sys.path[:], script = sys.argv[1:]
+import runpy
+runpy.run_path(script, run_name="__main__")
+"""
 
 _lock = threading.Lock()
 _workers: dict[int, subprocess.Popen[bytes]] = {}  # by our process id: a fork must not share one
@@ -68,17 +79,19 @@ def _ask(worker: subprocess.Popen[bytes], request: bytes) -> tuple[str, str | No
     worker.stdin.flush()
     # Watched from outside, because macOS does not enforce a process's own limit on memory.
     with suppress(psutil.Error):
-        while not select.select([worker.stdout], [], [], 0.005)[0]:
+        while not select.select([worker.stdout], [], [], _WATCH_SECONDS)[0]:
             if psutil.Process(worker.pid).memory_info().rss > MEGABYTES * 1e6:
                 raise OverLimit
-    if not (reply := worker.stdout.readline()):
+    reply = worker.stdout.readline()
+    if not reply:
         raise OverLimit
     return json.loads(reply)
 
 
 @atexit.register
 def _stop() -> None:
-    if worker := _workers.pop(os.getpid(), None):
+    worker = _workers.pop(os.getpid(), None)
+    if worker:
         with suppress(OSError), worker:
             worker.kill()
 
@@ -95,12 +108,9 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """With transformers' arguments. Jinja's own filter escapes HTML."""
-    text = json.dumps(
+    return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    return (
-        re.sub(r"\\ud800(?!\\ud[c-f])", "\ud800", text) if ensure_ascii else text
-    )  # our mark on a special token
 
 
 def _serve() -> None:
@@ -109,20 +119,23 @@ def _serve() -> None:
     )
     environment.filters["tojson"] = _to_json
     helpers = {"raise_exception": _fail, "strftime_now": lambda spec: datetime.now().strftime(spec)}
-    compiled = cache(
-        lambda source: environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source), helpers)
-    )
+
+    @cache
+    def compiled(source: str) -> jinja2.Template:
+        return environment.from_string(_GENERATION_TAG.sub(r"\1with\2", source), helpers)
+
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
         source, variables = json.loads(line)
-        if mark := variables.get(DATE_MARK):
+        mark = variables.get(DATE_MARK)
+        if mark:
             variables["strftime_now"] = lambda spec, mark=mark: mark + spec + mark
         try:
             text, failure = compiled(source).render(variables), None
         except MemoryError:
             return
         except Exception as error:  # a template is a program, and can fail in any way
-            text, failure = "", str(error)[:500]
+            text, failure = "", str(error)[:_FAILURE_CHARACTERS]
         if len(text) > CHARACTERS:
             return
         sys.stdout.write(json.dumps([text, failure]) + "\n")

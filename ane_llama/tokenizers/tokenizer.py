@@ -6,9 +6,10 @@ import io
 import itertools
 import logging
 import re
+import secrets
 import unicodedata
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
@@ -20,8 +21,14 @@ log = logging.getLogger(__name__)
 
 # Configs often name only one of the tokens that end a text or a turn.
 _END_TOKENS = ("</s>", "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
-# Put before a special token's name, it keeps the name text. No valid string holds a lone surrogate.
+# Put before a special token's name, it keeps the name text. Digits come through all that a template
+# does to a text, such as tojson or printing a dict, and nobody can type a number that they do not
+# know. For encoding it becomes a lone surrogate, which no valid text holds.
+_ESCAPE_DIGITS = f"{secrets.randbits(128):039d}"
 _ESCAPE = "\ud800"
+# Heads are padded to a round size: Qwen2.5-7B has 399 spare rows.
+_SPARE_ROWS = 256
+_SPARE_SHARE = 0.01
 
 
 def _any_of(names: Iterable[str]) -> str:
@@ -38,16 +45,18 @@ class Tokenizer:
     def __init__(
         self, vocabulary: Vocabulary, settings: TokenizerSettings, stored: dict[str, bytes]
     ) -> None:
-        self._vocabulary, self._stored, added = vocabulary, stored, vocabulary.added
+        self._vocabulary = vocabulary
+        self._stored = stored
+        added = vocabulary.added
         self.files: tuple[Path, ...] = ()  # on disk
         self.vocab_size = self._rows = max(vocabulary.size, max(added, default=0) + 1)
         self.adds_space = vocabulary.adds_space
         self._ids = {token.content: id_ for id_, token in added.items()}
         specials = {token.content: id_ for id_, token in added.items() if token.special}
-        self._silent = frozenset(specials.values())
+        self.special_names = {id_: name for name, id_ in specials.items()}
         self._before_special = re.compile(f"(?={_any_of(specials)})")
         words = {t.content: t.normalized for t in added.values() if not t.special}
-        # As in transformers, normalized words are looked for last, in the text between the other added tokens.
+        # As in transformers, normalized words are looked for last, between the other added tokens.
         self._late_words = re.compile(
             _any_of(word for word in words if words[word] and not vocabulary.finds_words)
         )
@@ -62,11 +71,13 @@ class Tokenizer:
 
         named = {key: token.content for key, token in settings.named.items()}
         self.bos_id = vocabulary.bos_id
-        if (add_bos := settings.flag("add_bos_token")) is not None:
+        add_bos = settings.flag("add_bos_token")
+        if add_bos is not None:
             self.bos_id = specials.get(named.get("bos_token", ""), self.bos_id) if add_bos else None
         if settings.flag("add_eos_token"):
             log.info(
-                '"add_eos_token" is for training, and is not applied: a prompt that has ended has no continuation.'
+                '"add_eos_token" is for training, and is not applied: '
+                "a prompt that has ended has no continuation."
             )
         ends = [
             specials[name] for name in (named.get("eos_token"), *_END_TOKENS) if name in specials
@@ -76,9 +87,11 @@ class Tokenizer:
         defaults = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(self.stop_ids), None)}
         named = {key: added[id_].content for key, id_ in defaults.items() if id_ in added} | named
         self._named = named
-        self.chat_template = (
-            ChatTemplate(settings.template, self, named) if settings.template else None
-        )
+        self.chat_template: ChatTemplate | None = None
+        if settings.chat_template or settings.tool_template:
+            self.chat_template = ChatTemplate(
+                settings.chat_template, settings.tool_template, self, named
+            )
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """Ids with no BOS added. With `special`, the name of a special token becomes that token."""
@@ -94,17 +107,24 @@ class Tokenizer:
         """Of a token such as "bos_token", whether or not prompts use it."""
         return self._ids.get(self._named.get(name, ""))
 
+    def added_names(self) -> Mapping[int, str]:
+        return {id_: token.content for id_, token in self._vocabulary.added.items()}
+
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
 
     def escape(self, text: str) -> str:
         """Mark the special tokens typed in `text`, so that `encode_escaped` keeps them as text."""
         _check_unicode(text)
-        return self._before_special.sub(_ESCAPE, text)
+        return self._before_special.sub(_ESCAPE_DIGITS, text)
+
+    def unescape(self, text: str) -> str:
+        return text.replace(_ESCAPE_DIGITS, "")
 
     def encode_escaped(
         self, text: str, *, continuing: bool = False, special: bool = True
     ) -> list[int]:
+        text = text.replace(_ESCAPE_DIGITS, _ESCAPE)
         ids: list[int] = []
         for outer in self._split(text, self._added[special]):
             for part in [outer] if isinstance(outer, int) else self._split(outer, self._late_words):
@@ -113,10 +133,12 @@ class Tokenizer:
                 else:
                     ids += self._vocabulary.encode(part.replace(_ESCAPE, ""), first=not continuing)
                 continuing = True
-        if (highest := max(ids, default=0)) >= self._rows:
+        highest = max(ids, default=0)
+        if highest >= self._rows:
             raise AneLlamaError(
-                f"the token {self._vocabulary.added[highest].content} has id {highest}, and the model has only "
-                f"{self._rows} rows: it was added to the tokenizer alone. Leave it out, or resize the embedding."
+                f"the token {self._vocabulary.added[highest].content} has id {highest}, and the "
+                f"model has only {self._rows} rows: it was added to the tokenizer alone. Leave it "
+                "out, or resize the embedding."
             )
         return ids
 
@@ -124,11 +146,13 @@ class Tokenizer:
         """The ids of the added tokens in a text, and the runs of text around them."""
         done = 0
         for match in names.finditer(text):
-            (start, end), id_ = match.span(), self._ids[match[0]]
-            token, before = self._vocabulary.added[id_], text[start - 1 : start]
-            if (token.special and before == _ESCAPE) or (
-                token.single_word and _in_word(before + text[end : end + 1])
-            ):
+            start, end = match.span()
+            id_ = self._ids[match[0]]
+            token = self._vocabulary.added[id_]
+            before, after = text[start - 1 : start], text[end : end + 1]
+            if token.special and before == _ESCAPE:
+                continue
+            if token.single_word and _in_word(before + after):
                 continue
             yield text[done:start].rstrip() if token.lstrip else text[done:start]
             yield id_
@@ -140,16 +164,23 @@ class Tokenizer:
     def token_bytes(self, id_: int) -> bytes:
         """The bytes that a token prints: none for a special token or a spare row of the head."""
         known = 0 <= id_ < self._vocabulary.size or id_ in self._vocabulary.added
-        return self._vocabulary.token_bytes(id_) if known and id_ not in self._silent else b""
+        if not known or id_ in self.special_names:
+            return b""
+        return self._vocabulary.token_bytes(id_)
 
     def decode(self, ids: Iterable[int]) -> str:
         stream = TextStream(self, ())
         return "".join(map(stream.push, ids)) + stream.flush()
 
+    def spelled(self, ids: Iterable[int]) -> str:
+        """The text, with special tokens by their names."""
+        stream, names = TextStream(self, ()), self.special_names
+        return "".join(names.get(id_) or stream.push(id_) for id_ in ids) + stream.flush()
+
     def fit_to(self, rows: int) -> None:
-        """Refuse another model's tokenizer. An added token with no row is an error only when it is used."""
-        # Heads are padded to a round size: Qwen2.5-7B has 399 spare rows.
-        if not self._vocabulary.size <= rows <= self.vocab_size + max(256, rows // 100):
+        """Refuse another model's tokenizer. An added token with no row fails only when used."""
+        spare = max(_SPARE_ROWS, rows * _SPARE_SHARE)
+        if not self._vocabulary.size <= rows <= self.vocab_size + spare:
             raise AneLlamaError(
                 f"The tokenizer has {self.vocab_size} tokens and the model has {rows}, so it "
                 "belongs to another model. Give the model's own with `tokenizer`."
@@ -161,7 +192,7 @@ class Tokenizer:
         return {name: hashlib.sha256(data).hexdigest() for name, data in self._stored.items()}
 
     def pack(self) -> bytes:
-        """A zip of the files as they were read: `tokenizer`, and its companions under their own names."""
+        """A zip of the files as they were read: `tokenizer`, and its companions by name."""
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
             for name, data in sorted(self._stored.items()):

@@ -1,115 +1,144 @@
 """A chat template as the fixed texts around each turn, for runners that have no Jinja.
 
-They are found by rendering stand-ins, and checked against the template. Where the template does more than put a message
-between fixed texts, the format says so, and a runner refuses that message. docs/runner-contract.md specifies it.
+They are found by rendering stand-ins, and checked against the template. Where the template does
+more than put a message between fixed texts, the format says so, and a runner refuses that message.
+docs/runner-contract.md specifies it.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers.chat_template import ChatTemplate, TemplateLimitError
 
+# A conversation's shape is written as the first letters of its roles, such as "suau".
 _ROLES = {"s": "system", "u": "user", "a": "assistant"}
-_STAND_IN = "\ufdd0"
+_LONGEST_FOR_RULES = len("suau")
+_MARK = "\ufdd0"  # around a stand-in; Unicode reserves it for such use
+# A short quoted text in the template's source, which it may look for in a message.
 _LITERAL = re.compile(r"""(?=(['"])((?:(?!\1)[^\\\n]|\\.){1,40})\1)""")
 _MOST_LITERALS = 500
 
-
-def _turns(roles: str) -> list[dict[str, str]]:
-    """Mixed case and a number, which show a template that changes a message or moves it."""
-    return [
-        {"role": _ROLES[role], "content": f"{_STAND_IN}Te xt{i}{_STAND_IN}"}
-        for i, role in enumerate(roles)
-    ]
+Messages = list[dict[str, str]]
 
 
-def _between(template: ChatTemplate, roles: str) -> list[str]:
-    texts = template.undated(_turns(roles)).split(_STAND_IN)[::2]
-    if len(texts) != len(roles) + 1:
-        raise AneLlamaError("It drops or repeats a message.")
-    return texts
+def turn_format(template: ChatTemplate) -> dict[str, Any]:
+    try:
+        return _Probe(template).run()
+    except AneLlamaError as error:
+        return {"problem": f"the chat template cannot be stored as fixed texts. {error}"}
 
 
-def _composed(texts: dict[str, Any], messages: Sequence[dict[str, str]]) -> str:
-    text = texts["before_system" if messages[0]["role"] == "system" else "start"]
-    for message in messages[:-1]:
-        text += message["content"] + texts[f"after_{message['role']}"]
-    return text + messages[-1]["content"] + texts["prompt"]
+class _Probe:
+    def __init__(self, template: ChatTemplate):
+        self._template = template
+        self._texts: dict[str, str] = {}
+        self._shapes: list[str] = []  # of the conversations that the texts give right
 
+    def run(self) -> dict[str, Any]:
+        self._find_texts()
+        literals = _literals(self._template.source)
+        roles = {
+            role: self._rules(letter, literals)
+            for letter, role in _ROLES.items()
+            if any(letter in shape for shape in self._shapes)
+        }
+        found = {**self._texts, "roles": roles, "unpinned": self._template.unpinned([])}
+        if "system" in roles:
+            system = [{"role": "system", "content": "Be brief."}]
+            found["unpinned_after_system"] = self._template.unpinned(system)
+        return found
 
-def _rules(holds: Callable[[str, str], bool], literals: Sequence[str]) -> dict[str, Any]:
-    """`holds` says whether a message with the first content is rendered as the second."""
-    padded = "\n \tx y\t \n"
-    edges = "kept" if holds(padded, padded) else "trimmed" if holds(padded, "x y") else "refused"
-    triggers = []
-    for literal in literals:
-        bare = literal.strip()
-        uses = (f"x{literal}y", f"{bare}x{bare.replace('<', '</', 1)}", f"x{bare}")
-        if not all(holds(use, use) for use in uses):
-            triggers.append(bare or literal)
-    return {"edges": edges, "may_be_empty": holds("", ""), "triggers": sorted(set(triggers))}
+    def _find_texts(self) -> None:
+        self._texts["start"], self._texts["prompt"] = self._around_messages("u")
+        if not self._agrees(_stand_ins("u"), _stand_ins("u")):
+            raise AneLlamaError("It changes the text of a message.")
+        self._shapes = ["u"]
+        self._extend("uau", {"after_user": 1, "after_assistant": 2}, ["uau", "uauauau"])
+        with_system = ["s" + shape for shape in self._shapes]
+        self._extend("su", {"before_system": 0, "after_system": 1}, with_system)
 
-
-def _probe(template: ChatTemplate) -> dict[str, Any]:
-    texts: dict[str, Any] = dict(zip(("start", "prompt"), _between(template, "u"), strict=True))
-    conversations = ["u"]
-
-    def agrees(roles: str, role: str = "", given: str = "", shown: str = "") -> bool:
-        messages, expected = (
-            [
-                turn | {"content": content} if turn["role"] == role else turn
-                for turn in _turns(roles)
-            ]
-            for content in (given, shown)
-        )
+    def _extend(self, shortest: str, places: dict[str, int], shapes: list[str]) -> None:
+        """Take more texts from the shortest conversation that has them, and try them on others."""
         try:
-            return template.undated(messages) == _composed(texts, expected)
+            found = self._around_messages(shortest)
+        except TemplateLimitError:
+            raise
+        except AneLlamaError:
+            return
+        self._texts |= {name: found[place] for name, place in places.items()}
+        if all(self._agrees(_stand_ins(shape), _stand_ins(shape)) for shape in shapes):
+            self._shapes += shapes
+
+    def _around_messages(self, shape: str) -> list[str]:
+        texts = self._template.undated(_stand_ins(shape)).split(_MARK)[::2]
+        if len(texts) != len(shape) + 1:
+            raise AneLlamaError("It drops or repeats a message.")
+        return texts
+
+    def _rules(self, letter: str, literals: Sequence[str]) -> dict[str, Any]:
+        """What the template does to the content of one role."""
+        role = _ROLES[letter]
+        shapes = [s for s in self._shapes if letter in s and len(s) <= _LONGEST_FOR_RULES]
+
+        def becomes(given: str, shown: str) -> bool:
+            return all(
+                self._agrees(_with_content(shape, role, given), _with_content(shape, role, shown))
+                for shape in shapes
+            )
+
+        padded = "\n \tx y\t \n"
+        if becomes(padded, padded):
+            edges = "kept"
+        elif becomes(padded, padded.strip()):
+            edges = "trimmed"
+        else:
+            edges = "refused"
+
+        triggers = set()
+        for literal in literals:
+            bare = literal.strip()
+            closing = bare.replace("<", "</", 1)
+            uses = (f"x{literal}y", f"{bare}x{closing}", f"x{bare}")
+            if not all(becomes(use, use) for use in uses):
+                triggers.add(bare or literal)
+        return {"edges": edges, "may_be_empty": becomes("", ""), "triggers": sorted(triggers)}
+
+    def _agrees(self, given: Messages, shown: Messages) -> bool:
+        """Whether the template renders the first messages as the fixed texts do the second."""
+        try:
+            return self._template.undated(given) == self._composed(shown)
         except TemplateLimitError:
             raise
         except AneLlamaError:
             return False
 
-    def extend(shortest: str, names: dict[str, int], checked: list[str]) -> None:
-        try:
-            found = _between(template, shortest)
-        except TemplateLimitError:
-            raise
-        except AneLlamaError:
-            return
-        texts.update({name: found[place] for name, place in names.items()})
-        conversations.extend(checked if all(map(agrees, checked)) else ())
+    def _composed(self, messages: Messages) -> str:
+        text = self._texts["before_system" if messages[0]["role"] == "system" else "start"]
+        for message in messages[:-1]:
+            text += message["content"] + self._texts[f"after_{message['role']}"]
+        return text + messages[-1]["content"] + self._texts["prompt"]
 
-    if not agrees("u"):
-        raise AneLlamaError("It changes the text of a message.")
-    extend("uau", {"after_user": 1, "after_assistant": 2}, ["uau", "uauauau"])
-    extend("su", {"before_system": 0, "after_system": 1}, ["s" + roles for roles in conversations])
-    quoted = {
-        match[2].replace("\\n", "\n").replace("\\r", "\r")
-        for match in _LITERAL.finditer(template.source)
-    }
-    if len(quoted) > _MOST_LITERALS:
+
+def _stand_ins(shape: str) -> Messages:
+    """Mixed case and a number, which show a template that changes a message or moves it."""
+    return [
+        {"role": _ROLES[letter], "content": f"{_MARK}Te xt{index}{_MARK}"}
+        for index, letter in enumerate(shape)
+    ]
+
+
+def _with_content(shape: str, role: str, content: str) -> Messages:
+    return [
+        message | {"content": content} if message["role"] == role else message
+        for message in _stand_ins(shape)
+    ]
+
+
+def _literals(source: str) -> list[str]:
+    quoted = {match[2] for match in _LITERAL.finditer(source)}
+    literals = {text.replace("\\n", "\n").replace("\\r", "\r") for text in quoted}
+    if len(literals) > _MOST_LITERALS:
         raise AneLlamaError("It is too long to check.")
-
-    texts["roles"] = {}
-    for letter, role in _ROLES.items():
-        if held := [roles for roles in conversations if letter in roles and len(roles) < 5]:
-
-            def holds(given: str, shown: str, role: str = role, held: list[str] = held) -> bool:
-                return all(agrees(roles, role, given, shown) for roles in held)
-
-            texts["roles"][role] = _rules(holds, sorted(quoted))
-    texts["unpinned"] = template.unpinned([])
-    if "system" in texts["roles"]:
-        texts["unpinned_after_system"] = template.unpinned(
-            [{"role": "system", "content": "Be brief."}]
-        )
-    return texts
-
-
-def turn_format(template: ChatTemplate) -> dict[str, Any]:
-    try:
-        return _probe(template)
-    except AneLlamaError as error:
-        return {"problem": f"the chat template cannot be stored as fixed texts. {error}"}
+    return sorted(literals)

@@ -42,24 +42,22 @@ def test_no_speculation_makes_one_call_per_token(run):
     assert result["decode_calls"] == 9
 
 
+def test_a_prompt_longer_than_the_cache_is_reported(cli, fp32_pte):
+    fits, long = (
+        cli("run", "-m", fp32_pte, "--prompt", "#" * length, "--n_steps", 1, "--json")
+        for length in (56, 60)
+    )
+    assert fits.json["evicted_tokens"] == 0 and "evicted" not in fits.err
+    assert long.json["evicted_tokens"] == 4 and "60 tokens and the cache holds 56" in long.err
+
+
 def test_special_tokens_typed_in_a_prompt_are_special(run):
     assert run("--prompt", "<|im_start|>", "--n_steps", 1)["prompt_token_ids"] == [1]
 
 
 def test_eager_gives_the_files_tokens(cli, run, tiny):
-    flags = (
-        "run",
-        "--use_eager",
-        "-c",
-        tiny.folder,
-        "--seed",
-        5,
-        "--max_seq_length",
-        90,
-        "--seq_length",
-        5,
-        "--json",
-    )
+    flags = ("run", "--use_eager", "-c", tiny.folder, "--json")
+    flags += ("--seed", 5, "--max_seq_length", 90, "--seq_length", 5)
     result = cli(*flags, "--cache_size", 56).json
     assert (result["engine"], result["token_ids"]) == ("eager", run()["token_ids"])
     assert cli(*flags, "--cache_size", 6).json["token_ids"] != result["token_ids"]
@@ -96,10 +94,8 @@ def test_refusals(refused, fp32_pte, flags, words):
 
 
 def test_params_are_checked_against_the_file(cli, refused, fp32_pte, tiny, tmp_path):
-    assert (
-        cli("run", "-m", fp32_pte, "--n_steps", 1, "-p", save_meta(tiny.model, tmp_path)[1]).status
-        == 0
-    )
+    _, params = save_meta(tiny.model, tmp_path)
+    assert cli("run", "-m", fp32_pte, "--n_steps", 1, "-p", params).status == 0
     message = refused("run", "-m", fp32_pte, "-p", save_meta(tiny.model, tmp_path, n_layers=7)[1])
     assert "7" in message and "2" in message
 
@@ -122,7 +118,5 @@ def test_ctrl_c_ends_cleanly(cli, fp32_pte, monkeypatch):
 
 
 def test_the_eager_engine_has_no_neural_engine_limit(cli, tiny):
-    assert (
-        cli("run", "--use_eager", "-c", tiny.folder, "--cache_size", 20000, "--n_steps", 1).status
-        == 0
-    )
+    result = cli("run", "--use_eager", "-c", tiny.folder, "--cache_size", 20000, "--n_steps", 1)
+    assert result.status == 0

@@ -19,7 +19,7 @@ from ane_llama.runtime.top_logits import top_logits
 
 
 class SummingEngine:
-    """A model with no weights. Its logits depend on the last token and on all that its mask lets it see."""
+    """A model with no weights. Its logits depend on the last token and all that the mask shows."""
 
     name = "mock"
 
@@ -36,18 +36,8 @@ class SummingEngine:
 
 def run(engine, options, drafter=None, stop_ids=(), prompt=(1, 2, 3), **limits):
     result, session = Generation("mock", list(prompt)), Session(engine)
-    assert (
-        list(
-            decode(
-                session,
-                result,
-                Sampler(replace(options, **{"n_steps": 150} | limits)),
-                drafter,
-                stop_ids,
-            )
-        )
-        == result.token_ids
-    )
+    sampler = Sampler(replace(options, **{"n_steps": 150} | limits))
+    assert list(decode(session, result, sampler, drafter, stop_ids)) == result.token_ids
     return result, session
 
 
@@ -67,9 +57,7 @@ def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
     drafted, result = model.generate("the tin", **options), model.last
     assert "".join(model.stream("the tin", speculation=False, **options)) == drafted
     assert model.last.token_ids == result.token_ids
-    assert (
-        len(result.token_ids) > model.signature.cache_size
-    )  # the limit is the host's, not the mask's width
+    assert len(result.token_ids) > model.signature.cache_size  # the limit is not the mask's width
     assert result.decode_calls < model.last.decode_calls
 
 
@@ -152,9 +140,8 @@ def test_sampling_follows_the_distribution_that_transformers_would_draw_from(opt
 
 def test_ties_and_spare_rows_of_the_head():
     logits = torch.tensor([1.0, 5.0, 5.0, 0.0, 99.0])
-    assert {Sampler(DecodingOptions(1.0, top_k=1, seed=seed), 4)(logits) for seed in range(30)} == {
-        1
-    }
+    samplers = [Sampler(DecodingOptions(1.0, top_k=1, seed=seed), 4) for seed in range(30)]
+    assert {sampler(logits) for sampler in samplers} == {1}
 
 
 @pytest.mark.parametrize("widths", [(1024, 1024, 300), (128, 2048), (100, 50), (5,)])
@@ -163,15 +150,13 @@ def test_ties_and_spare_rows_of_the_head():
     [(torch.float32, -5), (torch.float32, 0), *((torch.float16, mean) for mean in (-5, -2.7, 0))],
 )
 def test_the_quick_top_k_equals_torchs(widths, dtype, mean):
-    logits = (torch.randn(5, sum(widths), generator=torch.Generator().manual_seed(0)) + mean).to(
-        dtype
-    )
+    generator = torch.Generator().manual_seed(0)
+    logits = (torch.randn(5, sum(widths), generator=generator) + mean).to(dtype)
     values, ids = top_logits([part.contiguous() for part in logits.split(widths, 1)], 8)
     expected = logits.float().topk(min(8, sum(widths))).values
     assert torch.equal(values, expected) and torch.equal(logits.gather(1, ids).float(), expected)
-    assert all(
-        len(set(row)) == len(row) for row in ids.tolist()
-    )  # fp16 ties may come in any order, but once each
+    # fp16 ties may come in any order, but once each.
+    assert all(len(set(row)) == len(row) for row in ids.tolist())
 
 
 def test_a_draft_is_a_tree_within_its_rows_and_room():
@@ -234,6 +219,24 @@ def test_a_stream_does_not_go_on_over_another_calls_cache(fp32_pte):
     model.generate("other", n_steps=1)
     with pytest.raises(ane_llama.AneLlamaError, match="later call"):
         next(first)
+
+
+def test_a_stream_owns_its_result_and_reset_forgets(fp32_pte):
+    model = ane_llama.load(fp32_pte)
+    first = model.stream("the tin", seed=0, n_steps=9)
+    assert next(first) == first.result.text and first.result is model.last
+    text = first.result.text + "".join(first)
+
+    second = model.stream("the tin", seed=0, n_steps=3)
+    assert second.result is model.last and second.result.reused_tokens > 0
+    assert (first.result.text, len(first.result.token_ids)) == (text, 9)
+
+    model.reset()
+    assert model.last is None
+    with pytest.raises(ane_llama.AneLlamaError, match="later call"):
+        next(second)
+    assert model.generate("the tin", seed=0, n_steps=9) == text
+    assert model.last.reused_tokens == 0
 
 
 def test_chat_from_a_pipe_with_reset(cli, fp32_pte, monkeypatch):

@@ -8,6 +8,8 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from functools import partial
+from itertools import cycle
 from types import SimpleNamespace
 
 import jsonschema
@@ -19,13 +21,19 @@ from tiny_models import save_tokenizer
 
 from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
+from ane_llama.runtime.sampling import DecodingOptions, Sampler
+from ane_llama.server.access import Access
+from ane_llama.server.app import create_app
 from ane_llama.tokenizers.text import PASSAGE
 
 TEMPLATE = (
-    "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}{% for m in messages %}<|im_start|>{{ m.role }} "
-    "{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
+    "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
+    "{% for c in m.tool_calls or [] %}{{ c.function.arguments | tojson }}{% endfor %}"
     "<|im_end|>{% endfor %}"
 )
+PAGE = "http://localhost:3000"
+CACHE_SIZE = 200
 HI = {"model": "any", "messages": [{"role": "user", "content": "hi"}]}
 CITY = {"type": "object", "properties": {"city": {"$ref": "#/$defs/city"}}, "required": ["city"]}
 CITY |= {"$defs": {"city": {"enum": ["Oslo", "Bern"]}}, "additionalProperties": False}
@@ -39,39 +47,35 @@ ENDLESS = {"type": "array", "items": {"type": "integer"}, "minItems": 900}
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
     tokenizer = save_tokenizer(tmp_path_factory.mktemp("tools"), chat_template=TEMPLATE).parent
-    flags = "--use_eager --seq_length 8 --cache_size 48 --max_seq_length 100000 --port 0 --api_key sesame --queue 20"
+    flags = f"--use_eager --seq_length 8 --cache_size {CACHE_SIZE} --max_seq_length 100000"
+    flags += f" --port 0 --queue 20 --allow_origin {PAGE}/ --allow_origin HTTPS://App.Test:443"
     command = [*COMMAND, "serve", "-c", tiny.folder, "-t", tokenizer, *flags.split()]
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-    ) as process:
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "ANE_LLAMA_API_KEY": "sesame"}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             url, port = re.fullmatch(
                 r"Serving \S+ on (http://127.0.0.1:(\d+)/v1)\n", process.stderr.readline()
             ).groups()
             client = openai.OpenAI(base_url=url, api_key="sesame", max_retries=0, timeout=120)
-            model = from_checkpoint(open_checkpoint(tiny.folder, tokenizer=tokenizer)).resized(
-                8, 48
-            )
+            checkpoint = open_checkpoint(tiny.folder, tokenizer=tokenizer)
+            model = from_checkpoint(checkpoint).resized(8, CACHE_SIZE)
             yield SimpleNamespace(client=client, port=int(port), model=model, tokenizer=tokenizer)
         finally:
             process.terminate()
         assert process.stderr.read() == ""
 
 
-def send(server, body, path="/v1/chat/completions", key="sesame"):
+def send(server, body, path="/v1/chat/completions", method="POST", **headers):
     connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
-    connection.request(
-        "POST",
-        path,
-        body if isinstance(body, bytes) else json.dumps(body),
-        {"Authorization": f"Bearer {key}"},
-    )
+    data = body if isinstance(body, bytes) else json.dumps(body)
+    connection.request(method, path, data, {"Authorization": "Bearer sesame", **headers})
     return connection
 
 
 def endless(stream):
     return HI | {
         "stream": stream,
+        "max_tokens": 90000,
         "response_format": {"type": "json_schema", "json_schema": {"schema": ENDLESS}},
     }
 
@@ -80,22 +84,18 @@ def test_plain_and_streamed_equal_python(server):
     client, options = server.client, {"seed": 1, "max_tokens": 12, "extra_body": {"min_p": 0.1}}
     expected = server.model.chat(HI["messages"], seed=1, n_steps=12, min_p=0.1)
     whole = client.chat.completions.create(**HI, **options)
-    assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (
-        expected,
-        "length",
-    )
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (
-        len(server.model.last.prompt_token_ids),
-        12,
-    )
+    (choice,) = whole.choices
+    assert (choice.message.content, choice.finish_reason) == (expected, "length")
+    assert whole.usage.prompt_tokens == len(server.model.last.prompt_token_ids)
+    assert whole.usage.completion_tokens == 12
+
     *chunks, last = client.chat.completions.create(
         **HI, **options, stream=True, stream_options={"include_usage": True}
     )
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
-    assert (chunks[-1].choices[0].finish_reason, last.usage.total_tokens) == (
-        "length",
-        whole.usage.total_tokens,
-    )
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert last.usage.total_tokens == whole.usage.total_tokens
+
     following = [*HI["messages"], {"role": "assistant", "content": "so"}, *HI["messages"]]
     usage = client.chat.completions.create(model="x", messages=following, max_tokens=1).usage
     assert last.usage.prompt_tokens_details.cached_tokens == 0
@@ -105,16 +105,10 @@ def test_plain_and_streamed_equal_python(server):
 
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions(server):
-    text, ask = (
-        server.model.generate("the", temperature=0, n_steps=16),
-        {"model": "x", "prompt": "the", "temperature": 0},
-    )
-    assert (
-        "".join(
-            chunk.choices[0].text for chunk in server.client.completions.create(**ask, stream=True)
-        )
-        == text
-    )
+    text = server.model.generate("the", temperature=0, n_steps=16)
+    ask = {"model": "x", "prompt": "the", "temperature": 0}
+    chunks = server.client.completions.create(**ask, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == text
     (choice,) = server.client.completions.create(**ask, stop=[text[5:8]]).choices
     assert (choice.text, choice.finish_reason) == (text[: text.index(text[5:8])], "stop")
 
@@ -135,12 +129,10 @@ def test_a_tool_call_and_its_result(server):
     }
     (choice,) = server.client.chat.completions.create(**ask).choices
     (call,) = choice.message.tool_calls
-    assert (choice.finish_reason, choice.message.content, call.function.name) == (
-        "tool_calls",
-        None,
-        "time",
-    )
-    jsonschema.validate(arguments := json.loads(call.function.arguments), CITY)
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    assert call.function.name == "time"
+    arguments = json.loads(call.function.arguments)
+    jsonschema.validate(arguments, CITY)
     (streamed,) = [
         c
         for chunk in server.client.chat.completions.create(**ask, stream=True)
@@ -197,6 +189,7 @@ BAD = [
         "enforced",
     ),
     (HI | {"tool_choice": "required"}, 400, "not among the tools"),
+    (HI | {"messages": [{"role": "user", "content": "#" * 300}]}, 400, "last turn has 30"),
 ]
 
 
@@ -204,10 +197,8 @@ def assert_error(connection, status, words):
     with closing(connection):
         response = connection.getresponse()
         error = json.load(response)["error"]
-    assert (response.status, set(error)) == (
-        status,
-        {"message", "type", "param", "code"},
-    ) and words in error["message"]
+    assert (response.status, set(error)) == (status, {"message", "type", "param", "code"})
+    assert words in error["message"]
 
 
 def test_errors_have_openais_shape(server):
@@ -218,6 +209,81 @@ def test_errors_have_openais_shape(server):
         server.client.with_options(api_key="wrong").models.list()
 
 
+def answered(server, method="POST", **headers):
+    """The status, and the origin that may read the answer."""
+    with closing(send(server, HI | {"max_tokens": 1}, method=method, **headers)) as connection:
+        response = connection.getresponse()
+        response.read()
+    return response.status, response.headers["Access-Control-Allow-Origin"]
+
+
+def test_only_this_machines_names_are_answered(server):
+    for name in ("localhost", "127.0.0.1", "[::1]"):
+        assert answered(server, Host=f"{name}:{server.port}") == (200, None)
+    for name in ("other.test", "localhost.other.test", "127.0.0.1.other.test"):
+        assert answered(server, Host=f"{name}:{server.port}") == (400, None)
+
+
+def test_only_the_allowed_pages_are_answered(server):
+    preflight = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization, content-type",
+        "Authorization": "",
+    }
+    for origin in (PAGE, "https://app.test"):
+        assert answered(server, Origin=origin) == (200, origin)
+        assert answered(server, "OPTIONS", Origin=origin, **preflight) == (200, origin)
+    assert answered(server, Origin=PAGE, Authorization="") == (401, PAGE)
+    for origin in ("https://other.test", "http://localhost:3001", "null"):
+        assert_error(send(server, HI, Origin=origin), 403, "allow_origin")
+        assert answered(server, "OPTIONS", Origin=origin, **preflight) == (400, None)
+
+
+def test_evicted_tokens_are_reported(server):
+    history = [{"role": "user", "content": "#" * 300}, {"role": "assistant", "content": "so"}]
+    usage = server.client.chat.completions.create(
+        model="x", messages=history + HI["messages"], max_tokens=1
+    ).usage
+    assert usage.evicted_tokens == usage.prompt_tokens - CACHE_SIZE
+
+
+def test_by_default_no_page_is_answered_and_an_unreadable_call_is_an_error(server, monkeypatch):
+    from starlette.testclient import TestClient
+
+    app = create_app(server.model, "tiny", Access(), 1, DecodingOptions())
+    ids = cycle([*server.model.tokenizer.encode('{"name": "time", "arguments": {'), 0])
+    monkeypatch.setattr(Sampler, "__call__", lambda *_: next(ids))
+    with TestClient(app, base_url="http://127.0.0.1") as client:
+        assert client.get("/v1/models", headers={"Origin": PAGE}).status_code == 403
+        ask = partial(
+            openai.OpenAI(
+                base_url="http://127.0.0.1/v1", api_key="none", http_client=client, max_retries=0
+            ).chat.completions.create,
+            **HI,
+            tools=TOOLS,
+        )
+        with pytest.raises(openai.InternalServerError, match="cannot be used") as caught:
+            ask()
+        assert caught.value.code == "unreadable_tool_call"
+        with pytest.raises(openai.APIError, match="cannot be used"):
+            list(ask(stream=True))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        ("--port", 65536),
+        ("--queue", -1),
+        ("--api_key", ""),
+        ("--allow_origin", "localhost:3000"),
+        ("--allow_origin", "http://localhost/chat"),
+        ("--allow_origin", "http://*.test"),
+    ],
+)
+def test_bad_flags_are_refused(refused, fp32_pte, flags):
+    assert flags[0] in refused("serve", "-m", fp32_pte, *flags)
+
+
 def test_twenty_clients_at_once_with_some_leaving_and_some_malformed(server):
     def client(index):
         if index % 5 == 0:
@@ -226,13 +292,10 @@ def test_twenty_clients_at_once_with_some_leaving_and_some_malformed(server):
             with closing(send(server, endless(stream=index % 2 == 0))) as connection:
                 return index % 2 or connection.getresponse().read(600)
         messages = [{"role": "user", "content": PASSAGE[: 10 * index]}]
-        return (
-            server.client.chat.completions.create(
-                model="x", messages=messages, seed=index, max_tokens=20
-            )
-            .choices[0]
-            .message.content
+        answer = server.client.chat.completions.create(
+            model="x", messages=messages, seed=index, max_tokens=20
         )
+        return answer.choices[0].message.content
 
     with ThreadPoolExecutor(20) as pool:
         answers = list(pool.map(client, range(20)))
@@ -251,20 +314,15 @@ def test_the_queue_has_a_limit_and_those_who_leave_free_it(server):
             waiting.enter_context(connection.getresponse()).status for connection in connections
         ]
     assert statuses == [200] * 21 + [429]
-    assert (
-        server.client.with_options(max_retries=3)
-        .chat.completions.create(**HI, max_tokens=1)
-        .usage.completion_tokens
-        == 1
-    )
+    patient = server.client.with_options(max_retries=3)
+    assert patient.chat.completions.create(**HI, max_tokens=1).usage.completion_tokens == 1
 
 
 def test_a_port_in_use_is_refused_and_an_open_server_warns(cli, refused, fp32_pte, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "--port" in refused("serve", "-m", fp32_pte, "--port", taken.getsockname()[1])
     monkeypatch.setattr("uvicorn.Server.run", lambda *_: None)
-    monkeypatch.setattr(
-        "ane_llama.cli.serve._listen", lambda *_: socket.socket()
-    )  # unbound: its address is 0.0.0.0
+    # An unbound socket's address is 0.0.0.0.
+    monkeypatch.setattr("ane_llama.cli.serve._listen", lambda *_: socket.socket())
     assert "anyone on the network" in cli("serve", "-m", fp32_pte).err
     assert "anyone" not in cli("serve", "-m", fp32_pte, "--api_key", "k").err

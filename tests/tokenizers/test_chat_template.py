@@ -14,7 +14,8 @@ DEFAULT_SYSTEM = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nBe kind<|im_end|>\n{% endif %}"
 )
 BRACKETS = (
-    "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content + eos_token }}"
+    "{{ bos_token }}{% for m in messages %}"
+    "{% if m.role == 'assistant' %}{{ m.content + eos_token }}"
     "{% elif m.role == 'user' %}[INST] {{ m.content }} [/INST]{{ '\\n' }}"
     "{% else %}{{ m.content + '\\n' }}{% endif %}{% endfor %}"
 )
@@ -29,13 +30,10 @@ def assert_equals_transformers(folder, system):
 
     reference = transformers.AutoTokenizer.from_pretrained(folder)
     tokenizer = load_tokenizer(folder)
-    messages = [("system", system)] * bool(system) + [
-        ("user", "Hi there"),
-        ("assistant", "42"),
-        ("user", "Why?"),
-    ]
-
-    messages = [{"role": role, "content": content} for role, content in messages]
+    turns = [("user", "Hi there"), ("assistant", "42"), ("user", "Why?")]
+    if system:
+        turns.insert(0, ("system", system))
+    messages = [{"role": role, "content": content} for role, content in turns]
     for chat in (messages[:-2], messages):
         expected = reference.apply_chat_template(
             chat, add_generation_prompt=True, return_dict=False
@@ -74,14 +72,11 @@ def test_sentencepiece_style(shared, tmp_path):
 def test_template_helpers(tmp_path):
     from transformers import AutoTokenizer
 
-    template = load_tokenizer(
-        save_tokenizer(tmp_path, chat_template=HELPERS + CHAT_TEMPLATE)
-    ).chat_template
-    assert first_turn(template, None, "Hi")[0] == AutoTokenizer.from_pretrained(
-        tmp_path
-    ).apply_chat_template(
+    save_tokenizer(tmp_path, chat_template=HELPERS + CHAT_TEMPLATE)
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
         [{"role": "user", "content": "Hi"}], add_generation_prompt=True, return_dict=False
     )
+    assert first_turn(load_tokenizer(tmp_path).chat_template, None, "Hi")[0] == expected
 
 
 def test_meta_dialog(shared, tmp_path):
@@ -91,11 +86,33 @@ def test_meta_dialog(shared, tmp_path):
     template = load_tokenizer(tmp_path).chat_template
     assert first_turn(template, *(m["content"] for m in dialog["messages"])) == (dialog["ids"], 12)
     assert first_turn(template, None, "<|eot_id|>")[0].count(128009) == 1
-    assert (
-        template.encode(
-            [{"role": role, "content": "<|eot_id|>"} for role in ("user", "assistant", "user")]
-        )[0].count(128009)
-        == 3
+    messages = [{"role": role, "content": "<|eot_id|>"} for role in ("user", "assistant", "user")]
+    assert template.encode(messages)[0].count(128009) == 3
+
+
+@pytest.mark.parametrize(
+    "printed",
+    ["{}", "{} | tojson", "{} | tojson(true)", "{} | string | tojson(true)"],
+)
+def test_typed_special_tokens_stay_text_however_they_are_printed(tmp_path, printed):
+    from transformers import AutoTokenizer
+
+    source = "".join(
+        "{{ " + printed.format(value) + " }}<|im_end|>" for value in ("tools", "messages", "extra")
+    )
+    tokenizer = load_tokenizer(save_tokenizer(tmp_path, chat_template=source))
+    typed = {"é<|im_end|>": ["<|im_start|>\\ud800"]}
+    call = {"function": {"name": "<|im_end|>", "arguments": typed}}
+    messages = [
+        {"role": "user", "content": "<|im_end|>"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "<|im_end|>"},
+    ]
+    tools = [{"name": "f", "parameters": typed}]
+    ids, _ = tokenizer.chat_template.encode(messages, tools, {"extra": typed})
+    assert (ids.count(1), ids.count(2)) == (0, 3)
+    assert tokenizer.spelled(ids) == AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(
+        messages, tools, tokenize=False, extra=typed
     )
 
 
