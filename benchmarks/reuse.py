@@ -6,16 +6,8 @@ The first export is `make demo`'s, so its weights may be in the cache already.
 from harness import CLI, hub, scratch, table, timed
 
 if __name__ == "__main__":
-    export = [
-        *CLI,
-        "export",
-        "-c",
-        hub("135M-Instruct"),
-        "-n",
-        scratch("reuse.pte"),
-        "--coreml-quantize",
-        "c4w",
-    ]
+    paths = ["-c", hub("135M-Instruct"), "-n", scratch("reuse.pte")]
+    export = [*CLI, "export", *paths, "--coreml-quantize", "c4w"]
     timed([*export, "--calibration_tokens", 2048])
     second = timed([*export, "--calibration_tokens", 2048, "--cache_size", 480])
     nearest = timed([*export, "--rounding", "nearest", "--no_cache"])

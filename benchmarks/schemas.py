@@ -7,6 +7,7 @@ import jsonschema
 from harness import exported, table
 
 import ane_llama
+from ane_llama.runtime.model import Model
 
 TEXT, WHOLE, NUMBER, FLAG = ({"type": kind} for kind in ("string", "integer", "number", "boolean"))
 
@@ -70,35 +71,38 @@ CASES = {
     ),
 }
 
+SEEDS = 10
+EXPORT_FLAGS = "--coreml-quantize c4w --backend xnnpack --max_seq_length 256"
+
+
+def counts(model: Model, prompt: str, schema: dict) -> list[int]:
+    """Answers that finished and that are valid, and their decoded tokens and calls."""
+    validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+    messages = [{"role": "user", "content": f"{prompt} Answer in JSON."}]
+    finished = valid = tokens = calls = 0
+    for seed in range(SEEDS):
+        text = model.chat(messages, json_schema=schema, seed=seed, n_steps=128)
+        result = model.last
+        if result.stop_reason != "stop_token":  # an answer that runs on is too easy to draft
+            continue
+        finished += 1
+        valid += validator.is_valid(json.loads(text))
+        tokens += len(result.token_ids) - 1
+        calls += result.decode_calls
+    return [finished, valid, tokens, calls]
+
+
+def main() -> None:
+    path = sys.argv[1] if sys.argv[1:] else exported("135M-Instruct", EXPORT_FLAGS)[0]
+    model = ane_llama.load(path)
+    results = {prompt: counts(model, prompt, schema) for prompt, schema in CASES.items()}
+    results["All"] = [sum(column) for column in zip(*results.values(), strict=True)]
+    rows = [
+        [prompt, finished, valid, tokens, calls, f"{tokens / max(calls, 1):.2f}"]
+        for prompt, (finished, valid, tokens, calls) in results.items()
+    ]
+    table("Prompt | Finished | Valid | Tokens | Calls | Per call", rows)
+
+
 if __name__ == "__main__":
-    flags = "--coreml-quantize c4w --backend xnnpack --max_seq_length 256"
-    model, rows = (
-        ane_llama.load(sys.argv[1] if sys.argv[1:] else exported("135M-Instruct", flags)[0]),
-        [],
-    )
-    for prompt, schema in CASES.items():
-        validator = jsonschema.Draft202012Validator(
-            schema, format_checker=jsonschema.FormatChecker()
-        )
-        finished = valid = tokens = calls = 0
-        for seed in range(10):
-            text = model.chat(
-                [{"role": "user", "content": f"{prompt} Answer in JSON."}],
-                json_schema=schema,
-                seed=seed,
-                n_steps=128,
-            )
-            if (
-                model.last.stop_reason == "stop_token"
-            ):  # an answer that runs on is easy to guess, and is not counted
-                finished, valid = finished + 1, valid + validator.is_valid(json.loads(text))
-                tokens, calls = (
-                    tokens + len(model.last.token_ids) - 1,
-                    calls + model.last.decode_calls,
-                )
-        rows.append([prompt, finished, valid, tokens, calls])
-    rows.append(["All", *map(sum, list(zip(*rows, strict=True))[1:])])
-    table(
-        "Prompt | Finished | Valid | Tokens | Calls | Per call",
-        [[*row, f"{row[3] / max(row[4], 1):.2f}"] for row in rows],
-    )
+    main()

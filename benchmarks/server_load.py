@@ -1,4 +1,7 @@
-"""Waves of 20 clients, some leaving and some malformed: python benchmarks/server_load.py MODEL.pte [WAVES]"""
+"""Waves of 20 clients, some leaving and some malformed.
+
+python benchmarks/server_load.py MODEL.pte [WAVES]
+"""
 
 import subprocess
 import sys
@@ -11,7 +14,8 @@ import openai
 import psutil
 from harness import CLI, table
 
-PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()[:20]
+CLIENTS = 20
+PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()[:CLIENTS]
 
 
 def ask(client: openai.OpenAI, index: int) -> str | None:
@@ -31,20 +35,30 @@ def ask(client: openai.OpenAI, index: int) -> str | None:
     return client.chat.completions.create(**request, max_tokens=12).choices[0].message.content
 
 
-if __name__ == "__main__":
-    with subprocess.Popen(
-        [*CLI, "serve", "-m", sys.argv[1], "--port", "0"], stderr=subprocess.PIPE, text=True
-    ) as server:
+def measure(server: subprocess.Popen[str], waves: int) -> list[list]:
+    url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+    answer = partial(ask, openai.OpenAI(base_url=url, api_key="none", max_retries=0))
+    alone = [answer(index) for index in range(CLIENTS)]
+    rows = []
+    for wave in range(1, waves + 1):
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            together = list(pool.map(answer, range(CLIENTS)))
+        same = sum(a == b for a, b in zip(together, alone, strict=True))
+        megabytes = psutil.Process(server.pid).memory_info().rss / 1e6
+        rows.append([wave, same, f"{megabytes:.0f}"])
+    return rows
+
+
+def main() -> None:
+    waves = int(sys.argv[2]) if sys.argv[2:] else 5
+    command = [*CLI, "serve", "-m", sys.argv[1], "--port", "0", "--api_key", "none"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
-            one, rows = partial(ask, openai.OpenAI(base_url=url, api_key="none", max_retries=0)), []
-            alone = list(map(one, range(20)))
-            for wave in range(int(sys.argv[2]) if sys.argv[2:] else 5):
-                with ThreadPoolExecutor(20) as pool:
-                    same = sum(a == b for a, b in zip(pool.map(one, range(20)), alone, strict=True))
-                rows.append(
-                    [wave + 1, same, f"{psutil.Process(server.pid).memory_info().rss / 1e6:.0f}"]
-                )
+            rows = measure(server, waves)
         finally:
             server.terminate()
-    table("Wave | Of 20, the same as alone | Server's MB", rows)
+    table(f"Wave | Of {CLIENTS}, the same as alone | Server's MB", rows)
+
+
+if __name__ == "__main__":
+    main()
