@@ -1,5 +1,9 @@
-"""An emulator step beside an eager fp32 step, and fp16's KL to transformers: python benchmarks/emulator.py TEXT"""
+"""An emulator step beside an eager fp32 step, and fp16's KL to transformers.
 
+python benchmarks/emulator.py TEXT
+"""
+
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -12,28 +16,36 @@ from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.model.scoring import Score
 from ane_llama.runtime.model import load
+from ane_llama.runtime.session import Session
 from ane_llama.tokenizers.text import windows
 
-if __name__ == "__main__":
-    path, _ = exported("135M", "--seq_length 64")
+MODEL, ROWS, CACHE, TOKENS, REPEATS = "135M", 64, 960, 512, 10
+
+
+def step_ms(session: Session, ids: list[int]) -> float:
+    """Of the body and the head."""
+    start = time.perf_counter()
+    session.step(ids).logits(0)
+    return 1000 * (time.perf_counter() - start)
+
+
+@torch.no_grad()
+def main(text: Path) -> None:
+    path, _ = exported(MODEL, f"--seq_length {ROWS}")
     model = load(path, engine="emulator")
-    ids = next(windows(Path(sys.argv[1]), model.tokenizer, 512))
-    emulated, eager = (
-        model.session,
-        from_checkpoint(open_checkpoint(hub("135M"))).resized(64, 960).session,
-    )
-    with torch.no_grad():
-        reference = AutoModelForCausalLM.from_pretrained(hub("135M"), dtype=torch.float32)(
-            torch.tensor([ids])
-        )
-    print(
-        f"KL to transformers: {Score().add(emulated.logits(ids), reference=reference.logits[0]).kl:.5f}"
-    )
-    times = {emulated: [], eager: []}
-    for _ in range(10):
-        for session, taken in times.items():
-            start = time.perf_counter()
-            session.step(ids[:64])
-            taken.append(1000 * (time.perf_counter() - start))
-    ours, base = (sorted(taken)[5] for taken in times.values())
+    ids = next(windows(text, model.tokenizer, TOKENS))
+    peer = AutoModelForCausalLM.from_pretrained(hub(MODEL), dtype=torch.float32)
+    score = Score().add(model.session.logits(ids), reference=peer(torch.tensor([ids])).logits[0])
+    print(f"KL to transformers: {score.kl:.5f}")
+
+    eager = from_checkpoint(open_checkpoint(hub(MODEL))).resized(ROWS, CACHE).session
+    # In turns, so that a busy moment slows both.
+    pairs = [
+        (step_ms(model.session, ids[:ROWS]), step_ms(eager, ids[:ROWS])) for _ in range(REPEATS)
+    ]
+    ours, base = map(statistics.median, zip(*pairs, strict=True))
     print(f"Step: emulator {ours:.0f} ms, eager fp32 {base:.0f} ms, ratio {ours / base:.2f}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

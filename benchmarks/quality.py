@@ -1,4 +1,7 @@
-"""The tables and the plot of docs/quantization.md: python benchmarks/quality.py wiki.test.raw [ROW...]"""
+"""The tables and the plot of docs/quantization.md.
+
+python benchmarks/quality.py wiki.test.raw [ROW...]
+"""
 
 import sys
 from collections.abc import Callable
@@ -7,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-from harness import ane_llama, exported, hub, remembered, scratch, table
+from harness import ane_llama, exported, hub, remembered, revision, scratch, table
 
 from ane_llama.checkpoints import LINEARS, open_checkpoint, open_tokenizer
 from ane_llama.model.reference import Reference, embed, final_states
@@ -18,6 +21,9 @@ from ane_llama.quantization.samples import openings, sample
 from ane_llama.tokenizers.text import windows
 
 C4W = "--coreml-quantize c4w --seq_length 64"
+WINDOWS, WINDOW_SIZE = 16, 512  # as `ane-llama eval` has them
+HALF = WINDOW_SIZE // 2
+SAMPLES, SAMPLE_TOKENS = 64, 256
 
 
 def ours(model: str, flags: str, text: Path) -> dict:
@@ -29,7 +35,8 @@ def ours(model: str, flags: str, text: Path) -> dict:
 
 @cache
 def _reference(text: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    ids = torch.tensor(list(islice(windows(text, open_tokenizer(hub("135M")), 512), 16)))
+    every_window = windows(text, open_tokenizer(hub("135M")), WINDOW_SIZE)
+    ids = torch.tensor(list(islice(every_window, WINDOWS)))
     return ids, final_states(read_weights(open_checkpoint(hub("135M"))), ids)
 
 
@@ -38,8 +45,8 @@ def _score(logits_of: Callable[[torch.Tensor], torch.Tensor], text: Path) -> dic
     checkpoint, score = open_checkpoint(hub("135M")), Score()
     head = read_head(checkpoint)
     for ids, states in zip(*_reference(text), strict=True):
-        reference = Reference(checkpoint.config).logits(head, states[256:-1])
-        score.add(logits_of(ids)[256:-1], targets=ids[257:], reference=reference)
+        reference = Reference(checkpoint.config).logits(head, states[HALF:-1])
+        score.add(logits_of(ids)[HALF:-1], targets=ids[HALF + 1 :], reference=reference)
     return {"perplexity": score.perplexity, "kl": score.kl, "top1": score.top1}
 
 
@@ -57,7 +64,7 @@ def llama_cpp(kind: str, text: Path) -> dict:
 
 
 def coremltools_gptq(text: Path) -> dict:
-    """Its GPTQ, per channel with activation order, on as many of the model's own samples as we use."""
+    """Its GPTQ, per channel with activation order, on as many samples as we use."""
     from coremltools.optimize.torch.layerwise_compression.algorithms import GPTQ, ModuleGPTQConfig
 
     settings = ModuleGPTQConfig(
@@ -69,21 +76,16 @@ def coremltools_gptq(text: Path) -> dict:
         linear.weight.data = matrix.dense().clone()
         gptq = GPTQ(linear, settings)
         gptq.add_batch(inputs, inputs)
-        gptq._inp1, gptq._out1 = (
-            inputs[:1],
-            linear(inputs[:1]),
-        )  # only for its debug message; the head's are 3 GB
+        # It keeps these only for a debug message, and the head's would take 3 GB.
+        gptq._inp1, gptq._out1 = inputs[:1], linear(inputs[:1])
         gptq.compress()
         return Matrix(linear.weight.data)
 
     checkpoint = open_checkpoint(hub("135M"))
-    tokens = sample(
-        read_weights(checkpoint),
-        openings(checkpoint.config, open_tokenizer(hub("135M")), 64, 0),
-        256,
-        0,
-    ).tokens
-    reference, weights, layers = Reference(checkpoint.config), read_weights(checkpoint), []
+    reference, weights = Reference(checkpoint.config), read_weights(checkpoint)
+    scripts = openings(checkpoint.config, checkpoint.tokenizer, SAMPLES, 0)
+    tokens = sample(weights, scripts, SAMPLE_TOKENS, 0).tokens
+    layers = []
     x = embed(weights.embedding, tokens)
     for layer in weights.layers:
         seen = {}
@@ -124,47 +126,45 @@ def plot(found: dict[str, dict], path: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(6.4, 4), layout="constrained").subplots()
-    curves = {
-        label: [name for name in found if name.startswith(label)] for label in ("c4w", "lut4")
+
+    def draw(label: str, names: list[str], style: str) -> None:
+        names = sorted(names, key=points.get)
+        sizes, kls = ([points[name][axis] for name in names] for axis in (0, 1))
+        axes.plot(sizes, kls, style, label=label)
+
+    points = {
+        name: (row["bytes"] / 1e6, row["kl"]) for name, row in found.items() if "bytes" in row
     }
-    for label, names in (curves | {"llama.cpp with an importance matrix": PEERS}).items():
-        points = sorted(
-            (found[name]["bytes"] / 1e6, found[name]["kl"], name) for name in names if name in found
-        )
-        axes.plot(
-            [point[0] for point in points],
-            [point[1] for point in points],
-            "s" if names is PEERS else "o-",
-            label=label,
-        )
-        for size, kl, name in points if names is PEERS else ():
-            axes.annotate(name, (size, kl), (4, 4), textcoords="offset points", fontsize=8)
+    for form in ("c4w", "lut4"):
+        draw(form, [name for name in points if name.startswith(form)], "o-")
+    peers = [name for name in points if name in PEERS]
+    draw("llama.cpp with an importance matrix", peers, "s")
+    for name in peers:
+        axes.annotate(name, points[name], (4, 4), textcoords="offset points", fontsize=8)
     axes.margins(0.1)
-    axes.set(
-        xlabel="File size, MB", ylabel="KL to float32", title="SmolLM2-135M on WikiText-2", ylim=0
-    )
+    axes.set(xlabel="File size, MB", ylabel="KL to float32", ylim=0)
+    axes.set_title("SmolLM2-135M on WikiText-2")
     axes.legend()
     axes.figure.savefig(path, dpi=100)
 
 
-if __name__ == "__main__":
-    torch.set_grad_enabled(False)
-    found = {
-        name: remembered(f"quality-{name}", partial(ROWS[name], Path(sys.argv[1])))
-        for name in sys.argv[2:] or ROWS
-    }
-    rows = []
+def measured(name: str, text: Path) -> dict:
+    model = "granite" if name == "granite" else "135M"
+    return remembered(f"quality-{name}", partial(ROWS[name], text), revision(model))
+
+
+@torch.no_grad()
+def main(text: Path, names: list[str]) -> None:
+    found = {name: measured(name, text) for name in names or ROWS}
+    lines = []
     for name, row in found.items():
         size = f"{row['bytes'] / 1e6:.1f}" if "bytes" in row else "-"
-        rows.append(
-            [
-                name,
-                size,
-                f"{row['perplexity']:.2f}",
-                f"{row['kl']:.5f}",
-                f"{row['top1']:.1%}",
-                row.get("own_kl"),
-            ]
-        )
-    table("Method | MB | Perplexity | KL | Top-1 | The export's own KL", rows)
+        scores = [f"{row['perplexity']:.2f}", f"{row['kl']:.5f}", f"{row['top1']:.1%}"]
+        lines.append([name, size, *scores, row.get("own_kl")])
+    table("Method | MB | Perplexity | KL | Top-1 | The export's own KL", lines)
     plot(found, scratch("quality.png"))
+    print(f"The plot is in {scratch('quality.png')}.", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
