@@ -1,12 +1,13 @@
 """The roofline of `--chip` against timings that others published: python benchmarks/estimates.py"""
 
+import json
+
 from harness import table
 
 from ane_llama.analysis.device_cost import estimate, find_chip
-from ane_llama.config import ModelConfig, Rope
-from ane_llama.pte.signature import Quantization, Signature
+from ane_llama.pte.signature import Signature
 
-# dim, hidden_dim, layers, heads, KV heads, head_dim, vocabulary
+SIZES = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size")
 MODELS = {
     "Llama 3.2 1B": (2048, 8192, 16, 32, 8, 64, 128256),
     "Llama 3.2 3B": (3072, 8192, 28, 24, 8, 128, 128256),
@@ -14,17 +15,11 @@ MODELS = {
     "Qwen3-0.6B": (1024, 3072, 28, 16, 8, 128, 151936),
     "Qwen3-1.7B": (2048, 6144, 28, 16, 8, 128, 151936),
     "Qwen3-4B": (2560, 9728, 36, 32, 8, 128, 151936),
-    "OPT-1.3B": (
-        2048,
-        8192 * 2 // 3,
-        24,
-        32,
-        32,
-        64,
-        50272,
-    ),  # two matrices where a Llama has three
+    # Its MLP has two matrices where a Llama's has three.
+    "OPT-1.3B": (2048, 8192 * 2 // 3, 24, 32, 32, 64, 50272),
 }
-# Model, weights, rows, cache, chip, ms per call, who published it. For "a short chat" we assume 8 rows and 248 slots.
+# Model, weights, rows, cache, chip, ms per call, and who published it.
+# Where a source says only "a short chat", we assume 8 rows and 248 slots.
 PUBLISHED = [
     ("Llama 3.2 1B", "c4w", 64, 960, "A17 Pro", 32.55, "ExecuTorch"),
     ("OPT-1.3B", "lut4", 64, 0, "A17 Pro", 14.76, "coremltools"),
@@ -39,26 +34,40 @@ PUBLISHED = [
 ]
 
 
+def signature_of(model: str, weights: str | None, rows: int, cache: int) -> Signature:
+    """In format 1, which derives a Llama's tensors from its sizes and needs no weights."""
+    config = dict(zip(SIZES, MODELS[model], strict=True))
+    rope = {"frequencies": [0] * (config["head_dim"] // 2)}
+    stored = {
+        "format_version": 1,
+        "config": config | {"norm_eps": 1e-5, "rope": rope},
+        "seq_length": rows,
+        "cache_size": max(cache, 1),
+        "max_seq_length": rows + cache,
+        "dtype": "fp16",
+        "backend": "coreml",
+        "logit_parts": [config["vocab_size"]],
+        "quantization": {"linears": weights},
+    }
+    return Signature.from_json(json.dumps(stored))
+
+
 def call_ms(
     model: str, weights: str | None, rows: int, cache: int, chip: str
 ) -> tuple[float, float]:
-    config = ModelConfig(*MODELS[model], 1e-5, Rope(()))
-    signature = Signature(
-        config, rows, cache, rows + cache, "fp16", "coreml", quantization=Quantization(weights)
-    )
-    return estimate(signature, find_chip(chip)).call_ms
+    return estimate(signature_of(model, weights, rows, cache), find_chip(chip)).call_ms
 
 
-if __name__ == "__main__":
+def main() -> None:
     lines = []
     for model, weights, rows, cache, chip, published, source in PUBLISHED:
         low, high = call_ms(model, weights, rows, cache, chip)
         miss = max(low / published, published / high) - 1
-        cells = [
-            f"{low:.1f} to {high:.1f}",
-            f"{published:.1f}",
-            "yes" if miss <= 0 else f"{miss:.0%} outside",
-            source,
-        ]
-        lines.append([f"{model}, {weights or 'fp16'}", f"{rows}, {cache}", chip, *cells])
+        inside = "yes" if miss <= 0 else f"{miss:.0%} outside"
+        case = [f"{model}, {weights or 'fp16'}", f"{rows}, {cache}", chip]
+        lines.append([*case, f"{low:.1f} to {high:.1f}", f"{published:.1f}", inside, source])
     table("Model | Rows, cache | Chip | Estimated ms per call | Published | Inside | Source", lines)
+
+
+if __name__ == "__main__":
+    main()

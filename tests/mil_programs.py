@@ -1,4 +1,4 @@
-"""Small Core ML .pte files for tests, written by coremltools' builder and ExecuTorch's serializer."""
+"""Small Core ML .pte files, written by coremltools' builder and ExecuTorch's serializer."""
 
 import functools
 import json
@@ -57,19 +57,18 @@ def write_pte(path, build, *specs, methods=("forward",), shared=False, host_op=N
         pass_pipeline=ct.PassPipeline.EMPTY,
         skip_model_load=True,
     )
-    payload, named = (
-        CoreMLBackend.preprocess_model(model, CoreMLBackend.MODEL_TYPE.MODEL).processed_bytes,
-        None,
-    )
+    payload = CoreMLBackend.preprocess_model(model, CoreMLBackend.MODEL_TYPE.MODEL).processed_bytes
+    named = None
     if shared:
         store = NamedDataStore()
         store.add_named_data("model", payload)
         named = store.get_named_data_store_output()
-        payload = (
-            b"CMJR" + json.dumps({"version": 1, "key": "model", "functionName": "main"}).encode()
-        )
+        pointer = {"version": 1, "key": "model", "functionName": "main"}
+        payload = b"CMJR" + json.dumps(pointer).encode()
     ids = list(range(len(values)))
-    calls = [schema.DelegateCall(0, ids)] + [schema.KernelCall(0, ids)] * bool(host_op)
+    calls = [schema.DelegateCall(0, ids)]
+    if host_op:
+        calls.append(schema.KernelCall(0, ids))
 
     def plan(index, name):
         reference = schema.BackendDelegateDataReference(schema.DataLocation.INLINE, index)
@@ -112,7 +111,7 @@ def _tensor(var):
 
 @functools.cache
 def example_export(*flags):
-    """A tiny model exported by ExecuTorch's own Llama example, and the module that the example traced."""
+    """A tiny model exported by ExecuTorch's own Llama example, and the module that it traced."""
     from executorch.examples.apple.coreml.llama import export, llama_transformer
 
     folder = Path(tempfile.mkdtemp(dir=FOLDER.name))
@@ -126,10 +125,8 @@ def example_export(*flags):
     }
     (folder / "params.json").write_text(json.dumps(params))
     torch.manual_seed(0)
-    torch.save(
-        llama_transformer.Transformer(llama_transformer.ModelArgs(**params)).state_dict(),
-        folder / "m.pth",
-    )
+    model = llama_transformer.Transformer(llama_transformer.ModelArgs(**params))
+    torch.save(model.state_dict(), folder / "m.pth")
     files = ["-n", folder / "m.pte", "-p", folder / "params.json", "-c", folder / "m.pth"]
     argv = ["export", *map(str, files), "--seq_length", "8", "--max_seq_length", "32", *flags]
     with (

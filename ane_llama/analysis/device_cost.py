@@ -1,129 +1,173 @@
-"""What a call might cost on a Neural Engine: a roofline over figures that others published. It is never a measurement.
+"""What a step might cost on a Neural Engine: a roofline over figures that others published.
 
-docs/cache.md gives the sources, and checks the range against published timings.
+It is never a measurement. docs/cache.md gives the sources, and checks it against published timings.
 """
 
 import math
 import re
 from dataclasses import dataclass
 
+from ane_llama.coreml.lint import MAX_PIECE_BYTES
 from ane_llama.errors import AneLlamaError
-from ane_llama.exporting.lowering import PIECE_BYTES
-from ane_llama.pte.signature import Signature
+from ane_llama.pte.signature import Quantization, Signature
 from ane_llama.quantization.budget import matrix_shapes
+
+Range = tuple[float, float]  # the low end, then the high
+
+# GB/s of weights. The Macs that others measured fall into two classes.
+_NARROW, _WIDE = (51, 64), (119, 165)
+_EITHER = (_NARROW[0], _WIDE[1])  # for a Mac with no figure, or with two that conflict
+_PHONE = (28, 60)  # implied by published timings of whole models
+_TERAFLOPS = (4, 12)
+_SECONDS_PER_PIECE = 0.25e-3
+_FP16_BITS, _FP16_BYTES = 16, 2
+# Ours, from benchmarks/host.py and native.py: the C++ runner, then the Python one.
+_HOST_SECONDS_PER_LOGIT = (2.4e-10, 5e-10)
+# Ours, from benchmarks/speculation.py: what each doubling of the rows adds to the tokens per call.
+_TOKENS_PER_DOUBLING = (0.26, 0.31)
 
 
 @dataclass(frozen=True)
 class Chip:
     name: str
-    bandwidth: tuple[float, float]  # GB/s of weights, slow and fast
-    compute: tuple[float, float] = (4, 12)  # fp16 TFLOP/s
+    bandwidth: Range
     widened_bits: int = 8  # what a 4-bit weight may cost to read
 
 
 CHIPS = (
-    *(Chip(f"M1{kind}", (51, 61), widened_bits=16) for kind in ("", " Pro", " Max", " Ultra")),
-    *(Chip(f"M2{kind}", (60, 62), widened_bits=16) for kind in ("", " Pro", " Max", " Ultra")),
-    Chip("M3", (63, 63)),
-    Chip("M3 Pro", (63, 120)),
-    Chip("M3 Max", (120, 120)),
-    Chip("M4", (64, 64), (4, 19)),
-    Chip("M4 Pro", (126, 126), (4, 19)),
-    Chip("M4 Max", (119, 119), (4, 19)),
-    Chip("M5", (70, 145), (4, 19)),
-    Chip("M5 Pro", (70, 159), (4, 19)),
-    Chip("M5 Max", (145, 159), (4, 19)),
-    Chip("M6", (125, 165), (4, 19)),
-    Chip("A17 Pro", (28, 46)),
-    *(Chip(f"A18{kind}", (28, 60)) for kind in ("", " Pro")),
-    Chip("A19 Pro", (40, 60)),
+    *(
+        Chip(generation + kind, _NARROW, widened_bits=_FP16_BITS)
+        for generation in ("M1", "M2")
+        for kind in ("", " Pro", " Max", " Ultra")
+    ),
+    *(Chip(name, _NARROW) for name in ("M3", "M4")),
+    *(Chip(name, _WIDE) for name in ("M3 Max", "M4 Pro", "M4 Max", "M5 Max", "M6")),
+    *(Chip(name, _EITHER) for name in ("M3 Pro", "M5", "M5 Pro")),
+    *(Chip(name, _PHONE) for name in ("A17 Pro", "A18", "A18 Pro", "A19 Pro")),
 )
-_PIECE_SECONDS = (0.25e-3, 0.13e-3)
-_HOST_SECONDS_PER_LOGIT = (5e-10, 2.4e-10)  # the Python and the C++ runner on a server
-# The lowest and the highest in docs/benchmarks.md: what each doubling of the rows adds to the tokens per call.
-_GAIN_PER_DOUBLING = (0.26, 0.31)
 
 
 def find_chip(name: str) -> Chip:
     def plain(text: str) -> str:
         return re.sub(r"apple|[\W_]", "", text.lower())
 
-    if chip := next((chip for chip in CHIPS if plain(chip.name) == plain(name)), None):
-        return chip
-    raise AneLlamaError(
-        f"there are no figures for `chip` {name!r}. Choose from {', '.join(c.name for c in CHIPS)}."
-    )
+    for chip in CHIPS:
+        if plain(chip.name) == plain(name):
+            return chip
+    known = ", ".join(sorted(chip.name for chip in CHIPS))
+    raise AneLlamaError(f"there are no figures for `chip` {name!r}. Choose from {known}.")
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Each pair is the low end, then the high."""
-
     chip: str
-    call_ms: tuple[float, float]
-    tokens_per_call: tuple[float, float]
-    tokens_per_s: tuple[float, float]
+    call_ms: Range  # of a decode step, which runs the body and the head
+    tokens_per_call: Range
+    tokens_per_s: Range
+    prefill_tokens_per_s: Range
     memory_bytes: tuple[int, int]
 
     def summary(self) -> dict[str, str]:
+        rate = "{:.0f} to {:.0f} tokens/s".format(*self.tokens_per_s)
         return {
             "call": "{:.1f} to {:.1f} ms".format(*self.call_ms),
-            "decoding": "{:.0f} to {:.0f} tokens/s, at {:.1f} to {:.1f} tokens per call".format(
-                *self.tokens_per_s, *self.tokens_per_call
-            ),
+            "prompt": "{:,.0f} to {:,.0f} tokens/s".format(*self.prefill_tokens_per_s),
+            "decoding": rate
+            + ", at {:.1f} to {:.1f} tokens per call".format(*self.tokens_per_call),
             "memory": "{:,.0f} to {:,.0f} MB".format(*(size / 1e6 for size in self.memory_bytes)),
         }
 
 
-def cache_bytes(signature: Signature, length: int) -> int:
-    """In fp16, as a device holds it."""
-    return 2 * 2 * signature.config.n_layers * math.prod(signature.cache_shape(length))
+@dataclass(frozen=True)
+class _Work:
+    """What one call of the body, or of the head, has to do."""
+
+    rows: int
+    weights: list[tuple[int, int]]  # of each matrix, its number of values and their bits
+    cache_bytes: int = 0
+    attention_products: int = 0  # multiplications for each row
+    lookups: int = 0  # pieces with no matrix
+
+    def weight_bytes(self, at_least_bits: int = 0) -> float:
+        return sum(count * max(bits, at_least_bits) for count, bits in self.weights) / 8
+
+    def seconds(self, chip: Chip) -> Range:
+        quickest = self._seconds(self.weight_bytes(), chip.bandwidth[1], _TERAFLOPS[1])
+        widened = self.weight_bytes(chip.widened_bits)
+        return quickest, self._seconds(widened, chip.bandwidth[0], _TERAFLOPS[0])
+
+    def _seconds(self, weight_bytes: float, gigabytes_per_s: float, teraflops: float) -> float:
+        products = sum(count for count, _ in self.weights) + self.attention_products
+        arithmetic = 2 * self.rows * products / (teraflops * 1e12)
+        reading = (weight_bytes + self.cache_bytes) / (gigabytes_per_s * 1e9)
+        # The cache is an input, so it is first copied to where the Neural Engine can read it.
+        copying = self.cache_bytes / (gigabytes_per_s * 1e9)
+        pieces = self.lookups + math.ceil(self.weight_bytes() / MAX_PIECE_BYTES)
+        return pieces * _SECONDS_PER_PIECE + copying + max(reading, arithmetic)
 
 
-def _weight_bytes(signature: Signature, at_least_bits: int) -> float:
-    """Of the linears and the head: the embedding is only looked up."""
-    made = signature.quantization
-    usual = {None: 16, "c8w": 8}.get(made.linears, 4)
-    bits = dict.fromkeys(made.six_bit, 6) | dict.fromkeys(made.eight_bit, 8)
-    shapes = matrix_shapes(signature.config).items()
-    return sum(
-        math.prod(shape) * max(bits.get(name, usual), at_least_bits) / 8 for name, shape in shapes
-    )
+def cache_bytes(signature: Signature, slots: int) -> int:
+    """Of a cache with this many slots, in fp16, as a device holds it."""
+    interface = signature.interface
+    tensors = (tensor for tensor in interface.step.inputs if tensor.role == "state")
+    values = sum(math.prod(tensor.shape) for tensor in tensors)
+    exported_slots = max(group.slots for group in interface.groups.values())
+    return _FP16_BYTES * values * slots // exported_slots
 
 
-def estimate(signature: Signature, chip: Chip) -> Estimate:
-    config, rows, made = signature.config, signature.seq_length, signature.quantization
-    if made.linears == "b4w" or made.group_size:
+def check_estimable(quantization: Quantization) -> None:
+    if quantization.linears == "b4w" or quantization.group_size:
         raise AneLlamaError(
             "weights in groups do not run on the Neural Engine, so leave out `chip`, or use c4w."
         )
-    weights = (_weight_bytes(signature, chip.widened_bits), _weight_bytes(signature, 0))
-    cache, logits = cache_bytes(signature, signature.cache_size + rows), rows * config.vocab_size
-    attention = (
-        2 * config.n_layers * config.n_heads * config.head_dim * (signature.cache_size + rows)
-    )
-    operations = 2 * rows * (_weight_bytes(signature, 16) / 2 + attention)
-    pieces = 2 + math.ceil(weights[1] / PIECE_BYTES)
-    calls = [
-        pieces * piece
-        + max(read / bandwidth / 1e9, operations / compute / 1e12)
-        + 2 * cache / bandwidth / 1e9
-        for piece, read, bandwidth, compute in zip(
-            _PIECE_SECONDS, weights, chip.bandwidth, chip.compute, strict=True
-        )
-    ]
-    few, many = (1 + gain * math.log2(rows) for gain in _GAIN_PER_DOUBLING)
-    slow, fast = (
-        call + logits * host for call, host in zip(calls, _HOST_SECONDS_PER_LOGIT, strict=True)
-    )
-    embedding = config.vocab_size * config.dim * int((made.embedding or "16").partition(",")[0]) / 8
-    # At the worst, Core ML holds the weights widened, and a copy of its own of the inputs and outputs.
-    step = cache + 2 * logits
-    memory = (int(weights[1] + embedding + step), int(weights[0] + embedding + 2 * step))
+
+
+def _body_and_head(signature: Signature) -> tuple[_Work, _Work]:
+    made, rows = signature.quantization, signature.seq_length
+    usual_bits = {None: _FP16_BITS, "c8w": 8}.get(made.linears, 4)
+    raised_bits = dict.fromkeys(made.six_bit, 6) | dict.fromkeys(made.eight_bit, 8)
+    body: list[tuple[int, int]] = []
+    head: list[tuple[int, int]] = []
+    for name, shape in matrix_shapes(signature.config).items():
+        method = head if name.startswith("head") else body
+        method.append((math.prod(shape), raised_bits.get(name, usual_bits)))
+
+    columns = signature.cache_size + rows
+    # Scores, then values. A layer's queries are about as wide as the residual stream.
+    attention = 2 * len(signature.interface.states) * signature.config.dim * columns
+    cache = cache_bytes(signature, columns)
+    return _Work(rows, body, cache, attention, lookups=1), _Work(rows, head)
+
+
+def _memory(signature: Signature, body: _Work, head: _Work, chip: Chip) -> tuple[int, int]:
+    embedding = signature.quantization.embedding
+    embedding_bits = int(embedding.partition(",")[0]) if embedding else _FP16_BITS
+    table = signature.vocab_size * signature.config.dim * embedding_bits / 8
+    tensors = body.cache_bytes + _FP16_BYTES * signature.seq_length * signature.vocab_size
+    stored = body.weight_bytes() + head.weight_bytes()
+    # At the worst, Core ML holds the weights widened, and its own copy of the inputs and outputs.
+    widened = body.weight_bytes(chip.widened_bits) + head.weight_bytes(chip.widened_bits)
+    return int(table + stored + tensors), int(table + widened + 2 * tensors)
+
+
+def estimate(signature: Signature, chip: Chip) -> Estimate:
+    """For the signature's `seq_length` and `cache_size`, whatever shapes its tensors have."""
+    check_estimable(signature.quantization)
+    rows = signature.seq_length
+    body, head = _body_and_head(signature)
+    (quick_body, slow_body), (quick_head, slow_head) = body.seconds(chip), head.seconds(chip)
+    quick_call, slow_call = quick_body + quick_head, slow_body + slow_head
+
+    # A prompt's chunks skip the head, except in a file whose one method always runs it.
+    has_head_apart = len(signature.interface.methods) > 1
+    quick_chunk, slow_chunk = (quick_body, slow_body) if has_head_apart else (quick_call, slow_call)
+    quick_host, slow_host = (rows * signature.vocab_size * s for s in _HOST_SECONDS_PER_LOGIT)
+    few, many = (1 + gain * math.log2(rows) for gain in _TOKENS_PER_DOUBLING)
     return Estimate(
-        chip.name,
-        (1000 * calls[1], 1000 * calls[0]),
-        (few, many),
-        (few / slow, many / fast),
-        memory,
+        chip=chip.name,
+        call_ms=(1000 * quick_call, 1000 * slow_call),
+        tokens_per_call=(few, many),
+        tokens_per_s=(few / (slow_call + slow_host), many / (quick_call + quick_host)),
+        prefill_tokens_per_s=(rows / slow_chunk, rows / quick_chunk),
+        memory_bytes=_memory(signature, body, head, chip),
     )

@@ -1,4 +1,4 @@
-"""What a cache loses that perplexity hides: facts planted through a text, and asked for at its end."""
+"""What a cache loses that perplexity hides: facts planted in a text, and asked for at its end."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,8 @@ from ane_llama.runtime.session import Session
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.ids import shared_length
 
-# No answer can be guessed, and no two cues are alike: telling similar facts apart would test the model, not the cache.
+# No answer can be guessed, and no two cues are alike: telling similar facts apart would test the
+# model, not the cache.
 FACTS = (
     ("Mira Voss keeps a parrot named", "Zibbet"),
     ("The password of the north gate is", "tulip42"),
@@ -33,23 +34,28 @@ class Quiz:
 
 
 def plant(text: Sequence[int], tokenizer: Tokenizer) -> Quiz:
-    """The facts go in at even distances. With its longest question, the quiz has as many tokens as the text."""
+    """The facts go in at even distances. With a question, the quiz is no longer than the text."""
     sentences, questions = [], []
     for cue, answer in FACTS:
-        asked, whole = tokenizer.encode(f"\n{cue}"), tokenizer.encode(f"\n{cue} {answer}")
-        questions.append((whole[: (shared := shared_length(asked, whole))], whole[shared:]))
+        whole = tokenizer.encode(f"\n{cue} {answer}")
+        cue_length = shared_length(tokenizer.encode(f"\n{cue}"), whole)
+        questions.append((whole[:cue_length], whole[cue_length:]))
         sentences.append(tokenizer.encode(f"\n{cue} {answer}.\n"))
     longest = max(map(len, sentences))
-    if (count := min(len(FACTS), len(text) // longest - 2)) < 2:
+    count = min(len(FACTS), len(text) // longest - 2)
+    if count < 2:
         raise AneLlamaError(
             f"`recall` needs room for its facts. Set `tokens` to {4 * longest} or more."
         )
-    filler, ids, done = len(text) - longest - sum(map(len, sentences[:count])), [], 0
+
+    filler = len(text) - longest - sum(map(len, sentences[:count]))
+    ids: list[int] = []
+    used = 0
     for number, sentence in enumerate(sentences[:count]):
-        end = max(int((number + 0.5) * filler / count), 1)
-        ids += [*text[done:end], *sentence]
-        done = end
-    return Quiz([*ids, *text[done:filler]], questions[:count])
+        place = max(int((number + 0.5) * filler / count), 1)
+        ids += [*text[used:place], *sentence]
+        used = place
+    return Quiz([*ids, *text[used:filler]], questions[:count])
 
 
 def recall(session: Session, quiz: Quiz) -> float:
@@ -57,8 +63,10 @@ def recall(session: Session, quiz: Quiz) -> float:
     manager, right = session.manager, 0
     for cue, answer in quiz.questions:
         prompt = [*quiz.ids, *cue]
-        for _ in session.feed(prompt[manager.reuse(prompt, manager.n_sinks) : len(quiz.ids)]):
+        cached = manager.reuse(prompt, manager.n_sinks)
+        for _ in session.feed(quiz.ids[cached:]):
             pass
         logits = session.logits([*prompt, *answer[:-1]][manager.position :])
-        right += logits[-len(answer) :].argmax(1).tolist() == answer
+        if logits[-len(answer) :].argmax(1).tolist() == answer:
+            right += 1
     return right / len(quiz.questions)

@@ -1,23 +1,19 @@
 """Show what a Core ML .pte holds, and what would keep it off the Neural Engine."""
 
 import argparse
-import dataclasses
 import json
-import logging
 import textwrap
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 from ane_llama.cli import flags, with_flags
 from ane_llama.cli.streams import show
-from ane_llama.errors import AneLlamaError
 
 if TYPE_CHECKING:
-    from ane_llama.analysis.device_cost import Estimate
     from ane_llama.analysis.inspection import Inspection
-    from ane_llama.pte.signature import Signature
 
-log = logging.getLogger(__name__)
+_WIDTH = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,54 +30,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_chip(parser)
 
 
-def _estimate(signature: "Signature | None", chip: str) -> "Estimate":
-    from ane_llama.analysis.device_cost import estimate, find_chip
-
-    if signature is None:
-        raise AneLlamaError(
-            "--chip needs the model's sizes, which another exporter's file does not give. Leave it out."
-        )
-    if (signature.backend, signature.dtype) != ("coreml", "fp16"):
-        raise AneLlamaError(
-            f"--chip estimates the Neural Engine, and a file for {signature.summary()['target']} does not run there. "
-            "Leave it out, or export for Core ML in fp16."
-        )
-    if signature.compute_units not in ("cpu_and_ne", "all"):
-        log.warning(
-            "the estimate is for the Neural Engine, which this file's %s leaves out.",
-            signature.compute_units,
-        )
-    return estimate(signature, find_chip(chip))
-
-
 def main(args: argparse.Namespace) -> int:
-    from ane_llama.analysis.inspection import extract, inspect
+    from ane_llama.analysis.inspection import estimate_file, extract, inspect
     from ane_llama.pte.container import find_contents
 
-    signature = contents.signature if (contents := find_contents(args.model)) else None
-    estimated = None if args.chip is None else _estimate(signature, args.chip)
+    contents = find_contents(args.model)
+    signature = contents.signature if contents else None
+    estimate = None if args.chip is None else estimate_file(signature, args.chip)
     report = inspect(args.model, signature)
-    report.findings[:] = [
-        dataclasses.replace(found, fix=with_flags(found.fix)) for found in report.findings
-    ]
+    findings = [replace(finding, fix=with_flags(finding.fix)) for finding in report.findings]
+    report = replace(report, findings=findings)
     extracted = [str(path) for path in extract(args.model, args.extract)] if args.extract else []
+
     if args.json:
-        rest: dict[str, Any] = {
-            "signature": signature and dataclasses.asdict(signature),
-            "extracted": extracted,
-        }
-        rest |= {"estimate": dataclasses.asdict(estimated)} if estimated else {}
-        show(json.dumps({"ok": report.ok} | dataclasses.asdict(report) | rest))
+        record = {"ok": report.ok, **asdict(report), "extracted": extracted}
+        record["signature"] = json.loads(signature.to_json()) if signature else None
+        if estimate:
+            record["estimate"] = asdict(estimate)
+        show(json.dumps(record))
     else:
-        _section(
-            str(args.model),
-            signature.summary() if signature else {"signature": "none (another exporter)"},
-        )
-        if estimated:
-            _section(
-                f"Estimate for the {estimated.chip}, by a roofline; no device was measured",
-                estimated.summary(),
-            )
+        summary = signature.summary() if signature else {"signature": "none (another exporter)"}
+        _section(str(args.model), summary)
+        if estimate:
+            title = f"Estimate for the {estimate.chip}, by a roofline; no device was measured"
+            _section(title, estimate.summary())
         _show(report)
         for path in extracted:
             show(f"Wrote {path}")
@@ -90,16 +62,14 @@ def main(args: argparse.Namespace) -> int:
 
 def _show(report: "Inspection") -> None:
     for piece in report.pieces:
+        title = f"{piece.method}, piece {piece.index}: {_size(piece.bytes)}, {piece.compute_units}"
         rows = {
             "weights": _listing(piece.weights, _size),
             "per step": f"{_size(piece.bytes_per_step)} of weights, inputs and outputs",
             "ops": _listing(piece.ops),
             "placement": _listing(piece.placement or {}),
         }
-        _section(
-            f"{piece.method}, piece {piece.index}: {_size(piece.bytes)}, {piece.compute_units}",
-            rows,
-        )
+        _section(title, rows)
     for finding in report.findings:
         rows = {"found": finding.message, "fix": finding.fix, "basis": finding.basis}
         _section(f"{finding.severity}: {finding.rule} ({finding.count})", rows)
@@ -114,11 +84,9 @@ def _section(title: str, rows: dict[str, str]) -> None:
     show(title)
     for label, text in rows.items():
         if text:
-            show(
-                textwrap.fill(
-                    text, 100, initial_indent=f"  {label:<11}", subsequent_indent=" " * 13
-                )
-            )
+            start = f"  {label:<11}"
+            indent = " " * len(start)
+            show(textwrap.fill(text, _WIDTH, initial_indent=start, subsequent_indent=indent))
     show()
 
 

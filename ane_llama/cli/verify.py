@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 
 from ane_llama.cli import flags, with_flags
 from ane_llama.cli.streams import show
@@ -14,26 +14,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from ane_llama.analysis.verify import Verification
-    from ane_llama.quantization.store import open_source
+    from ane_llama.analysis.source import Inputs
+    from ane_llama.analysis.verify import Verification, run_stages
 
-    checkpoint = open_source(
-        args.checkpoint, args.params, rope_scale_factor=args.rope_scale_factor, adapter=args.adapter
-    )
+    inputs = Inputs(**{option.name: getattr(args, option.name) for option in fields(Inputs)})
     stages = []
-    for stage in Verification(args.model, checkpoint, args.tokenizer).stages():
+    for stage in run_stages(inputs):
         stage = replace(stage, detail=with_flags(stage.detail))
         stages.append(stage)
         if not args.json:
-            show(f"{'ok' if stage.ok else 'FAILED':<7}{stage.name:<19}{stage.detail}")
-    last = stages[-1]
-    if args.json:
-        show(json.dumps({"ok": last.ok, "stages": [asdict(stage) for stage in stages]}))
-    elif not last.ok:
-        show(f"The model is lost at the stage {last.name}. Later stages were not run.")
-    else:
-        show(
-            "Every stage passed."
-            + ("" if last.name == "device" else " None ran on an Apple device.")
-        )
-    return 0 if last.ok else 1
+            status = stage.status if stage.ok else stage.status.upper()
+            show(f"{status:<9}{stage.name:<19}{stage.detail}")
+    result = Verification.of(stages)
+    show(json.dumps(asdict(result)) if args.json else result.verdict)
+    return 0 if result.ok else 1

@@ -11,6 +11,7 @@ from typing import Any
 from ane_llama.pte.flatbuffer import region
 
 _INDEX_LIMIT = 1 << 20
+_FOLDER = 1  # a node's kind
 
 
 def list_files(archive: memoryview) -> dict[str, memoryview]:
@@ -23,21 +24,18 @@ def list_files(archive: memoryview) -> dict[str, memoryview]:
             if name in ("", ".", "..") or "/" in name or "\\" in name:
                 raise ValueError(f"it holds a file named {name!r}")
             node = nodes[index]
-            if node["kind"] == 1:
+            if node["kind"] == _FOLDER:
                 yield from walk(node, f"{prefix}{name}/")
             else:
-                yield (
-                    prefix + name,
-                    region(archive, node["dataRegion"]["offset"], node["dataRegion"]["size"]),
-                )
+                place = node["dataRegion"]
+                yield prefix + name, region(archive, place["offset"], place["size"])
 
     return dict(walk(nodes[-1], ""))
 
 
 def model_suffix(files: Mapping[str, memoryview]) -> str:
-    return (
-        ".mlmodelc" if any(name.startswith("model.mlmodelc/") for name in files) else ".mlpackage"
-    )
+    is_compiled = any(name.startswith("model.mlmodelc/") for name in files)
+    return ".mlmodelc" if is_compiled else ".mlpackage"
 
 
 def write_model(files: Mapping[str, memoryview], target: Path) -> None:

@@ -1,19 +1,22 @@
 """Find what would push a Core ML program off the Neural Engine, slow it, or spoil its results.
 
-The rules come from Apple's documentation and from others' measurements. None was checked on a device here.
+The rules come from Apple's documentation and from others' measurements. None was checked on a
+device here.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from ane_llama.config import MAX_AXIS
 from ane_llama.coreml.mil import Op, Value
 from ane_llama.coreml.program import Piece, Program, read_programs
 
 MAX_PIECE_BYTES = 10**9
-_PRODUCTS = {"linear", "matmul", "conv", "einsum", "scaled_dot_product_attention"}
+_ALIGNMENT = 32
+_FP16_MAX = 65504
+_GUARD_DEPTH = 4  # how many ops before its squares a norm may take the row's peak
 _MASK_READERS = {
     "add",
     "select",
@@ -44,7 +47,7 @@ _HOST_OPS = Finding(
     "warning",
     0,
     "read from the file",
-    "Ops outside Core ML: they never reach the Neural Engine, and they cut the model into more pieces.",
+    "Ops outside Core ML: they never reach the Neural Engine, and cut the model into more pieces.",
     "Rewrite them as ops that Core ML supports, or move them to the caller.",
 )
 
@@ -55,23 +58,29 @@ def lint(*programs: Program) -> list[Finding]:
     findings = [replace(rule, count=sum(map(check, pieces))) for rule, check in _RULES]
     findings.append(replace(_HOST_OPS, count=sum(len(program.host_ops) for program in programs)))
     found = (finding for finding in findings if finding.count)
-    return sorted(found, key=lambda finding: ("error", "warning", "note").index(finding.severity))
+    return sorted(found, key=lambda finding: get_args(Severity).index(finding.severity))
 
 
 def lint_file(path: Path) -> list[Finding]:
+    """The rules that any method of a file breaks, errors first."""
     return lint(*read_programs(path))
 
 
 def _rule(
     rule: str, severity: Severity, *, basis: str, message: str, fix: str
 ) -> Callable[[Check], None]:
-    return lambda check: _RULES.append((Finding(rule, severity, 0, basis, message, fix), check))
+    """Registers a function that counts how often a piece breaks the rule."""
+
+    def register(check: Check) -> None:
+        _RULES.append((Finding(rule, severity, 0, basis, message, fix), check))
+
+    return register
 
 
 def _layer_ops(piece: Piece) -> list[Op]:
     """The ops meant for the Neural Engine. A piece that only looks up rows belongs on the CPU."""
-    types = {op.type for op in piece.ops}
-    if "gather" in types and not types & _PRODUCTS:
+    looks_up = any(op.type == "gather" for op in piece.ops)
+    if looks_up and not any(op.is_product for op in piece.ops):
         return []
     return [op for op in piece.ops if not op.is_weight]
 
@@ -99,20 +108,19 @@ def _fp32(piece: Piece) -> int:
     "integer-ops",
     "warning",
     basis="measured by others",
-    message="Integer ops in a piece with layers: they run on the CPU and interrupt the Neural Engine.",
+    message="Integer ops in a piece with layers: "
+    "they run on the CPU and interrupt the Neural Engine.",
     fix="Give the embedding lookup its own piece, and compute positions and masks in the caller.",
 )
 def _integer_ops(piece: Piece) -> int:
     weights = {op.name for op in piece.ops if op.is_weight}
-    return sum(
-        any(
-            value.dtype.endswith(("int32", "int16"))
-            and not value.load
-            and value.name not in weights
-            for value in (*op.operands, *op.outputs)
-        )
-        for op in _layer_ops(piece)
-    )
+
+    def is_computed_integer(value: Value) -> bool:
+        is_constant = value.load is not None or value.name in weights
+        return value.dtype.endswith(("int32", "int16")) and not is_constant
+
+    ops = _layer_ops(piece)
+    return sum(any(map(is_computed_integer, (*op.operands, *op.outputs))) for op in ops)
 
 
 @_rule(
@@ -120,7 +128,8 @@ def _integer_ops(piece: Piece) -> int:
     "warning",
     basis="Apple documents rank 5 as the limit; the cost was measured by others",
     message="Tensors of rank 5: attention without them was reported 10-15% faster.",
-    fix="Pass one rank-4 cache per layer, and fold grouped queries into rows instead of repeating K and V.",
+    fix="Pass one rank-4 cache per layer, "
+    "and fold grouped queries into rows instead of repeating K and V.",
 )
 def _rank_5(piece: Piece) -> int:
     return sum(len(value.shape) >= 5 for value in _activations(piece))
@@ -130,7 +139,8 @@ def _rank_5(piece: Piece) -> int:
     "long-axis",
     "error",
     basis="measured by others; chips from M4 on appear to allow 65536",
-    message=f"Activations with an axis over {MAX_AXIS}: before M4 their ops can fall back to the CPU.",
+    message=f"Activations with an axis over {MAX_AXIS}: "
+    "before M4 their ops can fall back to the CPU.",
     fix=f"Split wide linears and the head, and keep cache_size + seq_length within {MAX_AXIS}.",
 )
 def _long_axis(piece: Piece) -> int:
@@ -143,15 +153,17 @@ def _long_axis(piece: Piece) -> int:
     "unaligned-axis",
     "note",
     basis="documented by Apple",
-    message="Activations whose last axis is not a multiple of 32: its padding wastes memory and time.",
-    fix="Make seq_length and cache_size + seq_length multiples of 32. The model fixes the other widths.",
+    message="Activations whose last axis is not a multiple of 32: "
+    "its padding wastes memory and time.",
+    fix="Make seq_length and cache_size + seq_length multiples of 32. "
+    "The model fixes the other widths.",
 )
 def _unaligned_axis(piece: Piece) -> int:
     # No norm can avoid the last axis of 1 that its reduction leaves.
     lengths = (
         value.shape[-1] for value in _activations(piece) if value.shape and value.dtype == "fp16"
     )
-    return sum(length != 1 and length % 32 != 0 for length in lengths if length)
+    return sum(length != 1 and length % _ALIGNMENT != 0 for length in lengths if length)
 
 
 @_rule(
@@ -195,7 +207,8 @@ def _blockwise_weights(piece: Piece) -> int:
     "scaled-table",
     "error",
     basis="reported by others on macOS 26",
-    message="Lookup tables joined to constant scales: the model fails to load on the Neural Engine.",
+    message="Lookup tables joined to constant scales: "
+    "the model fails to load on the Neural Engine.",
     fix="Apply the scales to the linear's output, as `coreml_quantize=lut4` does.",
 )
 def _scaled_table(piece: Piece) -> int:
@@ -230,21 +243,24 @@ def _infinite_mask(piece: Piece) -> int:
         for value in op.operands
         if value.load and value.dtype in ("fp16", "fp32") and value.size <= _LARGEST_MASK
     }
-    return sum(bool((load() < -65504).any()) for load in loaders.values())
+    return sum(bool((load() < -_FP16_MAX).any()) for load in loaders.values())
 
 
 @_rule(
     "unguarded-norm",
     "warning",
     basis="follows from the range of fp16; whether it strikes depends on the model",
-    message="Norms that square their input in fp16: a value of 256 or more overflows and spoils the output.",
-    fix="Use LayerNorm on [x, -x], or divide each row by its peak first. Lowering undoes an upcast in PyTorch.",
+    message="Norms that square their input in fp16: "
+    "a value of 256 or more overflows and spoils the output.",
+    fix="Use LayerNorm on [x, -x], or divide each row by its peak first. "
+    "Lowering undoes an upcast in PyTorch.",
 )
 def _unguarded_norm(piece: Piece) -> int:
     producers = {value.name: op for op in piece.ops for value in op.outputs}
 
     def ancestors(value: Value, depth: int) -> Iterator[Op]:
-        if depth and (op := producers.get(value.name)) and op.type not in _PRODUCTS:
+        op = producers.get(value.name)
+        if depth and op and not op.is_product:
             yield op
             for operand in op.operands:
                 yield from ancestors(operand, depth - 1)
@@ -254,11 +270,13 @@ def _unguarded_norm(piece: Piece) -> int:
             return is_unguarded(producers.get(op.inputs["x"][0].name))
         if op is None or op.outputs[0].dtype != "fp16" or not _squares(op):
             return False
-        return all(earlier.type != "reduce_max" for earlier in ancestors(op.inputs["x"][0], 4))
+        earlier = ancestors(op.inputs["x"][0], _GUARD_DEPTH)
+        return all(ancestor.type != "reduce_max" for ancestor in earlier)
 
     sums = (op for op in piece.ops if op.type in ("reduce_mean", "reduce_sum"))
+    summed = (producers.get(op.inputs["x"][0].name) for op in sums)
     fused = (op for op in piece.ops if op.type == "reduce_sum_square")
-    return sum(map(is_unguarded, [*fused, *(producers.get(op.inputs["x"][0].name) for op in sums)]))
+    return sum(map(is_unguarded, [*summed, *fused]))
 
 
 def _squares(op: Op) -> bool:
@@ -297,7 +315,7 @@ def _state(piece: Piece) -> int:
     "warning",
     basis="seen in ExecuTorch's macOS wheel",
     message="Pieces shared between methods: the macOS wheel of ExecuTorch 1.5.1 cannot load them.",
-    fix="Export one method, or set the weight sharing strategy to disabled.",
+    fix="Set the weight sharing strategy to disabled, or export one method.",
 )
 def _shared_weights(piece: Piece) -> int:
     return piece.function != "main"
@@ -307,11 +325,12 @@ def _shared_weights(piece: Piece) -> int:
     "compute-units",
     "note",
     basis="read from the file",
-    message="Pieces not set to cpu_and_ne: Core ML may use the GPU, or may not use the Neural Engine at all.",
+    message="Pieces not set to cpu_and_ne: Core ML may use the GPU, "
+    "or may not use the Neural Engine at all.",
     fix="Export with `compute_units=cpu_and_ne`.",
 )
 def _compute_units(piece: Piece) -> int:
-    return piece.compile_specs.get("compute_units") != "cpu_and_ne"
+    return piece.compute_units != "cpu_and_ne"
 
 
 @_rule(

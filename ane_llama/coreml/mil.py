@@ -1,4 +1,4 @@
-"""Parse MIL, the language of Core ML programs, into plain records. Constants are decoded on demand."""
+"""Parse MIL, the language of Core ML programs, into records. Constants are decoded on demand."""
 
 import functools
 import importlib.util
@@ -18,22 +18,32 @@ from ane_llama.pte.flatbuffer import region
 
 MODEL_FOLDER = "model.mlpackage/Data/com.apple.CoreML"
 MODEL_FILE = f"{MODEL_FOLDER}/model.mlmodel"
+PRODUCTS = {"linear", "matmul", "conv", "einsum", "scaled_dot_product_attention"}
 _ML_PROGRAM_FIELD = 502
 _BLOB_MARK = 0xDEADBEEF
 _DTYPES = {
-    **{
-        1: "bool",
-        2: "string",
-        10: "fp16",
-        11: "fp32",
-        12: "fp64",
-        13: "bf16",
-        40: "fp8",
-        41: "fp8",
-    },
-    **{21: "int8", 22: "int16", 23: "int32", 24: "int64", 25: "int4"},
-    **{31: "uint8", 32: "uint16", 33: "uint32", 34: "uint64"},
-    **{35: "uint4", 36: "uint2", 37: "uint1", 38: "uint6", 39: "uint3"},
+    1: "bool",
+    2: "string",
+    10: "fp16",
+    11: "fp32",
+    12: "fp64",
+    13: "bf16",
+    21: "int8",
+    22: "int16",
+    23: "int32",
+    24: "int64",
+    25: "int4",
+    31: "uint8",
+    32: "uint16",
+    33: "uint32",
+    34: "uint64",
+    35: "uint4",
+    36: "uint2",
+    37: "uint1",
+    38: "uint6",
+    39: "uint3",
+    40: "fp8",
+    41: "fp8",
 }
 
 
@@ -43,9 +53,8 @@ class Value:
     dtype: str  # as MIL spells it: fp16, int4, bool, ...
     shape: tuple[int | None, ...]  # None where a size is known only at run time
     is_state: bool = False
-    load: Callable[[], np.ndarray] | None = field(
-        default=None, repr=False, compare=False
-    )  # constants only
+    # Only a constant has this.
+    load: Callable[[], np.ndarray] | None = field(default=None, repr=False, compare=False)
 
     @property
     def size(self) -> int:
@@ -61,9 +70,7 @@ class Value:
 class Op:
     type: str
     name: str  # of its first output
-    inputs: Mapping[
-        str, tuple[Value, ...]
-    ]  # by parameter; only a few, such as concat's, hold several
+    inputs: Mapping[str, tuple[Value, ...]]  # by parameter; a few, such as concat's, hold several
     outputs: tuple[Value, ...]
 
     @property
@@ -74,6 +81,10 @@ class Op:
     def is_weight(self) -> bool:
         """Whether this op only expands a compressed constant."""
         return self.type.startswith("constexpr_")
+
+    @property
+    def is_product(self) -> bool:
+        return self.type in PRODUCTS
 
     @property
     def block_size(self) -> int | None:
@@ -89,7 +100,7 @@ class Op:
 
 
 def read_function(files: Mapping[str, memoryview], name: str) -> tuple[dict[str, Value], list[Op]]:
-    """Every value of a function by name, inputs first, and its ops in order without the `const` ones."""
+    """A function's values by name, inputs first, and its ops in order without the `const` ones."""
     fields = UnknownFieldSet(Empty.FromString(bytes(files[MODEL_FILE])))
     encoded = {entry.field_number: entry.data for entry in fields}[_ML_PROGRAM_FIELD]
     function = dict(_program_message().FromString(encoded).functions)[name]
@@ -110,6 +121,10 @@ def _program_message() -> Any:
 def _read_block(
     block: Any, values: dict[str, Value], files: Mapping[str, memoryview]
 ) -> Iterator[Op]:
+    def operand(name: str, binding: Any) -> Value:
+        """A binding names an earlier value, or holds a constant."""
+        return values[binding.name] if binding.name else _constant(name, binding.value, files)
+
     values.update({entry.name: _declared(entry.name, entry.type) for entry in block.inputs})
     for op in block.operations:
         if op.type == "const":
@@ -117,17 +132,10 @@ def _read_block(
             continue
         name = op.outputs[0].name if op.outputs else op.type
         inputs = {
-            key: tuple(
-                values[binding.name]
-                if binding.name
-                else _constant(f"{name}.{key}", binding.value, files)
-                for binding in argument.arguments
-            )
+            key: tuple(operand(f"{name}.{key}", binding) for binding in argument.arguments)
             for key, argument in op.inputs.items()
         }
-        if op.type.startswith(
-            "constexpr_"
-        ):  # before iOS 18 their operands are stored as attributes
+        if op.type.startswith("constexpr_"):  # before iOS 18 their operands are attributes
             for key in set(op.attributes) - {"name"}:
                 inputs[key] = (_constant(f"{name}.{key}", op.attributes[key], files),)
         for inner in op.blocks:

@@ -1,11 +1,10 @@
-"""MIL's ops in torch, and when their results overflow. Parameters carry MIL's names.
+"""MIL's ops in torch. Parameters carry MIL's names.
 
-The caller rounds each result to its dtype. On fp16 tensors torch's elementwise kernels and softmax compute in fp32
-and round once, so only ops of several stages widen their operands here.
+The caller rounds each result to its dtype. On fp16 tensors torch's elementwise kernels and softmax
+compute in fp32 and round once, so only ops of several stages widen their operands here.
 """
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,17 +19,20 @@ TENSOR_PARAMETERS = frozenset(
 Ints = Sequence[int]
 
 
+def _in_blocks(data: Tensor, counts: Ints) -> Tensor:
+    """Each axis becomes two: its blocks, and the places in a block."""
+    shape = []
+    for length, count in zip(data.shape, counts, strict=True):
+        shape += [count, length // count]
+    return data.reshape(shape)
+
+
 def _dequantize(data: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
-    blocked = [
-        n
-        for size, count in zip(data.shape, scale.shape, strict=True)
-        for n in (count, size // count)
-    ]
-    per_block = [n for count in scale.shape for n in (count, 1)]
-    weight = data.reshape(blocked).to(scale.dtype, copy=True)
+    counts = scale.shape
+    weight = _in_blocks(data, counts).to(scale.dtype, copy=True)
     if offset is not None:
-        weight -= offset.reshape(per_block)
-    return weight.mul_(scale.reshape(per_block)).reshape(data.shape)
+        weight -= _in_blocks(offset, counts)
+    return weight.mul_(_in_blocks(scale, counts)).reshape(data.shape)
 
 
 def _look_up(indices: Tensor, lut: Tensor) -> Tensor:
@@ -38,17 +40,9 @@ def _look_up(indices: Tensor, lut: Tensor) -> Tensor:
     *counts, entries, vector = lut.shape
     if vector != 1:
         raise NotImplementedError("the emulator has no tables of vectors")
-    blocked = [
-        n for size, count in zip(indices.shape, counts, strict=True) for n in (count, size // count)
-    ]
-    starts = torch.arange(0, lut.numel(), entries, dtype=torch.int32).view(
-        [n for count in counts for n in (count, 1)]
-    )
-    return (
-        lut.flatten()
-        .index_select(0, (indices.reshape(blocked) + starts).flatten())
-        .view(indices.shape)
-    )
+    table_starts = torch.arange(0, lut.numel(), entries, dtype=torch.int32).view(counts)
+    places = _in_blocks(indices, counts) + _in_blocks(table_starts, counts)
+    return lut.flatten().index_select(0, places.flatten()).view(indices.shape)
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -56,8 +50,11 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:
-    x, y = x.float(), y.float()
-    return (x.mT if transpose_x and x.ndim > 1 else x) @ (y.mT if transpose_y and y.ndim > 1 else y)
+    if transpose_x and x.ndim > 1:
+        x = x.mT
+    if transpose_y and y.ndim > 1:
+        y = y.mT
+    return x.float() @ y.float()
 
 
 def _attention(
@@ -83,7 +80,8 @@ def _gather(
         raise NotImplementedError("the emulator has no batched gather")
     axis %= x.ndim
     flat = indices.flatten().long()
-    if len(outside := flat[(flat < 0) | (flat >= x.shape[axis])]):
+    outside = flat[(flat < 0) | (flat >= x.shape[axis])]
+    if len(outside):
         raise IndexError(f"index {int(outside[0])} is outside a table of {x.shape[axis]} rows")
     rows = x.index_select(axis, flat)
     return rows.reshape(x.shape[:axis] + indices.shape + x.shape[axis + 1 :])
@@ -139,11 +137,11 @@ def _layer_norm(
     epsilon: float = 1e-5,
 ) -> Tensor:
     named = sorted(axis % x.ndim for axis in axes)
-    last, sizes = list(range(x.ndim - len(named), x.ndim)), [x.shape[axis] for axis in named]
+    last = list(range(x.ndim - len(named), x.ndim))
+    sizes = [x.shape[axis] for axis in named]
     gamma, beta = (None if t is None else t.float().reshape(sizes) for t in (gamma, beta))
-    return F.layer_norm(x.float().movedim(named, last), sizes, gamma, beta, epsilon).movedim(
-        last, named
-    )
+    normed = F.layer_norm(x.float().movedim(named, last), sizes, gamma, beta, epsilon)
+    return normed.movedim(last, named)
 
 
 # Finite operands give these a finite result, so they need no overflow check.
@@ -198,62 +196,3 @@ OPS: dict[str, Callable[..., Any]] = BOUNDED | {
     "square": lambda x: x * x,
     "sub": lambda x, y: x - y,
 }
-
-
-_PRODUCT_CEILING = 32768
-_SLICE_CEILING = 4094
-
-
-def find_overflow(
-    op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]
-) -> str | None:
-    """Describes an overflow, in the dtype or at the lower ceilings of some Neural Engines, if there is one."""
-    result = results[0]
-    if not result.is_floating_point():
-        return None
-    half = result.dtype == torch.float16
-    if op_type in BOUNDED:
-        for part in _offset_parts(op_type, arguments, results) if half else ():
-            if _peak(part) > _SLICE_CEILING and (peak := _finite_peak(part)) > _SLICE_CEILING:
-                return (
-                    f"it passes {peak:g} through a last-axis slice with a nonzero start, where the Neural "
-                    f"Engine of M1 and M2 chips is reported to turn values above {_SLICE_CEILING} into inf"
-                )
-        return None
-    peak = _peak(result)
-    if not math.isfinite(peak):
-        # An infinite operand, such as a mask of -inf, was put there on purpose or by the caller.
-        operands = (value for value in arguments.values() if isinstance(value, Tensor))
-        if all(value.isfinite().all() for value in operands):
-            return f"finite inputs give {peak} in {'fp16' if half else 'fp32'}"
-    elif half and peak >= _PRODUCT_CEILING and op_type in ("linear", "matmul"):
-        return (
-            f"its result reaches {peak:g}, and the Neural Engine of M1 chips is reported to turn "
-            f"matrix products of {_PRODUCT_CEILING} or more into inf"
-        )
-    return None
-
-
-def _offset_parts(
-    op_type: str, arguments: Mapping[str, Any], results: Sequence[Tensor]
-) -> Sequence[Tensor]:
-    """The results that are cut from the last axis at a nonzero start."""
-    if op_type == "split" and arguments["axis"] in (-1, arguments["x"].ndim - 1):
-        return results[1:]
-    if op_type == "slice_by_index" and not arguments.get("begin_mask", [False])[-1]:
-        begin = arguments["begin"][-1]
-        if begin != 0 and begin > -arguments["x"].shape[-1]:
-            return results
-    return ()
-
-
-def _peak(tensor: Tensor) -> float:
-    """The largest magnitude, or NaN if there is one."""
-    if not tensor.numel():
-        return 0.0
-    low, high = torch.aminmax(tensor)
-    return max(-low.item(), high.item())
-
-
-def _finite_peak(tensor: Tensor) -> float:
-    return _peak(tensor.nan_to_num(0, 0, 0))

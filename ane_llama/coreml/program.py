@@ -1,10 +1,11 @@
-"""Read the methods of a Core ML .pte: their tensors, their Core ML pieces, and the calls that join them.
+"""Read the methods of a Core ML .pte: their tensors, their pieces, and the calls that join them.
 
-The file is mapped, not loaded. Field numbers follow ExecuTorch's schema, program.fbs.
+The file is mapped, not loaded.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +21,34 @@ from ane_llama.pte.flatbuffer import DAMAGE, Table, segment
 
 _BACKEND = "CoreMLBackend"
 _TENSOR, _KERNEL_CALL, _DELEGATE_CALL = 5, 1, 2  # union tags
+_SHARED_MODEL = b"CMJR"  # starts a pointer to a model that several methods share
 _DTYPES = {
-    **{0: torch.uint8, 1: torch.int8, 2: torch.int16, 3: torch.int32, 4: torch.int64},
-    **{5: torch.float16, 6: torch.float32, 7: torch.float64, 11: torch.bool, 15: torch.bfloat16},
-    **{27: torch.uint16, 28: torch.uint32, 29: torch.uint64},
+    0: torch.uint8,
+    1: torch.int8,
+    2: torch.int16,
+    3: torch.int32,
+    4: torch.int64,
+    5: torch.float16,
+    6: torch.float32,
+    7: torch.float64,
+    11: torch.bool,
+    15: torch.bfloat16,
+    27: torch.uint16,
+    28: torch.uint32,
+    29: torch.uint64,
 }
+
+# Field numbers in the tables of ExecuTorch's schema, program.fbs.
+_PROGRAM_PLANS, _PROGRAM_INLINE_DATA, _PROGRAM_NAMED_DATA = 1, 3, 7
+_PLAN_VALUES, _PLAN_INPUTS, _PLAN_OUTPUTS = 2, 3, 4
+_PLAN_CHAINS, _PLAN_OPERATORS, _PLAN_DELEGATES = 5, 6, 7
+_CHAIN_INSTRUCTIONS = 2
+_CALL_TARGET, _CALL_ARGUMENTS = 0, 1
+_TENSOR_DTYPE, _TENSOR_SIZES = 0, 2
+_DELEGATE_DATA, _DELEGATE_SPECS = 1, 2
+_DATA_IS_SEGMENT, _DATA_INDEX = 0, 1
+_NAME, _VALUE = 0, 1  # in each table that has a name
+_UNION_TAG, _UNION_VALUE = 0, 1
 
 
 class TensorSpec(NamedTuple):
@@ -46,8 +70,12 @@ class Piece:
     files: Mapping[str, memoryview] = field(repr=False)
 
     @property
+    def compute_units(self) -> str:
+        return self.compile_specs.get("compute_units", "all")
+
+    @property
     def is_compiled(self) -> bool:
-        """A model compiled at export cannot be read: its inputs, outputs and ops are left empty."""
+        """A model compiled at export cannot be read, so it has no inputs, outputs or ops here."""
         return MODEL_FILE not in self.files
 
 
@@ -68,94 +96,117 @@ class Program:
     output_ids: tuple[int, ...]
     pieces: tuple[Piece, ...]
     calls: tuple[Call, ...]
-    host_ops: tuple[
-        str, ...
-    ]  # what ExecuTorch runs outside Core ML: its own kernels and other backends
+    host_ops: tuple[str, ...]  # what runs outside Core ML: ExecuTorch's kernels and other backends
 
 
 def read_program(path: Path, method: str | None = None) -> Program:
     """By default `forward` or `body`, and in a file with neither the first that uses Core ML."""
-    programs = {program.method: program for program in read_programs(path)}
-    if method is None:
-        method = next(name for name in ("forward", "body", *programs) if name in programs)
-    if method not in programs:
-        raise AneLlamaError(f"{path} is damaged: it lacks its method {method}. Export it again.")
-    return programs[method]
+    with _reading(path) as (root, plans):
+        if method is None:
+            method = next(name for name in ("forward", "body", *plans) if name in plans)
+        if method not in plans:
+            raise ValueError(f"it lacks its method {method}")
+        return _read_method(root, plans[method])
 
 
 def read_programs(path: Path) -> list[Program]:
     """Every method that uses Core ML."""
+    with _reading(path) as (root, plans):
+        return [_read_method(root, plan) for plan in plans.values()]
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[tuple[Table, dict[str, Table]]]:
+    """The file's root table, and by name the plan of each method that uses Core ML."""
     data = map_file(path)
     try:
         root = Table.root(data)
-        programs = [
-            _read_method(root, plan)
-            for plan in root.tables(1)
-            if any(delegate.text(0) == _BACKEND for delegate in plan.tables(7))
-        ]
+        plans = {
+            plan.text(_NAME): plan
+            for plan in root.tables(_PROGRAM_PLANS)
+            if any(map(_is_core_ml, plan.tables(_PLAN_DELEGATES)))
+        }
+        if not plans:
+            raise AneLlamaError(f"{path} holds no Core ML model. Export it with `backend=coreml`.")
+        yield root, plans
     except (*DAMAGE, DecodeError) as error:
         raise AneLlamaError(f"{path} is damaged ({error}). Copy or export it again.") from error
-    if not programs:
-        raise AneLlamaError(f"{path} holds no Core ML model. Export it with `backend=coreml`.")
-    return programs
+
+
+def _is_core_ml(delegate: Table) -> bool:
+    return delegate.text(_NAME) == _BACKEND
 
 
 def _read_method(root: Table, plan: Table) -> Program:
-    values, operators, delegates = plan.tables(2), plan.tables(6), plan.tables(7)
-    ours = [index for index, delegate in enumerate(delegates) if delegate.text(0) == _BACKEND]
+    delegates, operators = plan.tables(_PLAN_DELEGATES), plan.tables(_PLAN_OPERATORS)
+    ours = [index for index, delegate in enumerate(delegates) if _is_core_ml(delegate)]
     calls, host_ops = [], []
-    for instruction in (entry for chain in plan.tables(5) for entry in chain.tables(2)):
-        kind, call = instruction.integer(0, "Uint8"), instruction.table(1)
-        target = call.integer(0, "Int32")
-        if kind == _DELEGATE_CALL and target in ours:
-            calls.append(Call(ours.index(target), call.integers(1)))
-        elif kind == _DELEGATE_CALL:
-            host_ops.append(delegates[target].text(0))
-        else:
-            host_ops.append(operators[target].text(0) if kind == _KERNEL_CALL else "control flow")
+    for chain in plan.tables(_PLAN_CHAINS):
+        for instruction in chain.tables(_CHAIN_INSTRUCTIONS):
+            kind, call = instruction.integer(_UNION_TAG, "Uint8"), instruction.table(_UNION_VALUE)
+            target = call.integer(_CALL_TARGET, "Int32")
+            if kind == _DELEGATE_CALL and target in ours:
+                calls.append(Call(ours.index(target), call.integers(_CALL_ARGUMENTS)))
+            elif kind == _DELEGATE_CALL:
+                host_ops.append(delegates[target].text(_NAME))
+            elif kind == _KERNEL_CALL:
+                host_ops.append(operators[target].text(_NAME))
+            else:
+                host_ops.append("control flow")
 
-    def tensors(ids: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(index for index in ids if values[index].integer(0, "Uint8") == _TENSOR)
-
-    def specs(ids: tuple[int, ...]) -> tuple[TensorSpec, ...]:
-        tables = (values[index].table(1) for index in ids)
-        return tuple(
-            TensorSpec(table.integers(2), _DTYPES[table.integer(0, "Int8")]) for table in tables
-        )
-
-    inputs, outputs = tensors(plan.integers(3)), tensors(plan.integers(4))
-    pieces = tuple(_read_piece(root, delegates[index]) for index in ours)
+    input_ids, inputs = _tensors(plan, _PLAN_INPUTS)
+    output_ids, outputs = _tensors(plan, _PLAN_OUTPUTS)
     return Program(
-        plan.text(0),
-        specs(inputs),
-        specs(outputs),
-        inputs,
-        outputs,
-        pieces,
-        tuple(calls),
-        tuple(host_ops),
+        method=plan.text(_NAME),
+        inputs=inputs,
+        outputs=outputs,
+        input_ids=input_ids,
+        output_ids=output_ids,
+        pieces=tuple(_read_piece(root, delegates[index]) for index in ours),
+        calls=tuple(calls),
+        host_ops=tuple(host_ops),
     )
+
+
+def _tensors(plan: Table, listed_in: int) -> tuple[tuple[int, ...], tuple[TensorSpec, ...]]:
+    """The ids and the specs of a method's inputs or outputs, without those that are not tensors."""
+    values = plan.tables(_PLAN_VALUES)
+    ids, specs = [], []
+    for index in plan.integers(listed_in):
+        if values[index].integer(_UNION_TAG, "Uint8") == _TENSOR:
+            tensor = values[index].table(_UNION_VALUE)
+            dtype = _DTYPES[tensor.integer(_TENSOR_DTYPE, "Int8")]
+            ids.append(index)
+            specs.append(TensorSpec(tensor.integers(_TENSOR_SIZES), dtype))
+    return tuple(ids), tuple(specs)
+
+
+def _find_archive(root: Table, delegate: Table) -> tuple[memoryview, str]:
+    """A delegate's packed model, and the function of it that the delegate calls."""
+    reference = delegate.table(_DELEGATE_DATA)
+    index = reference.integer(_DATA_INDEX, "Uint32")
+    if reference.integer(_DATA_IS_SEGMENT, "Int8"):
+        archive = segment(root, index)
+    else:
+        archive = root.tables(_PROGRAM_INLINE_DATA)[index].blob(0)
+    if archive[: len(_SHARED_MODEL)] != _SHARED_MODEL:
+        return archive, "main"
+    pointer = json.loads(bytes(archive[len(_SHARED_MODEL) :]))
+    named = root.tables(_PROGRAM_NAMED_DATA)
+    segments = {entry.text(_NAME): entry.integer(_VALUE, "Uint32") for entry in named}
+    return segment(root, segments[pointer["key"]]), pointer["functionName"]
 
 
 def _read_piece(root: Table, delegate: Table) -> Piece:
-    reference, function = delegate.table(1), "main"
-    index = reference.integer(1, "Uint32")
-    archive = (
-        segment(root, index) if reference.integer(0, "Int8") else root.tables(3)[index].blob(0)
-    )
-    if archive[:4] == b"CMJR":  # a pointer to a model that several methods share
-        pointer = json.loads(bytes(archive[4:]))
-        named = {entry.text(0): entry.integer(1, "Uint32") for entry in root.tables(7)}
-        archive, function = segment(root, named[pointer["key"]]), pointer["functionName"]
+    archive, function = _find_archive(root, delegate)
     files = list_files(archive)
-    specs = {spec.text(0): spec.text(1) for spec in delegate.tables(2)}
+    specs = {spec.text(_NAME): spec.text(_VALUE) for spec in delegate.tables(_DELEGATE_SPECS)}
     if model_suffix(files) == ".mlmodelc":
         return Piece(len(archive), specs, function, (), (), (), (), files)
     metadata = json.loads(bytes(files["metadata.json"]))
     names = metadata["methods"][function] if "methods" in metadata else metadata
     values, ops = read_function(files, function)
-    inputs, outputs = (
-        tuple(values[name] for name in names[key]) for key in ("inputNames", "outputNames")
-    )
+    inputs = tuple(values[name] for name in names["inputNames"])
+    outputs = tuple(values[name] for name in names["outputNames"])
     states = tuple(value for value in values.values() if value.is_state)
     return Piece(len(archive), specs, function, inputs, outputs, states, tuple(ops), files)

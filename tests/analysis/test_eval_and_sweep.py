@@ -1,5 +1,6 @@
 import csv
 import math
+from dataclasses import asdict
 from unittest.mock import MagicMock
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from references import hf_logits, kl
 from tiny_models import hf_model, save_tokenizer
 
+import ane_llama
 from ane_llama.analysis.sweep import default_sizes
 from ane_llama.tokenizers import load_tokenizer
 from ane_llama.tokenizers import text as texts
@@ -26,46 +28,25 @@ def test_eval_follows_the_protocol(cli, tiny, text, tmp_path):
         torch.cat([hf_logits(model, ids[i : i + 32])[16:31] for i in (0, 32, 64)])
         for model in (tiny.model, other)
     )
-    result = cli(
-        "eval",
-        "-c",
-        tiny.folder,
-        "--text",
-        text,
-        "--reference",
-        tmp_path,
-        "--windows",
-        3,
-        "--window_size",
-        32,
-        "--json",
-    )
+    targets = ids[17:32] + ids[49:64] + ids[81:96]
+    flags = ("--text", text, "--reference", tmp_path, "--windows", 3, "--window_size", 32)
+    result = cli("eval", "-c", tiny.folder, *flags, "--json")
     assert result.json == {
-        "perplexity": pytest.approx(
-            perplexity(ours, ids[17:32] + ids[49:64] + ids[81:96]), rel=1e-4
-        ),
+        "perplexity": pytest.approx(perplexity(ours, targets), rel=1e-4),
         "kl": pytest.approx(kl(theirs, ours), rel=1e-3),
         "top1": pytest.approx((ours.argmax(1) == theirs.argmax(1)).float().mean().item()),
         "tokens": 45,
         "engine": "eager",
     }
+    options = {"text": text, "reference": tmp_path, "windows": 3, "window_size": 32}
+    evaluation = ane_llama.evaluate(tiny.folder, **options)
+    assert asdict(evaluation) == result.json | {"tasks": None, "reference_tasks": None}
 
 
 def test_eval_of_a_pte_agrees_with_the_figure_stored_in_it(cli, c4w_pte, tiny, text):
-    result = cli(
-        "eval",
-        "-m",
-        c4w_pte,
-        "--text",
-        text,
-        "--reference",
-        tiny.folder,
-        "--window_size",
-        48,
-        "--json",
-    )
+    found = ane_llama.evaluate(c4w_pte, text=text, reference=tiny.folder, window_size=48)
     stored = cli("inspect", "-m", c4w_pte, "--json").json["signature"]["quality"]["kl"]
-    assert stored / 2 < result.json["kl"] < stored * 2 < 0.2
+    assert stored / 2 < found.kl < stored * 2 < 0.2 and found.engine == "emulator"
 
 
 def test_eval_says_when_the_text_or_the_cache_is_short(cli, refused, fp32_pte, text):
@@ -78,9 +59,8 @@ def test_eval_says_when_the_text_or_the_cache_is_short(cli, refused, fp32_pte, t
 
 @pytest.mark.parametrize("name", ["llama2/tokenizer.model", "llama2-hf", "llama3/tokenizer.model"])
 def test_a_text_read_in_blocks_gives_the_ids_of_the_whole(shared, tmp_path, monkeypatch, name):
-    whole = (shared / "wikitext2" / "wiki.test.raw").read_text()[
-        :20000
-    ] + "日本語 の 文 123456 7 x_y  z\n\n" * 20
+    english = (shared / "wikitext2" / "wiki.test.raw").read_text()[:20000]
+    whole = english + "日本語 の 文 123456 7 x_y  z\n\n" * 20
     (tmp_path / "t.txt").write_text(whole)
     monkeypatch.setattr(texts, "_BLOCK", 997)
     tokenizer = load_tokenizer(shared / "tokenizers" / name)
@@ -108,22 +88,8 @@ def test_every_row_of_a_sweep_scores_the_same_tokens_as_transformers(
         ("-c", tiny.folder, "--seq_length", 3, 16) if source == "checkpoint" else ("-m", fp32_pte)
     )
     files = ("--csv", tmp_path / "rows.csv", "--plot", tmp_path / "plot.png")
-    result = cli(
-        "sweep",
-        *model,
-        "--text",
-        text,
-        "--tokens",
-        50,
-        "--cache_size",
-        6,
-        20,
-        "--n_sinks",
-        0,
-        2,
-        *files,
-        "--json",
-    )
+    cases = ("--cache_size", 6, 20, "--n_sinks", 0, 2)
+    result = cli("sweep", *model, "--text", text, "--tokens", 50, *cases, *files, "--json")
     ids, rows = ids_of(tiny, text)[:50], result.json["rows"]
     assert len(rows) == (8 if source == "checkpoint" else 4)
     for row in [*rows, result.json["baseline"]]:
@@ -133,38 +99,58 @@ def test_every_row_of_a_sweep_scores_the_same_tokens_as_transformers(
     assert result.json["baseline"]["full_context"]
     assert ("exported size" in result.err) == (source == "pte")
     with (tmp_path / "rows.csv").open() as file:
-        assert [float(row["perplexity"]) for row in csv.DictReader(file)] == [
-            row["perplexity"] for row in rows
-        ]
+        written = [float(row["perplexity"]) for row in csv.DictReader(file)]
+    assert written == [row["perplexity"] for row in rows]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_tolerance_decides_which_cache_is_named(cli, tiny, text):
-    flags = (
-        "sweep",
-        "-c",
-        tiny.folder,
-        "--text",
-        text,
-        "--tokens",
-        64,
-        "--cache_size",
-        2,
-        4,
-        8,
-        16,
-        32,
-    )
+    sizes = ("--cache_size", 2, 4, 8, 16, 32)
+    flags = ("sweep", "-c", tiny.folder, "--text", text, "--tokens", 64, *sizes)
     result = cli(*flags, "--tolerance", 0, "--json").json
     assert result["recommended"] == min(result["rows"], key=lambda row: row["perplexity"])
     assert "cache_size 2, n_sinks 0" in cli(*flags, "--tolerance", 1000).out
 
 
+def test_sweep_in_python_gives_the_commands_record_and_prints_nothing(cli, fp32_pte, text, capsys):
+    result = ane_llama.sweep(fp32_pte, text=text, tokens=40, cache_size=8, n_sinks=range(2))
+    assert capsys.readouterr() == ("", "")
+    flags = ("--text", text, "--tokens", 40, "--cache_size", 8, "--n_sinks", 0, 1)
+    printed = cli("sweep", "-m", fp32_pte, *flags, "--json").json
+
+    assert printed.keys() - asdict(result).keys() == {"export_command"}
+    ours = [*result.rows, result.baseline, result.recommended]
+    theirs = [*printed["rows"], printed["baseline"], printed["recommended"]]
+    for row, record in zip(ours, theirs, strict=True):
+        assert row.figures() | {"step_ms": 0} == record | {"step_ms": 0}
+    assert result.export_options == {"seq_length": 8, "cache_size": 8, "dtype": "fp32"}
+    assert printed["export_command"].endswith("--seq_length 8 --cache_size 8 --dtype fp32")
+
+
+@pytest.mark.parametrize(
+    ("function", "options", "words"),
+    [
+        ("sweep", {"text": None}, "`text` must be a path"),
+        ("sweep", {"cache_size": [8, 0]}, "`cache_size` must be a whole number"),
+        ("sweep", {"eviction": "oldest"}, "`eviction` must be one of"),
+        ("sweep", {"recall": "yes"}, "`recall` must be True or False"),
+        ("sweep", {"model": "other.pte"}, "`model` is given twice"),
+        ("evaluate", {"text": None}, "give `text`"),
+        ("evaluate", {"checkpoint": "x"}, "either `model`"),
+        ("evaluate", {"windows": 1.5}, "`windows` must be a whole number"),
+        ("evaluate", {"tasks": [3]}, "`tasks` must be a text"),
+    ],
+)
+def test_options_are_checked_in_python(fp32_pte, text, function, options, words):
+    with pytest.raises(ane_llama.AneLlamaError, match=words):
+        getattr(ane_llama, function)(fp32_pte, **{"text": text} | options)
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("sweep --cache_size 57", "with -c"),
-        ("sweep --seq_length 4", "with -c"),
+        ("sweep --cache_size 57", "with --checkpoint"),
+        ("sweep --seq_length 4", "with --checkpoint"),
         ("sweep --cache_size 0", "--cache_size"),
         ("sweep --cache_size 4 --n_sinks 4", "n_sinks 4"),
         ("sweep --plot x.doc", ".png"),
@@ -173,7 +159,7 @@ def test_the_tolerance_decides_which_cache_is_named(cli, tiny, text):
         ("sweep -c x", "either"),
         ("eval --windows 0", "--windows"),
         ("eval --window_size 1", "--window_size"),
-        ("eval --engine eager", "-c"),
+        ("eval --engine eager", "--checkpoint"),
         ("eval --rope_scale_factor 8", "no effect"),
     ],
 )
@@ -186,7 +172,8 @@ def test_refusals(refused, fp32_pte, text, flags, words):
 def test_a_text_with_no_gaps_is_read_a_block_at_a_time_too(
     shared, tmp_path, monkeypatch, name, unit
 ):
-    (tmp_path / "t.txt").write_text(whole := "x" + unit * (20000 // len(unit)) + "x")
+    whole = "x" + unit * (20000 // len(unit)) + "x"
+    (tmp_path / "t.txt").write_text(whole)
     monkeypatch.setattr(texts, "_BLOCK", 4999)
     tokenizer = load_tokenizer(shared / "tokenizers" / name)
     expected, tokenizer.encode = tokenizer.encode(whole), MagicMock(wraps=tokenizer.encode)

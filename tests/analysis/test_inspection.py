@@ -12,6 +12,7 @@ from mil_programs import example_export, half, mb, quantized, write_pte
 
 from ane_llama.analysis import inspection
 from ane_llama.cli import inspect as command
+from ane_llama.coreml.lint import lint_file
 from ane_llama.errors import AneLlamaError
 
 
@@ -44,6 +45,16 @@ def test_reports_every_method_of_a_foreign_file(path, capsys):
     assert piece["bytes_per_step"] == weight + 2 * 32 * 2 + 2 * 64 * 2
 
 
+def test_both_methods_of_our_own_file_are_shown_linted_and_extracted(cli, fp32_pte, tmp_path):
+    report = cli("inspect", "-m", fp32_pte, "--extract", tmp_path, "--json").json
+    pieces = [f"{piece['method']}_{piece['index']}" for piece in report["pieces"]]
+    assert pieces == ["body_0", "body_1", "head_0"]
+    assert [Path(path).stem for path in report["extracted"]] == pieces
+    counts = {finding.rule: finding.count for finding in lint_file(fp32_pte)}
+    assert counts["compute-units"] == 3
+    assert counts == {finding["rule"]: finding["count"] for finding in report["findings"]}
+
+
 def test_an_error_gives_status_1(capsys):
     assert run("-m", example_export("--coreml-quantize", "c4w")[0]) == 1
     assert "error: fused-attention (1)" in capsys.readouterr().out
@@ -61,9 +72,8 @@ def test_placement_counts_the_ops_on_each_device(path, monkeypatch):
     engine, cpu = compute_device.MLNeuralEngineComputeDevice, compute_device.MLCPUComputeDevice
 
     def block(*devices, inner=()):
-        operations = [
-            compute_plan.MLModelStructureProgramOperation({}, "op", [], inner, d) for d in devices
-        ]
+        operation = compute_plan.MLModelStructureProgramOperation
+        operations = [operation({}, "ios18.linear", [], inner, device) for device in devices]
         return compute_plan.MLModelStructureProgramBlock([], operations, [])
 
     def usage(operation):
@@ -87,7 +97,9 @@ def test_placement_counts_the_ops_on_each_device(path, monkeypatch):
     monkeypatch.setattr(inspection, "coreml_problem", lambda: None)
     monkeypatch.setattr(ct.utils, "compile_model", compile_model)
     monkeypatch.setattr(compute_plan.MLComputePlan, "load_from_path", load)
-    assert inspection.inspect(path).pieces[0].placement == {"CPU": 1, "Neural Engine": 2}
+    report = inspection.inspect(path)
+    assert report.pieces[0].placement == {"CPU": 1, "Neural Engine": 2}
+    assert (report.findings[0].rule, report.findings[0].count) == ("off-neural-engine", 2)
 
 
 def test_a_failed_placement_is_a_note(path, monkeypatch):
@@ -103,6 +115,5 @@ def test_a_failed_placement_is_a_note(path, monkeypatch):
 
 def test_our_own_xnnpack_file_shows_its_signature(cli, shared):
     result = cli("inspect", "-m", shared / "released/format1-xnnpack-fp32.pte")
-    assert (
-        result.status == 0 and "xnnpack, fp32" in result.out and "rules do not apply" in result.out
-    )
+    assert result.status == 0
+    assert "xnnpack, fp32" in result.out and "rules do not apply" in result.out

@@ -1,4 +1,4 @@
-"""The emulator on whole files: another exporter's program, overflows, the input contract and bad files."""
+"""The emulator on whole files: another exporter's, overflows, the input contract and bad files."""
 
 import numpy as np
 import pytest
@@ -60,12 +60,8 @@ def test_overflow_names_its_op_layer_and_ceiling(fragile_path, index, fine, too_
 
 
 def test_an_infinite_mask_is_no_overflow(fragile_path):
-    assert Emulator(fragile_path)(with_row(4, [0, 0, -np.inf, -np.inf]))[4][0].tolist() == [
-        0.5,
-        0.5,
-        0,
-        0,
-    ]
+    results = Emulator(fragile_path)(with_row(4, [0, 0, -np.inf, -np.inf]))
+    assert results[4][0].tolist() == [0.5, 0.5, 0, 0]
 
 
 @pytest.mark.parametrize(

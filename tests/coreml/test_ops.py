@@ -18,7 +18,7 @@ REDUCTIONS = ["reduce_max", "reduce_mean", "reduce_sum", "reduce_l2_norm"]
 
 
 def every_op(x, y):
-    """Given constants the builder computes each result. Given inputs it leaves that to the emulator."""
+    """Given constants the builder computes each result. Given inputs, the emulator does."""
     dtype = types.nptype_from_builtin(x.dtype)
     weight, bias = random(5, 8).astype(dtype), random(5).astype(dtype)
     wide = mb.expand_dims(x=x, axes=[-1, 1])
@@ -135,12 +135,10 @@ def test_quantized_weights_expand_exactly_whether_at_load_or_per_call(
 def test_each_result_is_rounded_but_sums_are_wide(tmp_path):
     def build(x):
         big = np.float16(2048)
-        return mb.sub(x=mb.add(x=x, y=big), y=big), mb.linear(
-            x=x, weight=np.ones((1, 4096), np.float16)
-        )
+        ones = np.ones((1, 4096), np.float16)
+        return mb.sub(x=mb.add(x=x, y=big), y=big), mb.linear(x=x, weight=ones)
 
-    rounded, total = Emulator(write_pte(tmp_path / "m.pte", build, half(1, 4096)))(
-        [torch.ones(1, 4096).half()]
-    )
+    model = Emulator(write_pte(tmp_path / "m.pte", build, half(1, 4096)))
+    rounded, total = model([torch.ones(1, 4096).half()])
     assert rounded.eq(0).all()
     assert total.item() == 4096

@@ -1,0 +1,108 @@
+"""The stage `checkpoint`: the file was made from it, and we read it as transformers does."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ane_llama.analysis.stages.outcome import EXACT_KL, Failed, Skipped, compare
+from ane_llama.analysis.stages.subject import Subject
+from ane_llama.checkpoints import Checkpoint, fingerprint
+from ane_llama.progress import quiet_libraries
+
+_FIX = "Give `checkpoint` and `params` the files that the .pte was exported from, or export again."
+_SAME_WEIGHTS = 0.02  # fingerprints are this near, whatever the format and dtype
+_Q_AND_K = [1, 2]  # their places in a fingerprint
+
+
+def checkpoint(subject: Subject) -> str:
+    source, signature = subject.source, subject.signature
+    difference = source.config.difference(signature.config)
+    if difference:
+        raise Failed(f"the checkpoint differs from the .pte: {difference}. {_FIX}")
+    if subject.qk_advice:
+        raise Failed(subject.qk_advice)
+    if not isinstance(source, Checkpoint):
+        _check_fingerprint(source.fingerprint, signature.fingerprint)
+        raise Skipped(
+            "the weights folder and the .pte were made from the same checkpoint. "
+            "To check how that was read, give it as `checkpoint`."
+        )
+
+    found = fingerprint(source)
+    if source.adapter:  # which may change the weights very little
+        base = fingerprint(replace(source, adapter=None))
+        merged_distance = _distances(found, signature.fingerprint).max()
+        if _distances(base, signature.fingerprint).max() < merged_distance / 2:
+            without = f"without {source.adapter.folder}"
+            raise Failed(f"the .pte was made from the base alone, {without}. {_FIX}")
+    _check_fingerprint(found, signature.fingerprint)
+    return _compare_with_transformers(subject, source)
+
+
+def _distances(found: Sequence[float], recorded: Sequence[float]) -> np.ndarray:
+    return np.abs(np.subtract(found, recorded))
+
+
+def _check_fingerprint(found: Sequence[float], recorded: Sequence[float]) -> None:
+    distances = _distances(found, recorded)
+    if distances.max() <= _SAME_WEIGHTS:
+        return
+    cause = "a different checkpoint"
+    if np.delete(distances, _Q_AND_K).max() <= _SAME_WEIGHTS:
+        cause = "Q and K in another row order (use_hf_rope)"
+    figures = f"fingerprints differ by {distances.max():.2f}"
+    raise Failed(f"the .pte was made from {cause}: {figures}. {_FIX}")
+
+
+def _compare_with_transformers(subject: Subject, source: Checkpoint) -> str:
+    libraries = ["transformers", "peft"] if source.adapter else ["transformers"]
+    peer = " and ".join(libraries)
+    unchecked = f"the .pte was made from these weights, but they were not compared with {peer}"
+    if source.hf_folder is None:
+        raise Skipped(f"{unchecked}: this is not a Hugging Face checkpoint.")
+    if not all(map(find_spec, libraries)):
+        raise Skipped(f"{unchecked}. Run `pip install {' '.join(libraries)}`.")
+
+    with quiet_libraries(), _without_progress_bars():
+        model = _in_transformers(source)
+        expected = [model(torch.tensor([text])).logits[0] for text in subject.texts]
+    fix = "Please report this with the config.json."
+    return compare(subject.source_logits, expected, peer, EXACT_KL, fix)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    def silent(factory: Any, arguments: Any, options: Any) -> Any:
+        return factory(*arguments, **options | {"disable": True})
+
+    before = logging.set_tqdm_hook(silent)
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(before)
+
+
+def _in_transformers(source: Checkpoint) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    # A folder without any adapter, which transformers would load its own way.
+    with tempfile.TemporaryDirectory() as base:
+        for file in source.folder.absolute().iterdir():
+            if not file.name.lower().startswith("adapter_"):
+                Path(base, file.name).symlink_to(file)
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    if source.adapter is None:
+        return model
+    from peft import PeftModel
+
+    model.resize_token_embeddings(source.config.vocab_size, mean_resizing=False)
+    return PeftModel.from_pretrained(model, source.adapter.folder, torch_device="cpu").eval()
