@@ -4,7 +4,7 @@ from collections import Counter
 
 from ane_llama.analysis.stages.long_run import run_past_a_move
 from ane_llama.analysis.stages.outcome import Failed, Skipped, compare
-from ane_llama.analysis.stages.subject import Subject
+from ane_llama.analysis.stages.subject import FEW_TEXTS, Subject
 from ane_llama.coreml.placement import NEURAL_ENGINE_UNITS, placement
 from ane_llama.coreml.program import read_programs
 from ane_llama.errors import AneLlamaError
@@ -27,7 +27,7 @@ def device(subject: Subject) -> str:
             fallback = "Core ML could not compile for the Neural Engine, and uses the CPU."
             raise Failed(f"{fallback} {INSPECT_ADVICE}")
         where = _check_placement(subject)
-        logits = subject.logits_on(engine)
+        logits = subject.logits_on(engine, FEW_TEXTS)
         run = run_past_a_move(engine, subject.long_text)
     except AneLlamaError as error:
         raise Failed(str(error)) from error

@@ -5,9 +5,9 @@ import math
 import torch
 
 from ane_llama.analysis.stages.long_run import LongRun, run_past_a_move
-from ane_llama.analysis.stages.outcome import EXACT_KL, REPORT, Failed, compare
-from ane_llama.analysis.stages.plain_runner import visible
-from ane_llama.analysis.stages.subject import Subject
+from ane_llama.analysis.stages.outcome import EXACT_KL, REPORT, Failed, Skipped, compare
+from ane_llama.analysis.stages.plain_runner import PlainRunner, visible
+from ane_llama.analysis.stages.subject import FEW_TEXTS, Subject
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.model.reference import reference_logits
 from ane_llama.pte.signature import Signature
@@ -44,7 +44,7 @@ def static_graph(subject: Subject) -> str:
         backend="eager",
     )
     session = Session(EagerEngine(weights, signature))
-    ids, steps = subject.samples[0][:_STATIC_TOKENS], []
+    ids, steps = subject.long_text[:_STATIC_TOKENS], []
     for step in session.feed(ids):
         steps.append(step.logits())
         if session.manager.sink_shift:  # which no mask can express
@@ -87,11 +87,10 @@ def lowered_program(subject: Subject) -> str:
     findings = []
     if signature.backend == "coreml":
         engine = EmulatorEngine(subject.path, signature)
-        ours = subject.emulated_logits = subject.logits_on(engine)
+        ours = subject.emulated_logits = subject.logits_on(engine, FEW_TEXTS)
+        expected = subject.stored_logits[FEW_TEXTS]
         against = "the same weights in fp32, on the emulator"
-        findings.append(
-            compare(ours, subject.stored_logits, against, FP16_KL, FP16_ADVICE, FP16_UPSETS)
-        )
+        findings.append(compare(ours, expected, against, FP16_KL, FP16_ADVICE, FP16_UPSETS))
         if signature.fp16_loss:
             measured = f"on a longer text, the export measured {signature.fp16_loss}"
             raise Failed(f"{measured}. {FP16_ADVICE}")
@@ -104,7 +103,10 @@ def lowered_program(subject: Subject) -> str:
     if run.cache_size < signature.cache_size:
         cache = f"only {run.cache_size} of its {signature.cache_size} slots"
     findings.append(f"evicting from {cache}, {_against_source(subject, run)}")
-    findings.append(_against_plain_runner(signature, run))
+    if run.plain is None:
+        findings.append("the sinks' move is not checked for a model with other state than K and V")
+        raise Skipped("; ".join(findings))
+    findings.append(_against_plain_runner(signature, run, run.plain))
     return "; ".join(findings)
 
 
@@ -120,22 +122,20 @@ def _against_source(subject: Subject, run: LongRun) -> str:
     return compare([ours], [expected], _source_name(subject), limit, fix)
 
 
-def _against_plain_runner(signature: Signature, run: LongRun) -> str:
+def _against_plain_runner(signature: Signature, run: LongRun, plain: PlainRunner) -> str:
     """Both sides have the file's weights, so quantization hides no small fault."""
-    if run.plain is None:
-        return "what follows a move of the sinks was not checked for this kind of model"
     # A model minds little where its sinks are, so its logits alone would hide a wrong rotation.
     if not run.sinks_error <= _SINKS_ERROR:
         raise Failed(f"after their move, the sinks' keys are {run.sinks_error:.0%} off. {REPORT}")
 
     # It takes a step for each token, so it is given the last before the move and the first after.
     position = max(run.unmoved)
-    ours, expected = [run.unmoved[position]], [run.plain.logits(run.ids[position], position, 0)]
+    ours, expected = [run.unmoved[position]], [plain.logits(run.ids[position], position, 0)]
     against = "a plain runner"
     if run.moved:
         position = min(run.moved)
         ours.append(run.moved[position])
-        expected.append(run.plain.logits(run.ids[position], position, run.sink_shift))
+        expected.append(plain.logits(run.ids[position], position, run.sink_shift))
         against += ", past a move of the sinks"
     rounding = FP16_KL if signature.dtype == "fp16" else EXACT_KL
     limit = _SINGLE_TOKENS_MARGIN * (rounding + _rounded_inputs_kl(signature))

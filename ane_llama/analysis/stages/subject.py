@@ -19,17 +19,18 @@ from ane_llama.tokenizers import Tokenizer, unpack_tokenizer
 from ane_llama.tokenizers.text import PASSAGE
 
 Text = list[int]
+FEW_TEXTS = slice(None, None, 3)  # enough to compare two computations of the same weights
 
 _PASSAGE_TOKENS, _PROSE_TOKENS = 160, 96
-_SAMPLES, _SAMPLE_TOKENS, _SEED = 4, 48, 0
-_SAMPLES_BESIDE_PROSE = 2
+_SAMPLE_TOKENS, _SEED = 32, 0
+_SAMPLES_ALONE, _SAMPLES_BESIDE_PROSE = 12, 4
 _EARLY_TOKENS = 1024  # marks the KL of the first release, which had no prose
 
 
 class Subject:
     # Each stage that runs the file leaves its logits for the next, which compares its own to them.
     stored_logits: list[Tensor]  # the file's weights in fp32
-    emulated_logits: list[Tensor]
+    emulated_logits: list[Tensor]  # on the few texts
     emulated_long_logits: Tensor
 
     def __init__(self, inputs: Inputs):
@@ -65,7 +66,8 @@ class Subject:
     @cached_property
     def samples(self) -> list[Text]:
         """Text that the model writes itself."""
-        scripts = openings(self.source.config, self.tokenizer, _SAMPLES, _SEED)
+        count = _SAMPLES_BESIDE_PROSE if self.prose else _SAMPLES_ALONE
+        scripts = openings(self.source.config, self.tokenizer, count, _SEED)
         return sample(self.weights, scripts, _SAMPLE_TOKENS, _SEED).tokens.tolist()
 
     @cached_property
@@ -83,8 +85,7 @@ class Subject:
     def texts(self) -> list[Text]:
         """In the mix of export's measure, and cut so that the file's cache evicts nothing."""
         prose = [text[:_PROSE_TOKENS] for text in self.prose]
-        samples = self.samples[:_SAMPLES_BESIDE_PROSE] if prose else self.samples
-        return [text[: self.signature.cache_size + 1] for text in (*prose, *samples)]
+        return [text[: self.signature.cache_size + 1] for text in (*prose, *self.samples)]
 
     @cached_property
     def long_text(self) -> Text:
@@ -100,6 +101,6 @@ class Subject:
             return self.source.warning
         return wrong_qk_order(self.source, self.passage) if self.passage else None
 
-    def logits_on(self, engine: Engine) -> list[Tensor]:
+    def logits_on(self, engine: Engine, texts: slice = slice(None)) -> list[Tensor]:
         session = Session(engine)
-        return [session.logits_after(text, 0) for text in self.texts]
+        return [session.logits_after(text, 0) for text in self.texts[texts]]
