@@ -51,13 +51,13 @@ class Placement:
 def placement(program: Program) -> list[Placement]:
     """For each piece of a method. Compiles the pieces, which can take minutes."""
     try:
-        return [Placement(piece.compute_units, _planned_ops(piece)) for piece in program.pieces]
+        return [Placement(piece.compute_units, _place(piece)) for piece in program.pieces]
     except Exception as error:  # Core ML's failures have no common type
         message = f"Core ML gave no compute plan for {program.method}: {error}"
         raise AneLlamaError(message) from error
 
 
-def _planned_ops(piece: Piece) -> tuple[tuple[str, str], ...]:
+def _place(piece: Piece) -> tuple[tuple[str, str], ...]:
     import coremltools
     from coremltools.models.compute_plan import MLComputePlan
 

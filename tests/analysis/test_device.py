@@ -36,7 +36,7 @@ def mac(monkeypatch):
     monkeypatch.setattr(device, "coreml_problem", lambda: None)
     monkeypatch.setattr(inspection, "coreml_problem", lambda: None)
     monkeypatch.setattr(device, "ExecuTorchEngine", CoreMl)
-    monkeypatch.setattr(placement, "_planned_ops", planned_ops)
+    monkeypatch.setattr(placement, "_place", planned_ops)
     return mac
 
 
@@ -75,7 +75,7 @@ def test_a_head_whose_linears_leave_the_neural_engine(mac, any_units_pte, tiny):
 
 
 def test_a_plan_that_places_nothing_is_no_pass(mac, any_units_pte, tiny, monkeypatch):
-    monkeypatch.setattr(placement, "_planned_ops", lambda piece: ())
+    monkeypatch.setattr(placement, "_place", lambda piece: ())
     stage = device_stage(any_units_pte, tiny)
     assert stage.status == "failed" and "does not place piece 1 of body" in stage.detail
 
