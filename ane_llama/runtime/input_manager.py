@@ -140,9 +140,10 @@ class InputManager:
             raise AneLlamaError(f"token ids must lie in 0 to {vocab_size - 1}.")
         parents = _checked_parents(parents, len(tokens))
         step = _tree(self.position, parents, rows)
-        span = step.depths.max() + 1
-        if span > self.room:
-            raise AneLlamaError(f"this step may span {self.room} positions (`room`), not {span}.")
+        if step.span > self.room:
+            raise AneLlamaError(
+                f"this step may span {self.room} positions (`room`), not {step.span}."
+            )
 
         # Padding rows repeat row 0, so they compute nothing that could overflow on its own.
         padded = np.full((1, rows), tokens[0], np.int32)
@@ -284,4 +285,4 @@ def _tree(start: int, parents: Sequence[int], rows: int) -> StepRows:
     bits = np.frombuffer(packed, np.uint8).reshape(rows, width)
     ancestors = np.unpackbits(bits, axis=1, count=rows, bitorder="little").view(bool)
     padded = [*parents, *[-1] * (rows - len(parents))]
-    return StepRows(start, padded, np.array(depths), ancestors)
+    return StepRows(start, padded, np.array(depths), max(depths) + 1, ancestors)

@@ -41,9 +41,12 @@ class Step:
         return [part[0, : self.rows] for part in self._head_outputs["logits"]]
 
     def logits(self, rows: int | slice = slice(None)) -> Tensor:
-        logits = torch.cat([part[rows] for part in self.parts], -1).float()
+        # Counted among the real rows, so that each part needs only one index.
+        count = self.rows
+        index = slice(*rows.indices(count)) if isinstance(rows, slice) else range(count)[rows]
+        logits = torch.cat([part[0, index] for part in self._head_outputs["logits"]], -1).float()
         for offset in self._head_outputs.get("logit_offset", ()):
-            logits += offset[0, : self.rows][rows].float()
+            logits += offset[0, index].float()
         if not math.isfinite(logits.sum()):
             raise NumericalError(
                 "the model's logits are not finite, most likely from an fp16 overflow. "

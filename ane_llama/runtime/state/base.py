@@ -32,6 +32,7 @@ class StepRows:
     start: int  # the position of row 0, which is the number of tokens committed
     parents: Sequence[int]  # -1 for a row that follows the last committed token
     depths: np.ndarray
+    span: int  # how many positions the rows cover
     ancestors: np.ndarray  # bool [rows, rows]: whether the column is on the path to the row
 
     @property

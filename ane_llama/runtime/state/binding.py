@@ -1,7 +1,7 @@
 """From a signature's roles and kinds to the objects that serve them."""
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.interface import Interface, TensorSpec
+from ane_llama.model.interface import HEAD, Interface, Method, TensorSpec
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.state import KINDS, GroupSpec, GroupState
 
@@ -50,14 +50,14 @@ def _check_roles(interface: Interface, kinds: dict[str, type[GroupState]]) -> No
         kind = kinds.get(tensor.group or "")
         if tensor.role not in (kind.roles if kind else {"tokens"}):
             raise _unknown(tensor)
-    for name, method in interface.methods.items():
-        for tensor in method.inputs:
-            if name != interface.step_method and tensor.role != "hidden":
-                raise _unknown(tensor)
-        for tensor in method.outputs:
-            is_kept = tensor.group in kinds
-            if tensor.role not in OUTPUT_ROLES or is_kept != (tensor.role == "state_rows"):
-                raise _unknown(tensor)
+    head = interface.methods.get(HEAD, Method((), ()))
+    for tensor in head.inputs:
+        if tensor.role != "hidden":
+            raise _unknown(tensor)
+    for tensor in (*interface.step.outputs, *head.outputs):
+        is_kept = tensor.group in kinds
+        if tensor.role not in OUTPUT_ROLES or is_kept != (tensor.role == "state_rows"):
+            raise _unknown(tensor)
 
 
 def _unknown(tensor: TensorSpec) -> AneLlamaError:

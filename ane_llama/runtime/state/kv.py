@@ -52,14 +52,13 @@ class KvCache(GroupState):
         first = spec.inputs[states[0].inputs[KEYS]]
         _, heads, _, head_dim = first.shape
         self._rope = group.rope or Rope(())
-        self._dtype = DTYPES[first.dtype]
         self._offsets = np.zeros((len(states), heads, 1, head_dim))
         for offset, state in zip(self._offsets, states, strict=True):
             offset.flat[: len(state.key_offset)] = state.key_offset
         rebases = any(state.key_offset for state in states)
         # Whole steps, so that a prompt needs no more of them.
         self._origin_stride = -(-ORIGIN_STRIDE // spec.seq_length) * spec.seq_length
-        self.store = Store(len(states), first.shape, self._dtype, keeps_originals=rebases)
+        self.store = Store(len(states), first.shape, DTYPES[first.dtype], keeps_originals=rebases)
 
         self._lent = {
             state.inputs[plane]: planes[plane][None]
@@ -119,11 +118,12 @@ class KvCache(GroupState):
 
     def inputs(self, step: StepRows) -> dict[str, Tensor]:
         # A tree has few levels, and the rows of one level share their window and their RoPE.
-        levels = step.start + np.arange(step.depths.max() + 1)
+        levels = np.arange(step.start, step.start + step.span)
         cos, sin = rope_tables(self._rope, levels - self.origin)
+        dtype = self.store.array.dtype
         by_role = {
-            "cos": cos.to(self._dtype).numpy().take(step.depths, 0),
-            "sin": sin.to(self._dtype).numpy().take(step.depths, 0),
+            "cos": cos.numpy().astype(dtype).take(step.depths, 0),
+            "sin": sin.numpy().astype(dtype).take(step.depths, 0),
             "mask": self._mask(step, levels),
         }
         made = {name: torch.from_numpy(by_role[role]) for name, role in self._made.items()}
