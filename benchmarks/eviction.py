@@ -1,4 +1,7 @@
-"""KeyDiff against sinks, on three articles: python benchmarks/eviction.py wiki.test.raw [MODEL...]"""
+"""KeyDiff against sinks, on three articles.
+
+python benchmarks/eviction.py wiki.test.raw [MODEL...]
+"""
 
 import sys
 from itertools import islice

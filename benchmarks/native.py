@@ -1,10 +1,14 @@
-"""The C++ runner beside Python's and llama.cpp: make native-tests; python benchmarks/native.py [ROWS]"""
+"""The C++ runner beside Python's and llama.cpp.
+
+make native-tests; python benchmarks/native.py [ROWS]
+"""
 
 import ctypes
 import json
 import statistics
 import subprocess
 import sys
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,27 +23,25 @@ from speculation import PROMPTS, decoded, loops
 from ane_llama.pte.container import read_contents
 
 BUILD = Path(__file__).resolve().parents[1] / "native" / "build"
+FP32_BYTES = 4
 
 
 def host_ms() -> tuple[float, float]:
     """Both loops get the same logits and the same table."""
-    engine, packed, probe = (
-        host.FreeEngine(),
-        host.packed_table(),
-        ctypes.CDLL(BUILD / "probe" / "libprobe.so"),
-    )
-    pointers = [output.data_ptr() for _ in range(8) for output in engine([])]
-    probe.probe_host_time.restype, size = ctypes.c_char_p, ctypes.c_size_t
-    outputs, signature = (
-        (ctypes.c_void_p * len(pointers))(*pointers),
+    engine, packed = host.FreeEngine(), host.packed_table()
+    probe = ctypes.CDLL(BUILD / "probe" / "libprobe.so")
+    probe.probe_host_time.restype = ctypes.c_char_p
+    pointers = [output.data_ptr() for output in chain(engine.body, *engine.heads)]
+    nanoseconds = probe.probe_host_time(
         engine.signature.to_json().encode(),
+        packed,
+        ctypes.c_size_t(len(packed)),
+        (ctypes.c_void_p * len(pointers))(*pointers),
+        ctypes.c_size_t(len(engine.heads)),
+        2 * host.STEPS,
     )
-    times = probe.probe_host_time(
-        signature, packed, size(len(packed)), outputs, size(8), 2 * host.STEPS
-    )
-    return np.median(np.diff(list(map(int, times.split())))) / 1e6, host.ours(
-        host.warm_drafter(packed), engine
-    )
+    native = np.median(np.diff(list(map(int, nanoseconds.split())))) / 1e6
+    return native, host.ours(host.warm_drafter(packed), engine)
 
 
 def decode_rates(path: Path) -> tuple[float, float]:
@@ -50,12 +52,11 @@ def decode_rates(path: Path) -> tuple[float, float]:
         done = subprocess.run(
             [BUILD / "ane-llama-run", "-m", path, *flags], capture_output=True, check=True
         )
-        if not loops((result := SimpleNamespace(**json.loads(done.stdout))).token_ids):
-            tokens, calls, ours = (
-                tokens + decoded(result),
-                calls + result.decode_calls,
-                ours + result.decode_seconds,
-            )
+        result = SimpleNamespace(**json.loads(done.stdout))
+        if not loops(result.token_ids):
+            tokens += decoded(result)
+            calls += result.decode_calls
+            ours += result.decode_seconds
             theirs += cpu.peer_decode(peer, result.prompt_token_ids, decoded(result))
     print(f"{tokens / calls:.2f} tokens per call", file=sys.stderr)
     return tokens / ours, tokens / theirs
@@ -63,26 +64,14 @@ def decode_rates(path: Path) -> tuple[float, float]:
 
 def spare_megabytes(path: Path) -> float:
     """GNU time measures it: a child of this process would start with our own peak."""
-    flags = [
-        "--prompt",
-        PROMPTS[0] * 8,
-        "--n_steps",
-        "500",
-        "--max_seq_length",
-        "999",
-        "--seed",
-        "0",
-    ]
+    flags = ["--prompt", PROMPTS[0] * 8, "--n_steps=500", "--max_seq_length=999", "--seed=0"]
     done = subprocess.run(
         ["time", "-f", "%M", BUILD / "ane-llama-run", "-m", path, *flags],
         capture_output=True,
         check=True,
     )
-    caches = sum(
-        4 * np.prod(shape)
-        for name, shape in read_contents(path).signature.inputs().items()
-        if "cache" in name
-    )
+    inputs = read_contents(path).signature.interface.step.inputs
+    caches = sum(FP32_BYTES * np.prod(tensor.shape) for tensor in inputs if tensor.role == "state")
     return (1024 * int(done.stderr.split()[-1]) - path.stat().st_size - caches) / 1e6
 
 

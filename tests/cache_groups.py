@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
+from ane_llama.config import Rope
 from ane_llama.model.interface import CacheGroup, Interface, Method, State, TensorSpec
 from ane_llama.model.weights import DTYPES
 from ane_llama.pte.signature import Signature
 
 VOCAB_SIZE = 1000
+SLOW, WIDE = Rope((0.01,)), Rope((0.3, 1e-4))
+OFFSET = {"rotated": True, "key_offset": (0.0, 300.0, 0.0, -40.0) * 2}
 
 
 @dataclass
@@ -72,3 +75,20 @@ def scattered_rows(signature, tokens):
         return (tokens.view(-1, 1).double() * phases).sin()
 
     return state_rows(signature, rows_of)
+
+
+def two_groups(dtype="fp32"):
+    layers = (OFFSET, {"rotated": True}, {"rotated": False})
+    return signature_of(
+        5,
+        dtype,
+        local=Layers(CacheGroup(6, SLOW, window=7, sinks=False)),
+        whole=Layers(CacheGroup(20, WIDE, trained_length=50), layers, heads=2),
+    )
+
+
+def feed(manager, signature, ids):
+    while ids:
+        chunk, ids = ids[: manager.room], ids[manager.room :]
+        tokens = named_inputs(signature, manager.prepare(chunk))["tokens"]
+        manager.commit(scattered_rows(signature, tokens))

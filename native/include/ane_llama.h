@@ -21,7 +21,7 @@ typedef enum ane_llama_status {
   ANE_LLAMA_BAD_ARGUMENT = 1,
   ANE_LLAMA_BAD_FILE = 2, /* missing, damaged or cut off */
   ANE_LLAMA_UNSUPPORTED =
-      3, /* a newer format, or a backend, tokenizer or template that this build lacks */
+      3, /* another format, or a backend, tokenizer or template that this build lacks */
   ANE_LLAMA_TOO_LONG = 4,
   ANE_LLAMA_OUT_OF_MEMORY = 5,
   ANE_LLAMA_FAILED = 6 /* the model could not run, or gave logits that are not finite */
@@ -29,6 +29,11 @@ typedef enum ane_llama_status {
 
 /* The cause of this thread's last failure, and the way out. Valid until its next failure. */
 ANE_LLAMA_API const char* ane_llama_error(void);
+
+/* Replaces ExecuTorch's log and abort handlers, for the whole process. Its errors then go into
+ * ane_llama_error(), its other lines are dropped, and a failed assertion in a call of ours becomes
+ * an error. Call it once, before ane_llama_open, unless your program has handlers of its own. */
+ANE_LLAMA_API void ane_llama_install_executorch_hooks(void);
 
 /* Checks the whole file against its checksum, and loads it. On failure *model is NULL. */
 ANE_LLAMA_API ane_llama_status ane_llama_open(const char* path, ane_llama_model** model);

@@ -69,6 +69,7 @@ void check(ane_llama_status status) {
 }
 
 int run(Options options) {
+  ane_llama_install_executorch_hooks();
   ane_llama_model* opened = nullptr;
   check(ane_llama_open(options.model.c_str(), &opened));
   const std::unique_ptr<ane_llama_model, decltype(&ane_llama_close)> model(opened, ane_llama_close);

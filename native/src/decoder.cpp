@@ -19,6 +19,10 @@ int32_t child_of(const Rows& rows, int32_t parent, int32_t token) {
   return -1;
 }
 
+Eviction eviction_of(const ane_llama_params& params) {
+  return {static_cast<size_t>(params.n_sinks), params.eviction};
+}
+
 }  // namespace
 
 size_t expected_tokens(const ane_llama_params& params) {
@@ -33,11 +37,26 @@ Decoder::Decoder(const Signature& signature, std::unique_ptr<Engine> engine, Ngr
       drafter_(std::move(table), signature.seq_length),
       stop_ids_(std::move(stop_ids)),
       vocab_size_(vocab_size),
+      head_inputs_(signature.head().inputs.size()),
       logits_(signature.vocab_size) {
   for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->reserve(signature.seq_length);
 }
 
-// The last step's outputs, or null if cancelled.
+size_t Decoder::sure_window(const ane_llama_params& params) const {
+  return manager_.sure_window(eviction_of(params));
+}
+
+const Tensors& Decoder::run_body() {
+  return engine_->run(signature_.body(), manager_.prepare(rows_));
+}
+
+const Tensors& Decoder::run_head(const Tensors& body_outputs) {
+  if (&signature_.head() == &signature_.body()) return body_outputs;
+  std::fill(head_inputs_.begin(), head_inputs_.end(), body_outputs[signature_.hidden]);
+  return engine_->run(signature_.head(), head_inputs_);
+}
+
+// The head's outputs for the last step, or null if cancelled. No earlier step runs the head.
 const Tensors* Decoder::feed(bool speculation, const Listener& listener, const Generation& result) {
   constexpr size_t kRecalled = 4096;
   const Ids& prompt = result.prompt;
@@ -47,31 +66,36 @@ const Tensors* Decoder::feed(bool speculation, const Listener& listener, const G
     for (size_t index = fed - std::min(fed, kRecalled); index < fed; ++index)
       drafter_.extend(prompt[index]);
   }
-  const Tensors* outputs = nullptr;
-  while (fed < prompt.size()) {
-    if (!listener.goes_on()) return nullptr;
+  while (listener.goes_on()) {
     for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->clear();
-    for (int32_t row = 0; path_.size() < manager_.room() && fed < prompt.size(); ++row) {
+    const auto count = static_cast<int32_t>(std::min(manager_.room(), prompt.size() - fed));
+    for (int32_t row = 0; row < count; ++row) {
       rows_.tokens.push_back(prompt[fed++]);
       rows_.parents.push_back(row - 1);
       path_.push_back(row);
     }
-    outputs = &engine_->run(manager_.prepare(rows_));
-    manager_.commit(*outputs, path_);
-    if (speculation) drafter_.learn(signature_, *outputs, rows_, path_);
+    const Tensors& body_outputs = run_body();
+    manager_.commit(body_outputs, path_);
+    if (fed == prompt.size()) {
+      const Tensors& outputs = run_head(body_outputs);
+      if (speculation) drafter_.learn(signature_, outputs, rows_, path_);
+      return &outputs;
+    }
+    if (speculation) {
+      for (const int32_t token : rows_.tokens) drafter_.extend(token);
+    }
   }
-  return outputs;
+  return nullptr;
 }
 
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
   double start = seconds();
   Sampler sampler(params, vocab_size_, result.prompt);
-  result.reused_tokens =
-      manager_.reuse(result.prompt, params.n_sinks, params.eviction == ANE_LLAMA_EVICT_KEYDIFF);
+  result.reused_tokens = manager_.reuse(result.prompt, eviction_of(params));
   result.tokens.reserve(expected_tokens(params));
   manager_.reserve(result.prompt.size() + expected_tokens(params));
 
-  // Draws a token and records it, and says whether to go on.
+  // Samples a token and records it, and says whether to go on.
   const auto accept = [&](const Tensors& outputs, int32_t row) {
     read_logits(signature_, outputs, row, logits_);
     const int32_t token = sampler.draw(logits_.data());
@@ -97,15 +121,17 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
   while (outputs != nullptr && result.stop_reason == nullptr && listener.goes_on()) {
     start = seconds();
     drafter_.draft(result.tokens.back(), params.speculation ? manager_.room() : 1, rows_);
-    outputs = &engine_->run(manager_.prepare(rows_));
-    // Each token is drawn from the model's own row. The draft only decides whether the next row is
-    // at hand.
-    path_.clear();
-    for (int32_t row = 0; row >= 0;
-         row = accept(*outputs, row) ? child_of(rows_, row, result.tokens.back()) : -1) {
-      path_.push_back(row);
+    const Tensors& body_outputs = run_body();
+    outputs = &run_head(body_outputs);
+    // Each token is sampled from the model's own row. The draft only decides whether the next row
+    // is at hand.
+    path_.assign(1, 0);
+    while (accept(*outputs, path_.back())) {
+      const int32_t child = child_of(rows_, path_.back(), result.tokens.back());
+      if (child < 0) break;
+      path_.push_back(child);
     }
-    manager_.commit(*outputs, path_);
+    manager_.commit(body_outputs, path_);
     if (params.speculation) drafter_.learn(signature_, *outputs, rows_, path_);
     ++result.decode_calls;
     result.decode_seconds += seconds() - start;

@@ -31,7 +31,14 @@ class Decoder {
   // `params` is none.
   void decode(const ane_llama_params& params, const Listener& listener, Generation& result);
 
+  // How many of the tokens fed so far are no longer held.
+  size_t evicted_tokens() const { return manager_.evicted_tokens(); }
+  // How many of the latest tokens are certain to be held, with these sinks and this eviction.
+  size_t sure_window(const ane_llama_params& params) const;
+
  private:
+  const Tensors& run_body();
+  const Tensors& run_head(const Tensors& body_outputs);
   const Tensors* feed(bool speculation, const Listener& listener, const Generation& result);
 
   const Signature& signature_;
@@ -41,6 +48,7 @@ class Decoder {
   Ids stop_ids_, path_;
   size_t vocab_size_;
   Rows rows_;
+  Tensors head_inputs_;
   std::vector<float> logits_;
 };
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <fstream>
 #include <iostream>
+#include <map>
 #include <random>
 #include <sstream>
 
@@ -22,33 +23,57 @@ size_t allocations = 0;
 
 size_t below(size_t limit) { return numbers() % std::max<size_t>(limit, 1); }
 
-// Each row predicts a few ids, so that guesses are accepted and stop tokens are rare.
+// Each row predicts a few ids, so that draft tokens are accepted and stop tokens are rare.
 class PatternEngine : public ane_llama::Engine {
  public:
   explicit PatternEngine(const ane_llama::Signature& signature) : signature_(signature) {
-    for (const auto& shape : signature.output_shapes()) {
-      size_t bytes = signature.value_bytes();
-      for (const size_t size : shape) bytes *= size;
-      outputs_.push_back(buffers_.emplace_back(bytes).data());
+    for (const ane_llama::Method& method : signature.methods) {
+      for (const ane_llama::TensorSpec& output : method.outputs) {
+        outputs_[&method].push_back(buffers_.emplace_back(output.bytes()).data());
+      }
     }
   }
-  const ane_llama::Tensors& run(const ane_llama::Tensors& inputs) override {
-    const size_t width = signature_.logit_parts[0];
-    ane_llama::typed(signature_.half, outputs_[0], [&](auto* logits) {
-      for (size_t row = 0; row < signature_.seq_length; ++row) {
-        const size_t token = static_cast<const int32_t*>(inputs[0])[row];
-        for (size_t id = 0; id < 8; ++id)
-          logits[row * width + 200 + id] = static_cast<float>(20 + (token + id * 3) % 8);
-      }
-    });
-    return outputs_;
+  const ane_llama::Tensors& run(const ane_llama::Method& method,
+                                const ane_llama::Tensors& inputs) override {
+    for (size_t index = 0; index < inputs.size(); ++index) {
+      // So that the sanitizers see an input that is missing or too short.
+      checksum_ =
+          checksum_ + static_cast<const char*>(inputs[index])[method.inputs[index].bytes() - 1];
+      if (method.inputs[index].role == ane_llama::Role::kTokens) predict(inputs[index]);
+    }
+    return outputs_[&method];
   }
 
  private:
+  void predict(const void* tokens) {
+    const size_t place = signature_.logit_parts[0];
+    const ane_llama::TensorSpec& part = signature_.head().outputs[place];
+    ane_llama::typed(part.half(), outputs_[&signature_.head()][place], [&](auto* logits) {
+      for (size_t row = 0; row < signature_.seq_length; ++row) {
+        const size_t token = static_cast<const int32_t*>(tokens)[row];
+        for (size_t id = 0; id < 8; ++id) {
+          logits[row * part.shape.back() + 200 + id] =
+              static_cast<float>(20 + (token + id * 3) % 8);
+        }
+      }
+    });
+  }
+
   const ane_llama::Signature& signature_;
   std::vector<ane_llama::Buffer> buffers_;
-  ane_llama::Tensors outputs_;
+  std::map<const ane_llama::Method*, ane_llama::Tensors> outputs_;
+  volatile size_t checksum_ = 0;
 };
+
+// The real engine checks the same against its network.
+bool same_tensors(const ane_llama::Method& ours, const ane_llama::Method& real) {
+  const auto same = [](const ane_llama::TensorSpecs& a, const ane_llama::TensorSpecs& b) {
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const auto& x, const auto& y) {
+      return x.shape == y.shape && x.dtype == y.dtype;
+    });
+  };
+  return same(ours.inputs, real.inputs) && same(ours.outputs, real.outputs);
+}
 
 void damage(std::string& bytes, size_t span) {
   const std::array<std::string, 12> values = {"-1",   "0",  "1",  "2147483647", "1e99", "0.5",
@@ -82,17 +107,17 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
   const ane_llama::Contents sound = ane_llama::read_contents(path);
   const auto open_engine = [&sound](const std::string& /*path*/,
                                     const ane_llama::Signature& signature) {
-    const ane_llama::Signature& real =
-        sound.signature;  // the real engine checks the same against its network
-    ane_llama::require(signature.input_shapes() == real.input_shapes() &&
-                           signature.output_shapes() == real.output_shapes(),
+    ane_llama::require(same_tensors(signature.body(), sound.signature.body()) &&
+                           same_tensors(signature.head(), sound.signature.head()),
                        "shapes");
     return std::make_unique<PatternEngine>(signature);
   };
+  // The last byte of its length stands before it.
+  const size_t signature_start = whole.rfind('\0', whole.find("\"format_version\"")) + 1;
   const auto damaged = [&](const std::string& /*path*/) {
     ane_llama::Contents contents = sound;
     const size_t part = below(8), zip = whole.find("PK\3\4");
-    std::string bytes = part == 0   ? whole.c_str() + whole.find(R"({"format_version")")
+    std::string bytes = part == 0   ? whole.c_str() + signature_start
                         : part == 1 ? whole.substr(zip)
                                     : whole;
     damage(bytes, part == 2 ? zip : SIZE_MAX);

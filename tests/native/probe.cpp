@@ -2,6 +2,7 @@
 // its parts alone.
 #include <algorithm>
 #include <chrono>
+#include <map>
 
 #include "file/json.h"
 #include "model.h"
@@ -10,29 +11,44 @@
 namespace {
 
 using ane_llama::Ids;
+using ane_llama::Role;
 using ane_llama::Tensors;
 
-using Call = void (*)(void* const* inputs, void** outputs);
+using Call = void (*)(const char* method, void* const* inputs, void** outputs);
 Call next_engine = nullptr;
 
 class LentEngine : public ane_llama::Engine {
  public:
-  explicit LentEngine(const ane_llama::Signature& signature)
-      : outputs_(signature.output_shapes().size()) {}
-  const Tensors& run(const Tensors& inputs) override {
-    call_(inputs.data(), outputs_.data());
-    return outputs_;
+  const Tensors& run(const ane_llama::Method& method, const Tensors& inputs) override {
+    Tensors& outputs = outputs_[method.name];
+    outputs.resize(method.outputs.size());
+    call_(method.name.c_str(), inputs.data(), outputs.data());
+    return outputs;
   }
 
  private:
   Call call_ = next_engine;
-  Tensors outputs_;
+  std::map<std::string, Tensors> outputs_;
 };
 
 Ids ids_of(const ane_llama::Json& list) {
   Ids ids;
   for (const ane_llama::Json& id : list.items()) ids.push_back(id.integer(-1, INT32_MAX));
   return ids;
+}
+
+ane_llama::Eviction chosen_in(const ane_llama::Json& settings) {
+  const bool keydiff = settings["eviction"].is("keydiff");
+  return {static_cast<size_t>(settings["n_sinks"].integer(0, INT32_MAX)),
+          keydiff ? ANE_LLAMA_EVICT_KEYDIFF : ANE_LLAMA_EVICT_SINKS};
+}
+
+template <class T>
+std::vector<T> input_with(Role role, const ane_llama::Method& method, const Tensors& inputs) {
+  size_t place = 0;
+  while (method.inputs.at(place).role != role) ++place;
+  const auto* values = static_cast<const T*>(inputs[place]);
+  return {values, values + method.inputs[place].bytes() / sizeof(T)};
 }
 
 // Results are lines of numbers, or a message after "!".
@@ -59,8 +75,8 @@ std::optional<ane_llama::Tokenizer> tokenizer;
 }  // namespace
 
 std::unique_ptr<ane_llama::Engine> ane_llama::open_executorch(const std::string& /*path*/,
-                                                              const Signature& signature) {
-  return std::make_unique<LentEngine>(signature);
+                                                              const Signature& /*signature*/) {
+  return std::make_unique<LentEngine>();
 }
 
 extern "C" {
@@ -99,47 +115,103 @@ ANE_LLAMA_API const char* probe_chat(const char* format, const char* conversatio
   });
 }
 
-// For each step of a trace in fp32: room and shift, the tokens, the positions, the mask, and the
-// slots.
+// For each step of a trace: room and shift, the tokens, the positions, the mask, the slots and the
+// evicted tokens. The signature has one head of two channels in fp32, and the frequency 0.01.
 ANE_LLAMA_API const char* probe_trace(const char* signature_json, const char* trace_json) {
   return answer([=] {
     const auto signature = ane_llama::Signature::parse(signature_json);
     const auto trace = ane_llama::Json::parse(trace_json);
-    const size_t rows = signature.seq_length;
-    std::vector<float> zeros(rows * signature.head_dim);
+    const ane_llama::Method& body = signature.body();
     ane_llama::InputManager manager(signature);
-    manager.reuse({0}, trace["n_sinks"].integer(0, INT32_MAX));
+    const ane_llama::KvCache& cache = *manager.lossy_caches().front();
+    manager.reuse({0}, chosen_in(trace));
+    Ids ids;
     std::string text;
     for (const ane_llama::Json& step : trace["steps"].items()) {
-      text += line(std::array{manager.room(), manager.sink_shift()});
-      const Tensors& inputs = manager.prepare({ids_of(step["tokens"]), ids_of(step["parents"])});
-      const auto* tokens = static_cast<const int32_t*>(inputs[0]);
-      const auto* mask = static_cast<const float*>(inputs[3]);
-      text += line(Ids(tokens, tokens + rows)) + line(manager.row_positions());
-      text += line(std::vector(mask, mask + rows * (signature.cache_size + rows)));
-      manager.commit(Tensors(3, zeros.data()), ids_of(step["commit"]));
-      text += line(manager.slot_positions());
+      if (step.has("keep")) {
+        ids.resize(step["keep"].integer(0, INT32_MAX) + 1);
+        ids.resize(manager.reuse(ids, chosen_in(trace)));
+      }
+      text += line(std::array{manager.room(), cache.sink_shift()});
+      const ane_llama::Rows rows{ids_of(step["tokens"]), ids_of(step["parents"])};
+      const Tensors& inputs = manager.prepare(rows);
+      const std::vector<float> sines = input_with<float>(Role::kSin, body, inputs);
+      std::vector<float> positions(signature.seq_length);
+      for (size_t row = 0; row < positions.size(); ++row) {
+        positions[row] = std::round(std::asin(sines[2 * row + 1]) * 100);
+      }
+      text += line(input_with<int32_t>(Role::kTokens, body, inputs)) + line(positions);
+      text += line(input_with<float>(Role::kMask, body, inputs));
+
+      std::vector<float> keys;
+      for (const ane_llama::Json& key : step["keys"].items()) {
+        for (const ane_llama::Json& value : key.items()) {
+          keys.push_back(static_cast<float>(value.number()));
+        }
+      }
+      keys.resize(2 * signature.seq_length);
+      const Ids path = ids_of(step["commit"]);
+      manager.commit(Tensors(body.outputs.size(), keys.data()), path);
+      for (const int32_t row : path) ids.push_back(rows.tokens[row]);
+      text += line(cache.slot_positions()) + line(std::array{manager.evicted_tokens()});
     }
     return text;
   });
 }
 
-// The time of each decode call in nanoseconds, on an engine that only takes turns with sets of
-// outputs.
+// Feeds prompts to the lent engine's body. Between them, the cache lives only in a snapshot. For
+// each prompt: the reused tokens, the evicted tokens and the sure window.
+ANE_LLAMA_API const char* probe_feed(const char* signature_json, const char* prompts_json) {
+  return answer([=] {
+    const auto signature = ane_llama::Signature::parse(signature_json);
+    auto snapshot = ane_llama::InputManager(signature).snapshot();
+    LentEngine engine;
+    std::string text;
+    for (const ane_llama::Json& prompt : ane_llama::Json::parse(prompts_json).items()) {
+      ane_llama::InputManager manager(signature);
+      manager.restore(snapshot);
+      const Ids ids = ids_of(prompt["ids"]);
+      const size_t reused = manager.reuse(ids, chosen_in(prompt));
+      for (size_t fed = reused; fed < ids.size();) {
+        ane_llama::Rows rows;
+        Ids path;
+        for (int32_t row = 0; path.size() < manager.room() && fed < ids.size(); ++row) {
+          rows.tokens.push_back(ids[fed++]);
+          rows.parents.push_back(row - 1);
+          path.push_back(row);
+        }
+        manager.commit(engine.run(signature.body(), manager.prepare(rows)), path);
+      }
+      text += line(
+          std::array{reused, manager.evicted_tokens(), manager.sure_window(chosen_in(prompt))});
+      snapshot = manager.snapshot();
+    }
+    return text;
+  });
+}
+
+// The time of each decode call in nanoseconds, on an engine that does nothing. `outputs` has the
+// body's, and then `sets` sets of the head's, which take turns.
 ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char* table,
                                           size_t size, void** outputs, size_t sets,
                                           int32_t n_steps) {
   struct FreeEngine : ane_llama::Engine {
-    const Tensors& run(const Tensors& /*inputs*/) override { return sets[calls++ % sets.size()]; }
-    std::vector<Tensors> sets;
+    const Tensors& run(const ane_llama::Method& method, const Tensors& /*inputs*/) override {
+      return method.name == "head" ? heads[calls++ % heads.size()] : body;
+    }
+    Tensors body;
+    std::vector<Tensors> heads;
     size_t calls = 0;
   };
   return answer([=] {
     const auto signature = ane_llama::Signature::parse(signature_json);
-    const size_t count = signature.output_shapes().size();
+    const size_t count = signature.head().outputs.size();
+    void** heads = outputs + signature.body().outputs.size();
     auto engine = std::make_unique<FreeEngine>();
-    for (size_t set = 0; set < sets; ++set)
-      engine->sets.emplace_back(outputs + set * count, outputs + (set + 1) * count);
+    engine->body.assign(outputs, heads);
+    for (size_t set = 0; set < sets; ++set) {
+      engine->heads.emplace_back(heads + set * count, heads + (set + 1) * count);
+    }
     ane_llama::Decoder decoder(signature, std::move(engine),
                                {ane_llama::unzip({table, size}), signature.vocab_size}, {},
                                signature.vocab_size);

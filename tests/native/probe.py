@@ -2,41 +2,59 @@
 
 import ctypes as c
 import json
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 
+from ane_llama.cli import main
+from ane_llama.model.weights import DTYPES
+
 BUILD = Path(__file__).resolve().parents[2] / "native" / "build"
-CALL = c.CFUNCTYPE(None, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p))
+CALL = c.CFUNCTYPE(None, c.c_char_p, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p))
 CALLBACK = c.CFUNCTYPE(c.c_bool, c.POINTER(c.c_char), c.c_size_t, c.c_void_p)
 
 
 class Params(c.Structure):
     _fields_ = (
-        *((name, c.c_double) for name in ("temperature", "top_p", "min_p", "repetition_penalty")),
-        *(
-            (name, c.c_int32)
-            for name in ("top_k", "n_steps", "max_seq_length", "n_sinks", "eviction")
-        ),
-        *(("seed", c.c_uint64), ("use_seed", c.c_bool), ("speculation", c.c_bool)),
-        *(("stop", c.POINTER(c.c_char_p)), ("stop_count", c.c_size_t)),
+        ("temperature", c.c_double),
+        ("top_p", c.c_double),
+        ("min_p", c.c_double),
+        ("repetition_penalty", c.c_double),
+        ("top_k", c.c_int32),
+        ("n_steps", c.c_int32),
+        ("max_seq_length", c.c_int32),
+        ("n_sinks", c.c_int32),
+        ("eviction", c.c_int32),
+        ("seed", c.c_uint64),
+        ("use_seed", c.c_bool),
+        ("speculation", c.c_bool),
+        ("stop", c.POINTER(c.c_char_p)),
+        ("stop_count", c.c_size_t),
     )
 
 
 class Result(c.Structure):
     _fields_ = (
-        *(("text", c.POINTER(c.c_char)), ("length", c.c_size_t), ("stop_reason", c.c_char_p)),
-        *(("prompt", c.POINTER(c.c_int32)), ("prompt_count", c.c_size_t)),
-        *(
-            ("ids", c.POINTER(c.c_int32)),
-            ("count", c.c_size_t),
-            ("reused", c.c_size_t),
-            ("calls", c.c_size_t),
-        ),
-        *(("prefill", c.c_double), ("decode", c.c_double)),
+        ("text", c.POINTER(c.c_char)),
+        ("length", c.c_size_t),
+        ("stop_reason", c.c_char_p),
+        ("prompt", c.POINTER(c.c_int32)),
+        ("prompt_count", c.c_size_t),
+        ("ids", c.POINTER(c.c_int32)),
+        ("count", c.c_size_t),
+        ("reused", c.c_size_t),
+        ("calls", c.c_size_t),
+        ("prefill", c.c_double),
+        ("decode", c.c_double),
     )
+
+
+def upgraded(path, folder):
+    """A released file in the format that the C++ runner reads."""
+    assert main(["upgrade", "-m", str(path), "-n", str(folder / path.name)]) == 0
+    return folder / path.name
 
 
 class Refusal(Exception):
@@ -47,10 +65,8 @@ class Probe:
     def __init__(self):
         self.library = library = c.CDLL(str(BUILD / "probe" / "libprobe.so"))
         library.ane_llama_error.restype = c.c_char_p
-        library.ane_llama_default_params.restype, library.ane_llama_last_result.restype = (
-            Params,
-            Result,
-        )
+        library.ane_llama_default_params.restype = Params
+        library.ane_llama_last_result.restype = Result
 
     def __call__(self, name, *arguments):
         """A `probe_` function's lines of numbers. Dicts and lists go to it as JSON."""
@@ -64,10 +80,12 @@ class Probe:
 
     def use(self, tokenizer):
         """Returns its stop ids."""
-        return self("tokenizer", data := tokenizer.pack(), len(data))[0]
+        data = tokenizer.pack()
+        return self("tokenizer", data, len(data))[0]
 
     def encode(self, text):
-        return self("encode", data := text.encode(), len(data))[0]
+        data = text.encode()
+        return self("encode", data, len(data))[0]
 
     def decode(self, ids, prompt=()):
         return bytes(self("decode", [*prompt, *ids], len(prompt))[0]).decode()
@@ -77,59 +95,56 @@ class Probe:
             raise Refusal(f"{status}: {self.library.ane_llama_error().decode()}")
 
 
+class Loan:
+    """Lends an engine to the library's next model, for as long as this object lives."""
+
+    def __init__(self, probe, engine):
+        self.engine, self._outputs, self._call = engine, {}, CALL(self._run)
+        probe.library.probe_lend_engine(self._call)
+
+    def _run(self, name, inputs, outputs):
+        method, tensors = name.decode(), []
+        for index, spec in enumerate(self.engine.signature.interface.methods[method].inputs):
+            dtype = DTYPES[spec.dtype]
+            data = bytearray(c.string_at(inputs[index], math.prod(spec.shape) * dtype.itemsize))
+            tensors.append(torch.frombuffer(data, dtype=dtype).view(spec.shape))
+        self._outputs[method] = [x.contiguous() for x in self.engine.run(method, tensors)]
+        for index, output in enumerate(self._outputs[method]):
+            outputs[index] = output.data_ptr()
+
+
 class NativeModel:
     def __init__(self, probe, path, engine=None):
-        self.probe, self.engine, self.handle, self._call = (
-            probe,
-            engine,
-            c.c_void_p(),
-            CALL(self._run),
-        )
-        probe.library.probe_lend_engine(self._call)
+        self.probe, self.engine, self.handle = probe, engine, c.c_void_p()
+        self._loan = Loan(probe, engine)
         probe.check(probe.library.ane_llama_open(bytes(path), c.byref(self.handle)))
 
     def __del__(self):
         self.probe.library.ane_llama_close(self.handle)
 
-    def _run(self, inputs, outputs):
-        signature, self.inputs = self.engine.signature, []
-        for pointer, (name, shape) in zip(inputs, signature.inputs().items(), strict=False):
-            dtype = np.dtype(
-                "int32" if name == "tokens" else signature.dtype.replace("fp", "float")
-            )
-            data = bytearray(c.string_at(pointer, np.prod(shape).item() * dtype.itemsize))
-            self.inputs.append(torch.from_numpy(np.frombuffer(data, dtype).reshape(shape)))
-        self._outputs = [output.contiguous() for output in self.engine(self.inputs)]
-        for index, output in enumerate(self._outputs):
-            outputs[index] = output.data_ptr()
-
     def generate(self, prompt, goes_on=lambda text: True, stop=(), **options):
         """A prompt, or a list of messages."""
         library, fragments = self.probe.library, []
         params = library.ane_llama_default_params()
-        stops = (c.c_char_p * len(stop))(*map(str.encode, stop))
-        for name, value in (
-            options | {"use_seed": "seed" in options, "stop": stops, "stop_count": len(stop)}
-        ).items():
+        for name, value in options.items():
             setattr(params, name, value)
-        rest = (
-            c.byref(params),
-            CALLBACK(lambda text, n, _: fragments.append(text[:n]) or goes_on(text[:n])),
-            None,
-        )
+        params.use_seed = "seed" in options
+        params.stop = (c.c_char_p * len(stop))(*map(str.encode, stop))
+        params.stop_count = len(stop)
+
+        def show(text, length, context):
+            fragments.append(text[:length])
+            return goes_on(text[:length])
+
+        rest = (c.byref(params), CALLBACK(show), None)
         if isinstance(prompt, list):
-            texts = (c.c_char_p * 2 * len(prompt))(
-                *((m["role"].encode(), m["content"].encode()) for m in prompt)
-            )
-            self.probe.check(
-                library.ane_llama_chat(self.handle, texts, c.c_size_t(len(prompt)), *rest)
-            )
+            pairs = ((message["role"].encode(), message["content"].encode()) for message in prompt)
+            messages = (c.c_char_p * 2 * len(prompt))(*pairs)
+            status = library.ane_llama_chat(self.handle, messages, c.c_size_t(len(prompt)), *rest)
         else:
-            self.probe.check(
-                library.ane_llama_generate(
-                    self.handle, prompt.encode(errors="surrogateescape"), *rest
-                )
-            )
+            text = prompt.encode(errors="surrogateescape")
+            status = library.ane_llama_generate(self.handle, text, *rest)
+        self.probe.check(status)
         last = library.ane_llama_last_result(self.handle)
         return SimpleNamespace(
             text=last.text[: last.length].decode(),

@@ -1,132 +1,122 @@
-"""The C++ library against Python's on the same engine, so fp16 and Core ML files are covered too."""
+"""The C++ library against Python's on one engine, so fp16 and Core ML files are covered too."""
 
 import json
 import random
 
 import pytest
 import torch
-from conftest import RELEASED, ROOT
-from native.probe import NativeModel, Refusal
-from references import bare_signature
+from conftest import RELEASED
+from native.probe import NativeModel, Refusal, upgraded
 
 import ane_llama
+from ane_llama.model.weights import DTYPES
 
 SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "reused_tokens")
 
 
 class CheapEngine:
-    """Quick enough for long runs, with many ties among its logits. Each depends on the ids that its row sees."""
+    """Quick, with many ties among its logits. Each depends on the ids that its row sees."""
 
     name = "mock"
 
     def __init__(self, signature):
         self.signature, generator = signature, torch.Generator().manual_seed(0)
-        self.dtype = torch.half if signature.dtype == "fp16" else torch.float
         self.table = (torch.randn(16, signature.vocab_size, generator=generator) * 16).round() / 4
         self.table[:, :4] = -99  # no stop token
         self.keys = torch.randn(signature.cache_shape(1), generator=generator)
+        self.calls = []
 
-    def __call__(self, inputs):
-        self.inputs = [tensor.clone() for tensor in inputs]
+    def run(self, method, inputs):
+        self.calls.append(method)
+        by_role = {}
+        if method == self.signature.interface.step_method:
+            self.inputs = [tensor.clone() for tensor in inputs]
+            by_role = self.body(inputs)
+        by_role |= {
+            "logits": iter(self.table[self.choices][None].split(self.signature.logit_parts, 2)),
+            "logit_offset": iter([self.choices[:, None] - 12]),
+        }
+        return [
+            next(by_role[spec.role]).to(DTYPES[spec.dtype]).expand(spec.shape)
+            for spec in self.signature.interface.methods[method].outputs
+        ]
+
+    def body(self, inputs):
         tokens, _, _, mask, _, values, *_ = inputs
-        new = (
-            (tokens % 2)
-            .view(1, 1, -1, 1)
-            .expand(self.signature.cache_shape(len(mask)))
-            .to(self.dtype)
-        )
-        seen = (mask == 0).float() @ torch.cat([values, new], 2)[0, 0, :, 0].float()
-        logits = self.table[tokens[0] % 8 * 2 + seen.long() % 2][None].to(self.dtype)
-        kv = [(new + self.keys).to(self.dtype), new] * self.signature.config.n_layers
-        return [*logits.split(self.signature.logit_parts, 2), *kv]
+        new_values = (tokens % 2).view(-1, 1)
+        seen = (mask == 0).float() @ torch.cat([values[0, 0, :, 0], new_values[:, 0]]).float()
+        self.choices = tokens[0] % 8 * 2 + seen.long() % 2
+        layers = range(len(self.signature.interface.states))
+        rows = [x for layer in layers for x in (self.new_keys(inputs, layer), new_values)]
+        return {"hidden": iter([torch.zeros(1)]), "state_rows": iter(rows)}
+
+    def new_keys(self, inputs, layer):
+        return (inputs[0] % 2).view(-1, 1) + self.keys
 
 
 class VariedKeys(CheapEngine):
-    def __call__(self, inputs):
-        outputs, count = super().__call__(inputs), len(self.signature.logit_parts)
+    def new_keys(self, inputs, layer):
         tokens, cos, sin = inputs[:3]
-        turns = torch.arange(len(outputs[-1][0])).view(1, -1, 1, 1) + tokens[..., None] * sin
-        varied = [(turns + i * cos).sin().to(self.dtype) for i in range(len(outputs) - count)]
-        return [
-            *outputs[:count],
-            varied[0],
-            outputs[count + 1],
-            *varied[2:],
-        ]  # the logits depend on the first V
+        heads = torch.arange(self.keys.shape[1]).view(1, -1, 1, 1)
+        return (heads + tokens[..., None] * sin + layer * cos).sin()
 
 
-def pair(probe, path, engine=None):
-    python = ane_llama.load(path, engine="emulator")
-    if engine:
-        python.session.engine = engine(python.signature)
-    return python, NativeModel(
-        probe, path, engine(python.signature) if engine else python.session.engine
-    )
+def pair(probe, path, engine=None, **options):
+    python = ane_llama.load(path, engine="emulator", **options)
+    if engine is None:
+        return python, NativeModel(probe, path, python.session.engine)
+    python.session.engine = engine(python.signature)
+    return python, NativeModel(probe, path, engine(python.signature))
 
 
 def assert_same(python, native, prompt, **options):
     (python.chat if isinstance(prompt, list) else python.generate)(prompt, **options)
     result = native.generate(prompt, **options)
-    assert {key: getattr(result, key) for key in SAME} == {
-        key: getattr(python.last, key) for key in SAME
-    }, options
+    for key in SAME:
+        assert getattr(result, key) == getattr(python.last, key), (key, options)
     assert result.streamed == result.text
-    assert result.decode_calls == pytest.approx(
-        python.last.decode_calls, rel=0.1, abs=2
-    )  # ties may fall otherwise
+    # Ties among draft tokens may fall otherwise.
+    assert result.decode_calls == pytest.approx(python.last.decode_calls, rel=0.1, abs=2)
     return result
 
 
-@pytest.mark.parametrize(
-    "trace", json.loads((ROOT / "docs/traces.json").read_text()), ids=lambda trace: trace["name"]
-)
-def test_the_published_traces_replay(probe, trace):
-    signature = bare_signature(
-        trace["seq_length"], trace["cache_size"], trace["trained_length"], 1000
-    )
-    signature = json.loads(signature.to_json()) | {"logit_parts": [1000]}
-    expected = []
-    for step in trace["steps"]:
-        mask = [0 if seen == "1" else -30000 for seen in "".join(step["mask"])]
-        expected += [
-            [step["room"], step["sink_shift"]],
-            step["padded_tokens"],
-            step["positions"],
-            mask,
-            step["slots"],
-        ]
-    assert probe("trace", signature, trace) == expected
+@pytest.mark.parametrize("old", sorted(RELEASED.glob("*.pte")), ids=lambda path: path.name)
+def test_a_released_file_is_refused_with_the_way_out(probe, old):
+    with pytest.raises(Refusal, match=r"3: .*`ane-llama upgrade -m OLD -n NEW`"):
+        NativeModel(probe, old)
 
 
-@pytest.mark.parametrize("path", sorted(RELEASED.glob("*.pte")), ids=lambda path: path.name)
-def test_files_of_released_formats_give_their_ids_and_move_their_sinks_alike(probe, path):
-    expected, (_, native) = json.loads(path.with_suffix(".json").read_text()), pair(probe, path)
+@pytest.mark.parametrize("old", sorted(RELEASED.glob("*.pte")), ids=lambda path: path.name)
+def test_upgraded_files_give_their_ids_and_move_their_sinks_alike(probe, old, tmp_path):
+    expected, path = json.loads(old.with_suffix(".json").read_text()), upgraded(old, tmp_path)
+    _, native = pair(probe, path)
     result = native.generate(expected["prompt"], temperature=0, n_steps=len(expected["token_ids"]))
     assert result.token_ids == expected["token_ids"]
 
     python, native = pair(probe, path, CheapEngine)
     assert_same(python, native, "the tin " * 330, n_steps=1, max_seq_length=9999, seed=0)
     assert python.session.manager.sink_shift > 0
-    torch.testing.assert_close(native.inputs, python.session.engine.inputs)
+    torch.testing.assert_close(native.engine.inputs, python.session.engine.inputs)
 
 
-def test_the_released_core_ml_file_of_a_trained_model(probe, shared):
-    expected = json.loads((shared / "released/expected.json").read_text())[
-        name := "format1-coreml-c4w.pte"
-    ]
-    result = pair(probe, shared / "released" / name)[1].generate(
-        expected["prompt"], temperature=0, n_steps=60
-    )
+def test_the_upgraded_core_ml_file_of_a_trained_model(probe, shared, tmp_path):
+    old = shared / "released/format1-coreml-c4w.pte"
+    expected = json.loads((shared / "released/expected.json").read_text())[old.name]
+    _, native = pair(probe, upgraded(old, tmp_path))
+    result = native.generate(expected["prompt"], temperature=0, n_steps=60)
     assert result.token_ids == expected["token_ids"]
+
+
+def test_only_the_last_chunk_of_a_prompt_runs_the_head(probe, fp32_pte):
+    python, native = pair(probe, fp32_pte, CheapEngine)
+    assert_same(python, native, "#" * 20, n_steps=1, seed=0)
+    assert native.engine.calls == python.session.engine.calls == ["body", "body", "body", "head"]
 
 
 @pytest.mark.parametrize("file", ["fp32_pte", "c4w_pte"])
 def test_random_calls_give_pythons_results_and_reuse_as_much(probe, request, file):
-    (python, native), rng, prompt = (
-        pair(probe, request.getfixturevalue(file), CheapEngine),
-        random.Random(0),
-        "a",
-    )
+    python, native = pair(probe, request.getfixturevalue(file), CheapEngine)
+    rng, prompt = random.Random(0), "a"
     choices = {
         "temperature": [0, 0.6, 1, 3],
         "top_p": [0.3, 0.9, 1],
@@ -140,9 +130,8 @@ def test_random_calls_give_pythons_results_and_reuse_as_much(probe, request, fil
     }
     reasons, reused = set(), 0
     for _ in range(80):
-        prompt = (prompt[: -rng.choice([1, 9, 40])] or "a") + "".join(
-            rng.choices("the tin é", k=rng.randrange(45))
-        )
+        kept = prompt[: -rng.choice([1, 9, 40])] or "a"
+        prompt = kept + "".join(rng.choices("the tin é", k=rng.randrange(45)))
         options = {name: rng.choice(values) for name, values in choices.items()}
         result = assert_same(python, native, prompt, max_seq_length=9999, **options)
         reasons, reused = reasons | {result.stop_reason}, reused + result.reused_tokens
@@ -153,31 +142,25 @@ def test_going_back_over_a_move_of_the_sinks(probe, fp32_pte):
     python, native = pair(probe, fp32_pte, CheapEngine)
     for length in (500, 530, 505, 990, 950):  # they move at 512 and 968
         assert_same(python, native, "#" * length, n_steps=1, max_seq_length=9999, seed=0)
-        torch.testing.assert_close(native.inputs, python.session.engine.inputs)
-    assert (
-        native.generate("#" * 100, n_steps=1, max_seq_length=9999).reused_tokens == 0
-    )  # too far back
+        torch.testing.assert_close(native.engine.inputs, python.session.engine.inputs)
+    too_far_back = native.generate("#" * 100, n_steps=1, max_seq_length=9999)
+    assert too_far_back.reused_tokens == 0
 
 
 @pytest.mark.parametrize("file", ["fp32_pte", "c4w_pte"])
 def test_keydiff_fills_the_cache_as_pythons_does(probe, request, file):
-    path, rng, prompt, reused = request.getfixturevalue(file), random.Random(0), "", 0
-    python = ane_llama.load(path, engine="emulator", eviction="keydiff")
-    python.session.engine, native = (
-        VariedKeys(python.signature),
-        NativeModel(probe, path, VariedKeys(python.signature)),
-    )
+    python, native = pair(probe, request.getfixturevalue(file), VariedKeys, eviction="keydiff")
+    rng, prompt, reused = random.Random(0), "", 0
     for turn in range(30):
-        prompt = prompt[: -rng.choice([1, 3, 40])] + "".join(
-            rng.choices("#$%&*+", k=rng.randrange(5, 70))
-        )
+        kept = prompt[: -rng.choice([1, 3, 40])]
+        prompt = kept + "".join(rng.choices("#$%&*+", k=rng.randrange(5, 70)))
         options = {"n_steps": 3, "max_seq_length": 9999, "seed": 0, "speculation": False}
         if turn % 7 == 1:
             native.generate(prompt, **options)  # with the ring in between
         python.generate(prompt, **options)
         result = native.generate(prompt, eviction=1, **options)
         assert result.token_ids == python.last.token_ids
-        torch.testing.assert_close(native.inputs, python.session.engine.inputs)
+        torch.testing.assert_close(native.engine.inputs, python.session.engine.inputs)
         reused += result.reused_tokens > 56
     assert reused > 5 and python.session.manager.sink_shift > 0
 

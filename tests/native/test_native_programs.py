@@ -1,16 +1,17 @@
-"""ane-llama-run on ExecuTorch's runtime, the installed package with the docs' example, and damaged files."""
+"""ane-llama-run on ExecuTorch's runtime, the installed package, and damaged files."""
 
 import json
 import re
 import subprocess
+import sys
 
 import pytest
 from conftest import ROOT
-from native.probe import BUILD
+from native.probe import BUILD, upgraded
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
-from ane_llama.pte.container import read_contents
+from ane_llama.pte.container import write_checksums
 
 pytestmark = pytest.mark.usefixtures("probe")
 
@@ -24,13 +25,13 @@ def runner(*words):
 
 
 @pytest.fixture(scope="module")
-def stories(shared):
-    return shared / "released/format1-xnnpack-fp32.pte"
+def stories(shared, tmp_path_factory):
+    return upgraded(shared / "released/format1-xnnpack-fp32.pte", tmp_path_factory.mktemp("old"))
 
 
 @pytest.fixture(scope="module")
 def chat_pte(tmp_path_factory):
-    """Its sinks move every 32 tokens."""
+    """Its sinks move every 24 tokens."""
     save_tokenizer(folder := tmp_path_factory.mktemp("chat"))
     hf_model(folder, num_hidden_layers=1, max_position_embeddings=64)
     return ane_llama.export(
@@ -38,7 +39,7 @@ def chat_pte(tmp_path_factory):
     ).path
 
 
-def test_the_released_file_gives_its_recorded_ids(shared, stories):
+def test_the_upgraded_file_gives_its_recorded_ids(shared, stories):
     expected = json.loads((shared / "released/expected.json").read_text())[stories.name]
     for key, flag in (("token_ids", "--temperature=0"), ("seed_5_token_ids", "--seed=5")):
         result = runner("-m", stories, flag, "--n-steps", len(expected[key]), "--json")
@@ -54,34 +55,28 @@ def test_the_released_file_gives_its_recorded_ids(shared, stories):
         "--seed 1 --eviction keydiff",
     ],
 )
-def test_ids_equal_pythons_through_wraps_and_moves_of_the_sinks(cli, chat_pte, stories, flags):
-    for path, steps in ((chat_pte, 150), (stories, 700)):
-        words = ["-m", path, "--n_steps", steps, "--max_seq_length", 999, "--json", *flags.split()]
-        ours, python = json.loads(runner(*words).stdout), cli("run", *words).json
-        assert ours.keys() == python.keys()
-        assert all(
-            ours[key] == python[key]
-            for key in ("prompt_token_ids", "token_ids", "text", "stop_reason")
-        )
+@pytest.mark.parametrize(("file", "steps"), [("chat_pte", 150), ("stories", 700)])
+def test_ids_equal_pythons_through_wraps_and_moves_of_the_sinks(cli, request, file, steps, flags):
+    path = request.getfixturevalue(file)
+    words = ["-m", path, "--n_steps", steps, "--max_seq_length", 999, "--json", *flags.split()]
+    ours, python = json.loads(runner(*words).stdout), cli("run", *words).json
+    assert ours.keys() == python.keys()
+    for key in ("prompt_token_ids", "token_ids", "text", "stop_reason"):
+        assert ours[key] == python[key]
 
 
 def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pte, tmp_path):
     page = (ROOT / "docs/native.md").read_text()
     for language, name in (("c", "chat.c"), ("cmake", "CMakeLists.txt")):
         (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
+    settings = [f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix", "-DCMAKE_C_FLAGS=-Wall -Werror"]
     for words in (
         ["--install", BUILD, "--prefix", tmp_path / "prefix"],
-        [
-            "-S",
-            tmp_path,
-            "-B",
-            tmp_path,
-            f"-DCMAKE_PREFIX_PATH={tmp_path}/prefix",
-            "-DCMAKE_C_FLAGS=-Wall -Werror",
-        ],
+        ["-S", tmp_path, "-B", tmp_path, *settings],
         ["--build", tmp_path],
     ):
-        assert (done := run("cmake", *words)).returncode == 0, done.stdout + done.stderr
+        done = run("cmake", *words)
+        assert done.returncode == 0, done.stdout + done.stderr
     expected = ane_llama.load(chat_pte).chat(
         [{"role": "user", "content": "Hi"}], temperature=0, n_steps=64
     )
@@ -90,10 +85,8 @@ def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pt
         [tmp_path / "chat", chat_pte, "Hi"],
         [tmp_path / "prefix/bin/ane-llama-run", *flags],
     ):
-        assert (
-            subprocess.run(list(map(str, words)), capture_output=True).stdout.decode()
-            == expected + "\n"
-        )
+        done = subprocess.run(list(map(str, words)), capture_output=True)
+        assert done.stdout.decode() == expected + "\n"
     failed = run(tmp_path / "chat", tmp_path / "none.pte", "Hi")
     assert failed.returncode == 1 and "cannot read" in failed.stderr
 
@@ -106,23 +99,32 @@ def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pt
         (lambda data: data[:100], "cut off"),
         (lambda data: data[:-99] + bytes([data[-99] ^ 1]) + data[-98:], "checksum"),
         (lambda data: data.replace(b'"cache_size": 40', b'"cache_size": 41'), "checksum"),
-        (lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "Upgrade"),
+        (lambda data: data.replace(b'"format_version": 4', b'"format_version": 9'), "Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_file_is_one_message(chat_pte, tmp_path, change, words):
-    (path := tmp_path / "m.pte").write_bytes(change(chat_pte.read_bytes()))
+    path = tmp_path / "m.pte"
+    path.write_bytes(change(chat_pte.read_bytes()))
     result = runner("-m", path)
-    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (
-        2,
-        "",
-        1,
-    ) and words in result.stderr
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert words in result.stderr
 
 
-def test_an_older_file_whose_signature_does_not_fit_its_network(stories, tmp_path):
-    key = b'"cache_size": %d'
-    size, path = read_contents(stories).signature.cache_size, tmp_path / "m.pte"
-    path.write_bytes(stories.read_bytes().replace(key % size, key % (size + 1)))
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {b"[1, 2, 40, 16]": b"[1, 2, 41, 16]"},
+        {b"[1, 8, 320]": b"[1, 8, 321]", b'"vocab_size": 320': b'"vocab_size": 321'},
+    ],
+    ids=["body", "head"],
+)
+def test_a_signature_that_does_not_fit_its_network(chat_pte, tmp_path, changes):
+    data = re.sub(rb"file-crc32:\w{8}", b"file-crc32:--------", chat_pte.read_bytes())
+    for old, new in changes.items():
+        data = data.replace(old, new)
+    path = tmp_path / "m.pte"
+    path.write_bytes(data)
+    write_checksums(path)
     assert "does not describe its network" in runner("-m", path).stderr
 
 
@@ -135,12 +137,29 @@ def test_an_older_file_whose_signature_does_not_fit_its_network(stories, tmp_pat
         ("--cache_size 3", "not a flag"),
         ("--seed", "needs a value"),
         ("--system a", "needs --chat"),
-        ("--chat", "no chat format"),
     ],
 )
-def test_bad_flags(stories, flags, words):
-    result = runner("-m", stories, *flags.split())
+def test_bad_flags(chat_pte, flags, words):
+    result = runner("-m", chat_pte, *flags.split())
     assert (result.returncode, result.stdout) == (2, "") and words in result.stderr
+
+
+def test_an_upgraded_file_with_no_chat_format(stories):
+    result = runner("-m", stories, "--chat")
+    assert (result.returncode, result.stdout) == (2, "") and "no chat format" in result.stderr
+
+
+def test_only_a_program_that_asks_gets_our_hooks(chat_pte):
+    """ExecuTorch's own handler logs a note on the CPU, which ours drops."""
+    library = f"ctypes.CDLL({str(BUILD / 'libane_llama.so')!r})"
+    opening = f"ane_llama_open({bytes(chat_pte)!r}, ctypes.byref(ctypes.c_void_p()))"
+    logs = []
+    for first in ("ane_llama_error", "ane_llama_install_executorch_hooks"):
+        code = f"import ctypes; ours = {library}; ours.{first}(); exit(ours.{opening})"
+        done = run(sys.executable, "-c", code)
+        assert done.returncode == 0, done.stderr
+        logs.append(done.stderr)
+    assert "executorch:" in logs[0] and logs[1] == ""
 
 
 @pytest.mark.parametrize("file", ["c4w_pte", "stories"])

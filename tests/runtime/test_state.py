@@ -7,7 +7,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from cache_groups import Layers, named_inputs, scattered_rows, signature_of, state_rows
+from cache_groups import (
+    SLOW,
+    WIDE,
+    Layers,
+    feed,
+    named_inputs,
+    scattered_rows,
+    signature_of,
+    state_rows,
+    two_groups,
+)
 from references import visible
 
 from ane_llama import AneLlamaError, InputManager
@@ -17,26 +27,7 @@ from ane_llama.model.rope import apply_rope
 from ane_llama.runtime.state import KINDS, GroupState
 from ane_llama.runtime.state.store import Store
 
-SLOW, WIDE = Rope((0.01,)), Rope((0.3, 1e-4))
-OFFSET = {"rotated": True, "key_offset": (0.0, 300.0, 0.0, -40.0) * 2}
 EVICTIONS = ("sinks", "keydiff")
-
-
-def two_groups(dtype="fp32"):
-    layers = (OFFSET, {"rotated": True}, {"rotated": False})
-    return signature_of(
-        5,
-        dtype,
-        local=Layers(CacheGroup(6, SLOW, window=7, sinks=False)),
-        whole=Layers(CacheGroup(20, WIDE, trained_length=50), layers, heads=2),
-    )
-
-
-def feed(manager, signature, ids):
-    while ids:
-        chunk, ids = ids[: manager.room], ids[manager.room :]
-        tokens = named_inputs(signature, manager.prepare(chunk))["tokens"]
-        manager.commit(scattered_rows(signature, tokens))
 
 
 def fed(signature, ids, **options):

@@ -143,16 +143,14 @@ std::string hex(uLong crc) {
           static_cast<size_t>(std::snprintf(digits.data(), digits.size(), "%08lx", crc))};
 }
 
-// Either the newer checksum's method or its text marks a file that has one, so no flipped bit can
-// hide it.
-bool intact(const File& file, std::string_view program, Files& methods) {
-  const std::string_view mark = "file-crc32:";
-  if (const size_t found = program.find(mark); found != std::string_view::npos) {
-    const size_t digits = found + mark.size();
-    return program.substr(digits, 8) == hex(file.crc(digits + 8, file.size, file.crc(0, digits)));
-  }
-  return methods.count("ane_llama_file_checksum") == 0 &&
-         methods["ane_llama_checksum"] == "crc32:" + hex(file.crc(program.size(), file.size));
+bool intact(const File& file, std::string_view program) {
+  constexpr std::string_view kMark = "file-crc32:";
+  constexpr size_t kDigits = 8;
+  const size_t mark = program.find(kMark);
+  if (mark == std::string_view::npos) return false;
+  const size_t digits = mark + kMark.size();
+  const uLong crc = file.crc(digits + kDigits, file.size, file.crc(0, digits));
+  return program.substr(digits, kDigits) == hex(crc);
 }
 
 }  // namespace
@@ -181,14 +179,15 @@ Contents read_contents(const std::string& path) {
                 path + " has no ane-llama signature: another exporter wrote it, or it is " +
                     "damaged. Export the checkpoint with `ane-llama export`.");
   }
-  // The version comes first: a later format may have other checksums.
-  Signature signature = Signature::parse(methods["ane_llama_signature"]);
-  require(intact(file, program, methods), "it does not match its checksum");
+  // The version comes first: another format may have other checksums.
+  const std::string& signature = methods["ane_llama_signature"];
+  Signature::check_version(signature, path);
+  require(intact(file, program), "it does not match its checksum");
   const auto unzipped = [&methods](const char* name) {
     return methods[name].empty() ? Files() : unzip(methods[name]);
   };
-  return {std::move(signature), unzipped("ane_llama_tokenizer"), unzipped("ane_llama_drafter"),
-          methods["ane_llama_chat"]};
+  return {Signature::parse(signature), unzipped("ane_llama_tokenizer"),
+          unzipped("ane_llama_drafter"), methods["ane_llama_chat"]};
 }
 
 }  // namespace ane_llama

@@ -1,78 +1,220 @@
 #include "file/signature.h"
 
 #include <algorithm>
+#include <array>
 
 #include "file/json.h"
 
 namespace ane_llama {
+namespace {
+
+constexpr int32_t kFormatVersion = 4, kLongestAxis = 1 << 24;
+constexpr const char* kUpgradeRunner = "Upgrade the runner, or export again with this release.";
+constexpr const char* kSignatureMisfit = "its signature's sizes disagree";
+// In the order of their enums.
+constexpr std::array kDtypeNames = {"int32", "fp16", "fp32"};
+constexpr std::array kRoleNames = {"tokens",     "cos",    "sin",    "mask",        "state",
+                                   "state_rows", "hidden", "logits", "logit_offset"};
+
+template <class Enum, class Names>
+Enum parse_enum(const Json& tensor, const char* key, const Names& names) {
+  const std::string value(tensor[key].text());
+  const auto found = std::find(names.begin(), names.end(), value);
+  if (found == names.end()) {
+    throw unknown_to_this_release("tensor '" + std::string(tensor["name"].text()) + "' has the " +
+                                  key + " '" + value + "'");
+  }
+  return static_cast<Enum>(found - names.begin());
+}
+
+std::vector<double> parse_numbers(const Json& list) {
+  std::vector<double> numbers;
+  for (const Json& number : list.items()) numbers.push_back(number.number());
+  return numbers;
+}
+
+size_t length_or_zero(const Json& length) {
+  return length.is_null() ? 0 : length.integer(1, INT32_MAX);
+}
+
+TensorSpecs parse_tensors(const Json& list) {
+  TensorSpecs tensors;
+  for (const Json& stored : list.items()) {
+    TensorSpec& tensor = tensors.emplace_back();
+    tensor.name = stored["name"].text();
+    tensor.group = stored["group"].text_or("");
+    tensor.role = parse_enum<Role>(stored, "role", kRoleNames);
+    tensor.dtype = parse_enum<Dtype>(stored, "dtype", kDtypeNames);
+    for (const Json& size : stored["shape"].items()) {
+      tensor.shape.push_back(size.integer(1, kLongestAxis));
+    }
+    require((tensor.dtype == Dtype::kInt32) == (tensor.role == Role::kTokens),
+            "its signature has a tensor of the wrong dtype");
+  }
+  return tensors;
+}
+
+Method parse_method(std::string_view name, const Json& stored) {
+  return {std::string(name), parse_tensors(stored["inputs"]), parse_tensors(stored["outputs"])};
+}
+
+std::vector<size_t> places_with(Role role, const TensorSpecs& tensors) {
+  std::vector<size_t> places;
+  for (size_t place = 0; place < tensors.size(); ++place) {
+    if (tensors[place].role == role) places.push_back(place);
+  }
+  return places;
+}
+
+std::vector<size_t> places_named(const Json& names, const TensorSpecs& tensors) {
+  std::vector<size_t> places;
+  for (const Json& name : names.items()) {
+    const auto is_it = [&name](const TensorSpec& tensor) { return name.is(tensor.name); };
+    const auto found = std::find_if(tensors.begin(), tensors.end(), is_it);
+    require(found != tensors.end(), "its signature has a state with no tensor");
+    places.push_back(found - tensors.begin());
+  }
+  return places;
+}
+
+Method parse_body(const Json& methods) {
+  for (const auto& [name, method] : methods.members()) {
+    for (const Json& input : method["inputs"].items()) {
+      if (input["role"].is("tokens")) return parse_method(name, method);
+    }
+  }
+  throw Damage("no method of its signature takes tokens");
+}
+
+CacheGroup parse_group(std::string_view name, const Json& stored) {
+  CacheGroup group;
+  group.name = name;
+  group.slots = stored["slots"].integer(1, kLongestAxis);
+  group.window = length_or_zero(stored["window"]);
+  group.trained_length = length_or_zero(stored["trained_length"]);
+  group.sinks = stored["sinks"].flag().value_or(true);
+  group.frequencies = parse_numbers(stored["rope"]["frequencies"]);
+  if (stored["rope"].has("amplitude")) group.amplitude = stored["rope"]["amplitude"].number();
+  return group;
+}
+
+// Those that have states.
+std::vector<CacheGroup> parse_groups(const Json& all, const Method& body) {
+  std::vector<CacheGroup> groups;
+  for (const auto& [name, stored] : all["groups"].members()) {
+    CacheGroup group = parse_group(name, stored);
+    for (const Json& state : all["states"].items()) {
+      if (!state["group"].is(name)) continue;
+      if (!group.states.empty() && !state["kind"].is(group.kind)) {
+        throw unknown_to_this_release("cache group '" + group.name + "' has a mix of kinds");
+      }
+      group.kind = state["kind"].text();
+      group.states.push_back(
+          {places_named(state["inputs"], body.inputs), places_named(state["outputs"], body.outputs),
+           state["rotated"].flag().value_or(false), parse_numbers(state["key_offset"])});
+    }
+    if (!group.states.empty()) groups.push_back(std::move(group));
+  }
+  return groups;
+}
+
+// The tensors of a group are left to its kind of state.
+void check_body(const Signature& signature) {
+  const auto is_in_group = [&signature](const TensorSpec& tensor) {
+    return std::any_of(signature.groups.begin(), signature.groups.end(),
+                       [&tensor](const CacheGroup& group) { return group.name == tensor.group; });
+  };
+  for (const TensorSpec& input : signature.body().inputs) {
+    if (is_in_group(input)) continue;
+    if (input.role != Role::kTokens) throw unknown_role(input);
+    require(input.shape == Shape{1, signature.seq_length}, kSignatureMisfit);
+  }
+  for (const TensorSpec& output : signature.body().outputs) {
+    if (is_in_group(output) != (output.role == Role::kStateRows)) throw unknown_role(output);
+  }
+}
+
+void add_head(const Json& stored, Signature& signature) {
+  const std::vector<size_t> hidden = places_with(Role::kHidden, signature.body().outputs);
+  require(hidden.size() == 1, "its signature has no way to the logits");
+  signature.hidden = hidden.front();
+  signature.methods.push_back(parse_method("head", stored));
+  const TensorSpec& given = signature.body().outputs[signature.hidden];
+  for (const TensorSpec& input : signature.head().inputs) {
+    if (input.role != Role::kHidden) throw unknown_role(input);
+    require(input.shape == given.shape && input.dtype == given.dtype, kSignatureMisfit);
+  }
+}
+
+void find_logits(Signature& signature) {
+  const TensorSpecs& outputs = signature.head().outputs;
+  signature.logit_parts = places_with(Role::kLogits, outputs);
+  size_t width = 0;
+  for (const size_t part : signature.logit_parts) {
+    const Shape& shape = outputs[part].shape;
+    require(!shape.empty() && shape == Shape{1, signature.seq_length, shape.back()},
+            kSignatureMisfit);
+    width += shape.back();
+  }
+  require(width == signature.vocab_size, kSignatureMisfit);
+  for (const size_t place : places_with(Role::kLogitOffset, outputs)) {
+    require(outputs[place].shape == Shape{1, signature.seq_length, 1}, kSignatureMisfit);
+    signature.logit_offset = place;
+  }
+}
+
+}  // namespace
+
+size_t TensorSpec::bytes() const {
+  size_t count = value_bytes();
+  for (const size_t size : shape) count *= size;
+  return count;
+}
+
+Error unknown_to_this_release(const std::string& what) {
+  return {ANE_LLAMA_UNSUPPORTED,
+          "the model's " + what + ", which this release does not know. " + kUpgradeRunner};
+}
+
+Error unknown_role(const TensorSpec& tensor) {
+  const std::string role = kRoleNames.at(static_cast<size_t>(tensor.role));
+  const std::string place = tensor.group.empty() ? "" : " in the group '" + tensor.group + "'";
+  return unknown_to_this_release("tensor '" + tensor.name + "' has the role '" + role + "'" +
+                                 place);
+}
+
+void Signature::check_version(std::string_view json, const std::string& path) {
+  const int32_t version = Json::parse(json)["format_version"].integer(1, INT32_MAX);
+  if (version == kFormatVersion) return;
+  const std::string advice =
+      version > kFormatVersion
+          ? kUpgradeRunner
+          : "Rewrite it with `ane-llama upgrade -m OLD -n NEW`, which needs no checkpoint.";
+  throw Error(ANE_LLAMA_UNSUPPORTED, path + " has format version " + std::to_string(version) +
+                                         ", and this runner reads version " +
+                                         std::to_string(kFormatVersion) + ". " + advice);
+}
 
 Signature Signature::parse(std::string_view json) {
-  constexpr int32_t kFormatVersion = 3, kLongest = 1 << 24;
-  const Json all = Json::parse(json), config = all["config"];
-  if (const int32_t version = all["format_version"].integer(1, INT32_MAX);
-      version > kFormatVersion) {
-    throw Error(ANE_LLAMA_UNSUPPORTED,
-                "the file has format version " + std::to_string(version) +
-                    ", and this release reads up to " + std::to_string(kFormatVersion) +
-                    ". Upgrade the runner, or export again with this release.");
-  }
+  const Json all = Json::parse(json);
   Signature found;
-  found.seq_length = all["seq_length"].integer(1, kLongest);
-  found.cache_size = all["cache_size"].integer(1, kLongest);
+  found.seq_length = all["seq_length"].integer(1, kLongestAxis);
+  found.cache_size = all["cache_size"].integer(1, kLongestAxis);
   found.max_seq_length =
       static_cast<size_t>(std::clamp<double>(all["max_seq_length"].number(), 1, INT32_MAX));
-  found.n_layers = config["n_layers"].integer(1, 1 << 10);
-  found.n_kv_heads = config["n_kv_heads"].integer(1, 1 << 10);
-  found.head_dim = config["head_dim"].integer(2, 1 << 12);
-  found.vocab_size = config["vocab_size"].integer(1, kLongest);
-  if (!config["trained_length"].is_null())
-    found.trained_length = config["trained_length"].integer(1, INT32_MAX);
-  if (!config["sliding_window"].is_null())
-    found.sliding_window = config["sliding_window"].integer(1, INT32_MAX);
-  found.half = all["dtype"].is("fp16");
-  require(found.half || all["dtype"].is("fp32"), "its signature has an unknown dtype");
+  found.vocab_size = all["vocab_size"].integer(1, kLongestAxis);
   found.backend = all["backend"].text();
-
-  size_t logits = 0;
-  for (const Json& width : all["logit_parts"].items())
-    logits += found.logit_parts.emplace_back(width.integer(1, kLongest));
-  for (const Json& id : all["stop_ids"].items())
+  for (const Json& id : all["stop_ids"].items()) {
     found.stop_ids.push_back(id.integer(INT32_MIN, INT32_MAX));
-  for (const Json& frequency : config["rope"]["frequencies"].items())
-    found.frequencies.push_back(frequency.number());
-  found.amplitude = config["rope"]["amplitude"].number();
-  require(logits == found.vocab_size && 2 * found.frequencies.size() == found.head_dim,
-          "its signature's sizes disagree");
-
-  found.has_rope.assign(found.n_layers, true);
-  for (const Json& layer : config["layers_without_rope"].items()) {
-    found.has_rope[layer.integer(0, static_cast<int32_t>(found.n_layers) - 1)] = false;
   }
-  for (const Json& layer : all["key_offsets"].items()) {
-    std::vector<float>& offsets = found.key_offsets.emplace_back();
-    for (const Json& offset : layer.items()) offsets.push_back(static_cast<float>(offset.number()));
-    require(offsets.empty() || offsets.size() == found.n_kv_heads * found.head_dim,
-            "its signature's sizes disagree");
+  found.methods.push_back(parse_body(all["methods"]));
+  found.groups = parse_groups(all, found.body());
+  check_body(found);
+  if (places_with(Role::kLogits, found.body().outputs).empty()) {
+    add_head(all["methods"]["head"], found);
   }
-  found.key_offsets.resize(found.n_layers);
+  find_logits(found);
   return found;
-}
-
-std::vector<std::vector<size_t>> Signature::input_shapes() const {
-  std::vector<std::vector<size_t>> shapes = {{1, seq_length},
-                                             {seq_length, head_dim},
-                                             {seq_length, head_dim},
-                                             {seq_length, cache_size + seq_length}};
-  shapes.insert(shapes.end(), 2 * n_layers, {1, n_kv_heads, cache_size, head_dim});
-  return shapes;
-}
-
-std::vector<std::vector<size_t>> Signature::output_shapes() const {
-  std::vector<std::vector<size_t>> shapes;
-  shapes.reserve(logit_parts.size() + 2 * n_layers);
-  for (const size_t width : logit_parts) shapes.push_back({1, seq_length, width});
-  shapes.insert(shapes.end(), 2 * n_layers, {1, n_kv_heads, seq_length, head_dim});
-  return shapes;
 }
 
 }  // namespace ane_llama

@@ -1,6 +1,7 @@
 // What a runner needs of the signature. docs/runner-contract.md specifies it.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,24 +10,78 @@
 
 namespace ane_llama {
 
-struct Signature {
-  size_t seq_length = 0, cache_size = 0, max_seq_length = 0;
-  size_t n_layers = 0, n_kv_heads = 0, head_dim = 0, vocab_size = 0;
-  size_t trained_length = 0, sliding_window = 0;  // 0 for none
-  bool half = false;
-  std::string backend;
-  std::vector<size_t> logit_parts;
-  Ids stop_ids;
+enum class Dtype : uint8_t { kInt32, kFp16, kFp32 };
+
+enum class Role : uint8_t {
+  kTokens,
+  kCos,
+  kSin,
+  kMask,
+  kState,
+  kStateRows,
+  kHidden,
+  kLogits,
+  kLogitOffset,
+};
+
+using Shape = std::vector<size_t>;
+
+struct TensorSpec {
+  std::string name, group;  // the group is empty for a tensor of none
+  Shape shape;
+  Dtype dtype = Dtype::kFp32;
+  Role role = Role::kTokens;
+
+  bool half() const { return dtype == Dtype::kFp16; }
+  size_t value_bytes() const { return half() ? 2 : 4; }
+  size_t bytes() const;
+};
+
+using TensorSpecs = std::vector<TensorSpec>;
+
+struct Method {
+  std::string name;
+  TensorSpecs inputs, outputs;
+};
+
+// What the host keeps for one sublayer.
+struct State {
+  std::vector<size_t> inputs, outputs;  // places among the body's
+  bool rotated = false;
+  std::vector<double> key_offset;  // empty for zeros
+};
+
+// Layers whose states have one kind and one shape, and share their positions and their mask.
+struct CacheGroup {
+  std::string name, kind;
+  size_t slots = 0;
+  size_t window = 0, trained_length = 0;  // 0 for none
+  bool sinks = true;
   std::vector<double> frequencies;
   double amplitude = 1;
-  std::vector<bool> has_rope;                   // by layer
-  std::vector<std::vector<float>> key_offsets;  // by layer; empty for zeros
+  std::vector<State> states;
+};
 
+struct Signature {
+  size_t seq_length = 0, cache_size = 0, max_seq_length = 0, vocab_size = 0;
+  std::string backend;
+  Ids stop_ids;
+  std::vector<Method> methods;  // the body, and then the head unless the body gives the logits
+  std::vector<CacheGroup> groups;
+  size_t hidden = 0;                   // its place among the body's outputs, if there is a head
+  std::vector<size_t> logit_parts;     // their places among the head's outputs
+  std::optional<size_t> logit_offset;  // likewise
+
+  // Refuses the file at `path` if its format is older or newer than this release's.
+  static void check_version(std::string_view json, const std::string& path);
   static Signature parse(std::string_view json);
 
-  size_t value_bytes() const { return half ? 2 : 4; }
-  std::vector<std::vector<size_t>> input_shapes() const;
-  std::vector<std::vector<size_t>> output_shapes() const;
+  const Method& body() const { return methods.front(); }
+  const Method& head() const { return methods.back(); }
 };
+
+// For a part of a signature that a later release may have written.
+Error unknown_to_this_release(const std::string& what);
+Error unknown_role(const TensorSpec& tensor);
 
 }  // namespace ane_llama

@@ -1,4 +1,4 @@
-// A step's inputs to its outputs, with no state of the sequence.
+// A method's inputs to its outputs, with no state of the sequence.
 #pragma once
 
 #include <memory>
@@ -7,13 +7,13 @@
 
 namespace ane_llama {
 
-using Tensors = std::vector<void*>;  // in the signature's order
+using Tensors = std::vector<void*>;  // in the method's order
 
 class Engine {
  public:
   virtual ~Engine() = default;
-  // The inputs are borrowed. The outputs are valid until the next call.
-  virtual const Tensors& run(const Tensors& inputs) = 0;
+  // The inputs are borrowed. The outputs are valid until the next call of that method.
+  virtual const Tensors& run(const Method& method, const Tensors& inputs) = 0;
 };
 
 std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature);

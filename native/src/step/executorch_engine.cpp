@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <map>
 #include <mutex>
 
 #include "step/engine.h"
@@ -22,7 +23,7 @@ using executorch::aten::TensorImpl;
 using executorch::extension::MallocMemoryAllocator;
 using executorch::extension::MmapDataLoader;
 
-// ExecuTorch returns a bare code, and gives the reason in its log.
+// ExecuTorch returns a bare code, and gives the reason in its log. This is empty without the hooks.
 thread_local std::string logged;
 
 void keep_errors(et_timestamp_t /*time*/, et_pal_log_level_t level, const char* /*file*/,
@@ -31,8 +32,7 @@ void keep_errors(et_timestamp_t /*time*/, et_pal_log_level_t level, const char* 
     logged.append("; ").append(message, length);
 }
 
-// ExecuTorch asserts on some damage, which in a file with no checksum of the whole can get this
-// far.
+// ExecuTorch asserts on some faults of a program that a checksum cannot show.
 thread_local bool in_our_call = false;
 
 struct OurCall {
@@ -49,11 +49,41 @@ void stop() {
   std::abort();
 }
 
-void start_runtime() {
-  et::register_pal(et::PalImpl::create(nullptr, stop, nullptr, nullptr, keep_errors, nullptr,
-                                       nullptr, __FILE__));
-  et::runtime_init();
+ScalarType scalar_type(Dtype dtype) {
+  if (dtype == Dtype::kInt32) return ScalarType::Int;
+  return dtype == Dtype::kFp16 ? ScalarType::Half : ScalarType::Float;
 }
+
+// The host sizes its buffers by the signature, so the network must agree with that.
+void check_shapes(const Method& method, const et::Result<et::MethodMeta>& meta) {
+  constexpr const char* kOtherwise = "its signature does not describe its network";
+  const auto expect = [](const TensorSpec& spec, const et::Result<et::TensorInfo>& info) {
+    require(info.ok() && info->scalar_type() == scalar_type(spec.dtype), kOtherwise);
+    require(spec.shape == Shape(info->sizes().begin(), info->sizes().end()), kOtherwise);
+  };
+  require(meta.ok() && meta->num_inputs() == method.inputs.size() &&
+              meta->num_outputs() == method.outputs.size(),
+          kOtherwise);
+  for (size_t index = 0; index < method.inputs.size(); ++index) {
+    expect(method.inputs[index], meta->input_tensor_meta(index));
+  }
+  for (size_t index = 0; index < method.outputs.size(); ++index) {
+    expect(method.outputs[index], meta->output_tensor_meta(index));
+  }
+}
+
+// Each method has memory of its own, so that the head leaves the body's outputs as they are.
+struct LoadedMethod {
+  std::deque<std::vector<int32_t>> sizes;
+  std::deque<TensorImpl> inputs;
+  std::vector<Buffer> buffers;
+  std::vector<et::Span<uint8_t>> arenas;
+  MallocMemoryAllocator allocator, temporary;
+  std::unique_ptr<et::HierarchicalAllocator> planned;
+  std::unique_ptr<et::MemoryManager> memory;
+  std::unique_ptr<et::Method> method;
+  Tensors outputs;
+};
 
 class ExecuTorchEngine : public Engine {
  public:
@@ -62,24 +92,22 @@ class ExecuTorchEngine : public Engine {
         core_ml_(signature.backend == "coreml"),
         loader_(loaded(MmapDataLoader::from(path_.c_str(), MmapDataLoader::MlockConfig::NoMlock))),
         program_(
-            loaded(et::Program::load(&loader_, et::Program::Verification::InternalConsistency))),
-        arenas_(plan_memory()),
-        planned_({arenas_.data(), arenas_.size()}),
-        memory_(&allocator_, &planned_, &temporary_),
-        method_(load_method(signature)),
-        outputs_(method_.outputs_size()) {}
+            loaded(et::Program::load(&loader_, et::Program::Verification::InternalConsistency))) {
+    for (const Method& method : signature.methods) load(method, methods_[method.name]);
+  }
 
-  const Tensors& run(const Tensors& inputs) override {
+  const Tensors& run(const Method& spec, const Tensors& inputs) override {
     const OurCall call;
+    LoadedMethod& own = methods_.at(spec.name);
     for (size_t index = 0; index < inputs.size(); ++index) {
-      inputs_[index].set_data(inputs[index]);
-      check(method_.set_input(executorch::aten::Tensor(&inputs_[index]), index), "run");
+      own.inputs[index].set_data(inputs[index]);
+      check(own.method->set_input(executorch::aten::Tensor(&own.inputs[index]), index), "run");
     }
-    check(method_.execute(), "run");
-    for (size_t index = 0; index < outputs_.size(); ++index) {
-      outputs_[index] = method_.get_output(index).toTensor().mutable_data_ptr();
+    check(own.method->execute(), "run");
+    for (size_t index = 0; index < own.outputs.size(); ++index) {
+      own.outputs[index] = own.method->get_output(index).toTensor().mutable_data_ptr();
     }
-    return outputs_;
+    return own.outputs;
   }
 
  private:
@@ -100,77 +128,63 @@ class ExecuTorchEngine : public Engine {
     return std::move(*result);
   }
 
-  std::vector<et::Span<uint8_t>> plan_memory() {
-    const et::MethodMeta meta = loaded(program_.method_meta("forward"));
-    std::vector<et::Span<uint8_t>> arenas;
+  void plan_memory(const et::MethodMeta& meta, LoadedMethod& own) const {
     for (size_t index = 0; index < meta.num_memory_planned_buffers(); ++index) {
       const int64_t bytes = loaded(meta.memory_planned_buffer_size(index));
       require(bytes >= 0, "its network's sizes are out of range");
-      arenas.emplace_back(reinterpret_cast<uint8_t*>(buffers_.emplace_back(bytes).data()),
-                          static_cast<size_t>(bytes));
+      char* start = own.buffers.emplace_back(bytes).data();
+      own.arenas.emplace_back(reinterpret_cast<uint8_t*>(start), static_cast<size_t>(bytes));
     }
-    return arenas;
+    const et::Span<et::Span<uint8_t>> arenas(own.arenas.data(), own.arenas.size());
+    own.planned = std::make_unique<et::HierarchicalAllocator>(arenas);
+    own.memory =
+        std::make_unique<et::MemoryManager>(&own.allocator, own.planned.get(), &own.temporary);
   }
 
-  // The host sizes its buffers by the signature, so the network must agree with that.
-  et::Method load_method(const Signature& signature) {
-    const et::MethodMeta meta = loaded(program_.method_meta("forward"));
-    const auto inputs = signature.input_shapes(), outputs = signature.output_shapes();
-    const ScalarType dtype = signature.half ? ScalarType::Half : ScalarType::Float;
-    const char* otherwise = "its signature does not describe its network";
-    const auto expect = [otherwise](et::Result<et::TensorInfo> info,
-                                    const std::vector<size_t>& shape, ScalarType type) {
-      const auto same = [](size_t ours, int32_t its) { return ours == static_cast<size_t>(its); };
-      require(info.ok() && info->scalar_type() == type &&
-                  std::equal(shape.begin(), shape.end(), info->sizes().begin(), info->sizes().end(),
-                             same),
-              otherwise);
-    };
-    require(meta.num_inputs() == inputs.size() && meta.num_outputs() == outputs.size(), otherwise);
-    for (size_t index = 0; index < outputs.size(); ++index)
-      expect(meta.output_tensor_meta(index), outputs[index], dtype);
-    for (size_t index = 0; index < inputs.size(); ++index) {
-      const ScalarType type = index == 0 ? ScalarType::Int : dtype;
-      expect(meta.input_tensor_meta(index), inputs[index], type);
-      std::vector<int32_t>& sizes = sizes_.emplace_back(inputs[index].begin(), inputs[index].end());
-      inputs_.emplace_back(type, static_cast<ssize_t>(sizes.size()), sizes.data());
+  void load(const Method& spec, LoadedMethod& own) {
+    const et::Result<et::MethodMeta> meta = program_.method_meta(spec.name.c_str());
+    check_shapes(spec, meta);
+    plan_memory(*meta, own);
+    for (const TensorSpec& input : spec.inputs) {
+      std::vector<int32_t>& sizes = own.sizes.emplace_back(input.shape.begin(), input.shape.end());
+      own.inputs.emplace_back(scalar_type(input.dtype), static_cast<ssize_t>(sizes.size()),
+                              sizes.data());
     }
-    return loaded(program_.load_method("forward", &memory_));
+    own.outputs.resize(spec.outputs.size());
+    own.method = std::make_unique<et::Method>(
+        loaded(program_.load_method(spec.name.c_str(), own.memory.get())));
   }
 
   std::string path_;
   bool core_ml_;
-  std::deque<std::vector<int32_t>> sizes_;
-  std::deque<TensorImpl> inputs_;
-  std::vector<Buffer> buffers_;
   MmapDataLoader loader_;
   et::Program program_;
-  std::vector<et::Span<uint8_t>> arenas_;
-  et::HierarchicalAllocator planned_;
-  MallocMemoryAllocator allocator_, temporary_;
-  et::MemoryManager memory_;
-  et::Method method_;
-  Tensors outputs_;
+  std::map<std::string, LoadedMethod> methods_;
 };
 
 }  // namespace
 
 std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature) {
   static std::once_flag started;
-  std::call_once(started, start_runtime);
+  std::call_once(started, et::runtime_init);
   const OurCall call;
   const bool core_ml = signature.backend == "coreml";
   if (et::get_backend_class(core_ml ? "CoreMLBackend" : "XnnpackBackend") == nullptr) {
-    throw Error(
-        ANE_LLAMA_UNSUPPORTED,
-        path +
-            (core_ml
-                 ? " is for Core ML, which this build lacks: it runs only on Apple systems. Export "
-                   "with "
-                   "`--backend xnnpack`, or use the emulator of `ane-llama run`."
-                 : " is for XNNPACK, which this build lacks. Link ExecuTorch's XNNPACK backend."));
+    constexpr const char* kLacksCoreMl =
+        " is for Core ML, which this build lacks: it runs only on Apple systems. Export with "
+        "`--backend xnnpack`, or use the emulator of `ane-llama run`.";
+    constexpr const char* kLacksXnnpack =
+        " is for XNNPACK, which this build lacks. Link ExecuTorch's XNNPACK backend.";
+    throw Error(ANE_LLAMA_UNSUPPORTED, path + (core_ml ? kLacksCoreMl : kLacksXnnpack));
   }
   return std::make_unique<ExecuTorchEngine>(path, signature);
 }
 
 }  // namespace ane_llama
+
+void ane_llama_install_executorch_hooks(void) {
+  using executorch::runtime::PalImpl;
+  executorch::runtime::register_pal(PalImpl::create(nullptr, ane_llama::stop, nullptr, nullptr,
+                                                    ane_llama::keep_errors, nullptr, nullptr,
+                                                    __FILE__));
+}

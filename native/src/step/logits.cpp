@@ -57,12 +57,22 @@ struct Best {
 template <class Work>
 void for_each_part(const Signature& signature, const Tensors& outputs, size_t row, Work work) {
   size_t first_id = 0;
-  for (size_t part = 0; part < signature.logit_parts.size(); ++part) {
-    const size_t width = signature.logit_parts[part];
-    typed(signature.half, outputs[part],
+  for (const size_t place : signature.logit_parts) {
+    const TensorSpec& part = signature.head().outputs[place];
+    const size_t width = part.shape.back();
+    typed(part.half(), outputs[place],
           [&](const auto* values) { work(values + row * width, width, first_id); });
     first_id += width;
   }
+}
+
+float offset_of(const Signature& signature, const Tensors& outputs, size_t row) {
+  if (!signature.logit_offset) return 0;
+  const size_t place = *signature.logit_offset;
+  float offset = 0;
+  typed(signature.head().outputs[place].half(), outputs[place],
+        [&](const auto* values) { offset = values[row]; });
+  return offset;
 }
 
 }  // namespace
@@ -71,8 +81,9 @@ WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs
                               std::vector<float>& logits) {
   logits.resize(signature.vocab_size);
   float* all = logits.data();
-  for_each_part(signature, outputs, row, [all](const auto* values, size_t count, size_t first_id) {
-    std::copy_n(values, count, all + first_id);
+  const float offset = offset_of(signature, outputs, row);
+  for_each_part(signature, outputs, row, [=](const auto* values, size_t count, size_t first_id) {
+    for (size_t i = 0; i < count; ++i) all[first_id + i] = static_cast<float>(values[i]) + offset;
   });
   float sum = 0;
 #pragma omp simd reduction(+ : sum)

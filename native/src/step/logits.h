@@ -14,8 +14,10 @@ struct Top {
   std::array<float, kWidth> logits{};  // the largest first; -inf where the vocabulary is smaller
 };
 
+// `outputs` is the head's, in both.
 void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
                  std::vector<float>& logits);
+// Up to a constant: these lack the row's offset.
 Top top_logits(const Signature& signature, const Tensors& outputs, size_t row);
 
 }  // namespace ane_llama

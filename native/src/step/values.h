@@ -4,6 +4,7 @@
 #include <executorch/runtime/core/portable_type/half.h>
 
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <new>
 
@@ -29,13 +30,23 @@ void typed(bool half, void* values, Work work) {
 class Buffer {
  public:
   explicit Buffer(size_t bytes)
-      : memory_(static_cast<char*>(std::calloc(bytes + kOverread, 1)), std::free) {
+      : bytes_(bytes), memory_(static_cast<char*>(std::calloc(bytes + kOverread, 1)), std::free) {
     if (!memory_) throw std::bad_alloc();
   }
+  Buffer(const Buffer& other) : Buffer(other.bytes_) { std::memcpy(data(), other.data(), bytes_); }
+  Buffer(Buffer&& other) = default;
+  Buffer& operator=(Buffer other) noexcept {
+    std::swap(bytes_, other.bytes_);
+    std::swap(memory_, other.memory_);
+    return *this;
+  }
+  ~Buffer() = default;
+
   char* data() const { return memory_.get(); }
 
  private:
   static constexpr size_t kOverread = 128;  // XNNPACK's kernels read past the end of an input
+  size_t bytes_;
   std::unique_ptr<char, decltype(&std::free)> memory_;
 };
 

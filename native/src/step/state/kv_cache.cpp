@@ -1,0 +1,264 @@
+#include "step/state/kv_cache.h"
+
+#include <cstring>
+
+#include "step/state/keydiff.h"
+#include "step/state/ring.h"
+
+namespace ane_llama {
+namespace {
+
+constexpr float kMasked = -30000;
+constexpr size_t kUndoTokens = 256;
+constexpr size_t kOriginStride = 256;  // as far as export checks fp16 against fp32
+
+// The layers of a group share one block, so they must agree.
+void check_kv_shapes(const Signature& signature, const CacheGroup& group) {
+  constexpr const char* kMisfit = "the tensors of a cache group do not fit together";
+  const Method& body = signature.body();
+  for (const State& state : group.states) {
+    require(state.inputs.size() == 2 && state.outputs.size() == 2, kMisfit);
+  }
+  const TensorSpec& first = body.inputs[group.states.front().inputs[kKeys]];
+  require(first.shape.size() == 4, kMisfit);
+  const size_t rows = signature.seq_length, heads = first.shape[1], head_dim = first.shape[3];
+  const size_t rope_width = 2 * group.frequencies.size();
+  const auto expect = [&](const TensorSpec& tensor, Role role, const Shape& shape) {
+    require(tensor.role == role && tensor.group == group.name, kMisfit);
+    require(tensor.shape == shape && tensor.dtype == first.dtype, kMisfit);
+  };
+
+  std::vector<bool> is_held(body.inputs.size());
+  for (const State& state : group.states) {
+    require(!state.rotated || rope_width == head_dim, kMisfit);
+    require(state.key_offset.empty() || state.key_offset.size() == heads * head_dim, kMisfit);
+    for (const size_t plane : {kKeys, kValues}) {
+      expect(body.inputs[state.inputs[plane]], Role::kState, {1, heads, group.slots, head_dim});
+      expect(body.outputs[state.outputs[plane]], Role::kStateRows, {1, heads, rows, head_dim});
+      is_held[state.inputs[plane]] = true;
+    }
+  }
+  for (size_t place = 0; place < body.inputs.size(); ++place) {
+    const TensorSpec& input = body.inputs[place];
+    if (input.group != group.name || is_held[place]) continue;
+    if (input.role == Role::kCos || input.role == Role::kSin) {
+      expect(input, input.role, {rows, rope_width});
+    } else if (input.role == Role::kMask) {
+      expect(input, input.role, {rows, group.slots + rows});
+    } else {
+      throw unknown_role(input);
+    }
+  }
+}
+
+}  // namespace
+
+KvCache::Held KvCache::empty_cache(const Signature& signature, const CacheGroup& group) {
+  check_kv_shapes(signature, group);
+  const auto has_offset = [](const State& state) { return !state.key_offset.empty(); };
+  Store store(group.states.size(), signature.body().inputs[group.states.front().inputs[kKeys]],
+              std::any_of(group.states.begin(), group.states.end(), has_offset));
+  UndoLog log(kUndoTokens, store.entry_bytes());
+  return {std::move(store), std::move(log), 0, {}};
+}
+
+KvCache::KvCache(const Signature& signature, const CacheGroup& group)
+    : body_(signature.body()),
+      group_(group),
+      rows_(signature.seq_length),
+      // Whole steps, so that a prompt needs no more of them.
+      origin_stride_((kOriginStride + rows_ - 1) / rows_ * rows_),
+      held_(empty_cache(signature, group)),
+      policy_(policy_for({})),
+      rotation_(group.frequencies),
+      cos_(rows_ * 2 * group.frequencies.size() * sizeof(float)),
+      sin_(cos_),
+      mask_(rows_ * (group.slots + rows_) * sizeof(float)),
+      level_rows_(rows_) {}
+
+std::unique_ptr<Policy> KvCache::policy_for(const Eviction& eviction) const {
+  if (!group_.sinks) return std::make_unique<Ring>(group_, 0);
+  const size_t size = Policy::usable_slots(group_);
+  if (eviction.n_sinks >= size) {
+    throw Error(ANE_LLAMA_BAD_ARGUMENT,
+                "n_sinks must be below the cache_size of " + std::to_string(size) + ".");
+  }
+  if (eviction.policy == ANE_LLAMA_EVICT_KEYDIFF) {
+    return std::make_unique<KeyDiff>(group_, eviction.n_sinks, held_.store.head_dim);
+  }
+  return std::make_unique<Ring>(group_, eviction.n_sinks);
+}
+
+void KvCache::choose(const Eviction& eviction) {
+  const Store& store = held_.store;
+  held_.original_sinks.reserve(store.layers * store.heads * eviction.n_sinks * store.head_bytes);
+  policy_ = policy_for(eviction);
+}
+
+void KvCache::reset() {
+  held_.store.clear(0, filled());
+  held_.log.clear();
+  held_.length = 0;
+  held_.original_sinks.clear();
+}
+
+Ids KvCache::slot_positions() const {
+  const int32_t* positions = held_.store.positions(0, 0);
+  return {positions, positions + group_.slots};
+}
+
+size_t KvCache::origin_at(size_t position) const {
+  return moves_origin() ? position / origin_stride_ * origin_stride_ : 0;
+}
+
+// No step straddles a move of the sinks or of the origin.
+size_t KvCache::room() const {
+  const size_t room = policy_->room(held_.length);
+  if (!moves_origin()) return room;
+  return std::min(room, origin_at(held_.length) + origin_stride_ - held_.length);
+}
+
+// A row's RoPE, and the cache's part of its mask.
+template <class T>
+void KvCache::fill_level(int32_t position, T* cos, T* sin, T* mask) const {
+  const size_t half = group_.frequencies.size();
+  const auto distance = static_cast<double>(position - origin_at(held_.length));
+  for (size_t i = 0; i < half; ++i) {
+    const double angle = distance * group_.frequencies[i];
+    const auto sine = static_cast<float>(std::sin(angle) * group_.amplitude);
+    cos[i] = cos[i + half] = static_cast<float>(std::cos(angle) * group_.amplitude);
+    sin[i] = -sine;
+    sin[i + half] = sine;
+  }
+  const T seen = 0.0F, hidden = kMasked;
+  const int32_t oldest = position - static_cast<int32_t>(policy_->window());
+  const auto sinks = static_cast<int32_t>(policy_->n_sinks);
+  const int32_t* positions = held_.store.positions(0, 0);
+  std::transform(positions, positions + group_.slots, mask, [=](int32_t held) {
+    return held != kEmpty && (held >= oldest || held < sinks) ? seen : hidden;
+  });
+}
+
+// A tree has few levels, and the rows of one level share their window and their RoPE.
+template <class T>
+void KvCache::fill_rows(const StepRows& step, T* mask) {
+  const size_t slots = group_.slots, columns = slots + rows_, width = 2 * group_.frequencies.size();
+  T* cos = reinterpret_cast<T*>(cos_.data());
+  T* sin = reinterpret_cast<T*>(sin_.data());
+  const T seen = 0.0F, hidden = kMasked;
+  size_t levels = 0;
+  for (size_t row = 0; row < rows_; ++row) {
+    const size_t depth = step.depths[row];
+    T* row_mask = mask + row * columns;
+    if (depth == levels) {
+      level_rows_[levels++] = row;
+      const auto position = static_cast<int32_t>(step.start + depth);
+      fill_level(position, cos + row * width, sin + row * width, row_mask);
+    } else {
+      const size_t peer = level_rows_[depth];
+      std::copy_n(cos + peer * width, width, cos + row * width);
+      std::copy_n(sin + peer * width, width, sin + row * width);
+      std::copy_n(mask + peer * columns, slots, row_mask);
+    }
+    std::fill_n(row_mask + slots, rows_, hidden);
+    const auto own_row = static_cast<int32_t>(row < step.count ? row : 0);
+    for (int32_t above = own_row; above >= 0; above = step.parents[above]) {
+      const size_t above_depth = step.depths[above];
+      const bool is_sink = step.start + above_depth < policy_->n_sinks;
+      if (is_sink || depth - above_depth <= policy_->window()) row_mask[slots + above] = seen;
+    }
+  }
+}
+
+void KvCache::prepare(const StepRows& step, Tensors& inputs) {
+  typed(held_.store.half, mask_.data(), [&](auto* mask) { fill_rows(step, mask); });
+  for (size_t place = 0; place < inputs.size(); ++place) {
+    const TensorSpec& input = body_.inputs[place];
+    if (input.role == Role::kState || input.group != group_.name) continue;
+    if (input.role == Role::kCos) inputs[place] = cos_.data();
+    if (input.role == Role::kSin) inputs[place] = sin_.data();
+    if (input.role == Role::kMask) inputs[place] = mask_.data();
+  }
+  for (size_t layer = 0; layer < group_.states.size(); ++layer) {
+    for (const size_t plane : {kKeys, kValues}) {
+      inputs[group_.states[layer].inputs[plane]] = held_.store.at(layer, plane, 0, 0);
+    }
+  }
+}
+
+void KvCache::commit(const Tensors& outputs, const Ids& path) {
+  const size_t origin = origin_at(held_.length), shift = sink_shift();
+  for (const int32_t row : path) {
+    const size_t slot = policy_->make_way(held_.store, held_.log, held_.length);
+    const auto position = static_cast<int32_t>(held_.length++);
+    for (size_t layer = 0; layer < group_.states.size(); ++layer) {
+      const std::vector<size_t>& places = group_.states[layer].outputs;
+      held_.store.write(layer, slot, position, outputs[places[kKeys]], outputs[places[kValues]],
+                        row, rows_);
+    }
+  }
+  policy_->after_commit(held_.store, held_.log, held_.length);
+  rotate_since(origin, shift);
+}
+
+size_t KvCache::evicted_since(size_t length) const {
+  return policy_->evicted(held_.length) - policy_->evicted(length);
+}
+
+bool KvCache::can_rewind(size_t length) const { return evicted_since(length) <= held_.log.size(); }
+
+void KvCache::rewind(size_t length) {
+  const size_t origin = origin_at(held_.length), shift = sink_shift();
+  const size_t written = std::min(held_.length, policy_->size);
+  policy_->bring_back(held_.store, held_.log, evicted_since(length));
+  held_.length = length;
+  held_.store.clear(filled(), written);
+  rotate_since(origin, shift);
+}
+
+void KvCache::save_sinks() {
+  const Store& store = held_.store;
+  for (size_t layer = 0; layer < store.layers; ++layer) {
+    for (size_t head = 0; head < store.heads; ++head) {
+      held_.original_sinks.insert(held_.original_sinks.end(), store.at(layer, kKeys, head, 0),
+                                  store.at(layer, kKeys, head, policy_->n_sinks));
+    }
+  }
+}
+
+// Brings the stored keys from that origin and that shift to the present ones.
+void KvCache::rotate_since(size_t origin, size_t shift) {
+  const bool origin_moved = origin_at(held_.length) != origin;
+  if (!origin_moved && sink_shift() == shift) return;
+  if (!moves_origin() && shift == 0) save_sinks();
+  const size_t count = origin_moved ? filled() : std::min(policy_->n_sinks, filled());
+  for (size_t layer = 0; layer < held_.store.layers; ++layer) {
+    if (!group_.states[layer].rotated) continue;
+    for (size_t head = 0; head < held_.store.heads; ++head) rotate_head(layer, head, count);
+  }
+  if (sink_shift() == 0) held_.original_sinks.clear();  // the slots hold them again
+}
+
+// Always from the keys as the model gave them, so that rounding errors do not add up.
+void KvCache::rotate_head(size_t layer, size_t head, size_t count) {
+  const Store& store = held_.store;
+  const size_t width = store.head_dim, sink_bytes = policy_->n_sinks * store.head_bytes;
+  const char* originals =
+      moves_origin() ? store.at(layer, kOriginalKeys, head, 0)
+                     : held_.original_sinks.data() + (layer * store.heads + head) * sink_bytes;
+  const std::vector<double>& offsets = group_.states[layer].key_offset;
+  const double* offset = offsets.empty() ? nullptr : &offsets[head * width];
+  const int32_t* positions = store.positions(layer, head);
+  const size_t shift = sink_shift();
+  const auto origin = static_cast<int64_t>(origin_at(held_.length));
+  typed(store.half, store.at(layer, kKeys, head, 0), [&](auto* keys) {
+    const auto* given = reinterpret_cast<const std::remove_pointer_t<decltype(keys)>*>(originals);
+    for (size_t slot = 0; slot < count; ++slot) {
+      const size_t moved_by = slot < policy_->n_sinks ? shift : 0;
+      const int64_t distance = static_cast<int64_t>(origin_at(positions[slot]) + moved_by) - origin;
+      rotation_.apply(given + slot * width, offset, distance, keys + slot * width);
+    }
+  });
+}
+
+}  // namespace ane_llama
