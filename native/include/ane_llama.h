@@ -100,6 +100,7 @@ typedef struct ane_llama_result {
   size_t decode_calls;
   double prefill_seconds;
   double decode_seconds;
+  size_t evicted_tokens; /* of the prompt and the reply, that the cache no longer holds */
 } ane_llama_result;
 
 /* Of the last call that succeeded. The model owns the memory, until its next such call or its

@@ -35,12 +35,13 @@ json_t* listed(const int32_t* ids, size_t count) {
 
 void print_json(const ane_llama_result& result) {
   json_t* all = json_pack(
-      "{ss so ss% so ss sI sf sf sI s[]}", "engine", "executorch", "prompt_token_ids",
+      "{ss so ss% so ss sI sf sf sI sI s[]}", "engine", "executorch", "prompt_token_ids",
       listed(result.prompt_token_ids, result.prompt_token_count), "text", result.text,
       result.text_length, "token_ids", listed(result.token_ids, result.token_count), "stop_reason",
       result.stop_reason, "decode_calls", static_cast<json_int_t>(result.decode_calls),
       "prefill_seconds", result.prefill_seconds, "decode_seconds", result.decode_seconds,
-      "reused_tokens", static_cast<json_int_t>(result.reused_tokens), "tool_calls");
+      "reused_tokens", static_cast<json_int_t>(result.reused_tokens), "evicted_tokens",
+      static_cast<json_int_t>(result.evicted_tokens), "tool_calls");
   const std::unique_ptr<char, decltype(&std::free)> text(json_dumps(all, JSON_ENSURE_ASCII),
                                                          std::free);
   json_decref(all);

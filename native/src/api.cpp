@@ -115,9 +115,16 @@ ane_llama_status ane_llama_chat(ane_llama_model* model, const ane_llama_message*
 ane_llama_result ane_llama_last_result(const ane_llama_model* model) {
   static const ane_llama::Generation none;
   const ane_llama::Generation& last = model == nullptr ? none : model->model.last;
-  return {
-      last.text.c_str(),    last.text.size(),   last.stop_reason == nullptr ? "" : last.stop_reason,
-      last.prompt.data(),   last.prompt.size(), last.tokens.data(),
-      last.tokens.size(),   last.reused_tokens, last.decode_calls,
-      last.prefill_seconds, last.decode_seconds};
+  return {last.text.c_str(),
+          last.text.size(),
+          last.stop_reason == nullptr ? "" : last.stop_reason,
+          last.prompt.data(),
+          last.prompt.size(),
+          last.tokens.data(),
+          last.tokens.size(),
+          last.reused_tokens,
+          last.decode_calls,
+          last.prefill_seconds,
+          last.decode_seconds,
+          last.evicted_tokens};
 }

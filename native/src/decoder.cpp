@@ -137,6 +137,7 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
     result.decode_seconds += seconds() - start;
   }
   if (result.stop_reason == nullptr) result.stop_reason = "cancelled";
+  result.evicted_tokens = evicted_tokens();
 }
 
 }  // namespace ane_llama

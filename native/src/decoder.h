@@ -12,7 +12,7 @@ struct Generation {
   Ids prompt, tokens;
   std::string text;
   const char* stop_reason = nullptr;
-  size_t reused_tokens = 0, decode_calls = 0;
+  size_t reused_tokens = 0, evicted_tokens = 0, decode_calls = 0;
   double prefill_seconds = 0, decode_seconds = 0;
 };
 

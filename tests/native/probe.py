@@ -48,6 +48,7 @@ class Result(c.Structure):
         ("calls", c.c_size_t),
         ("prefill", c.c_double),
         ("decode", c.c_double),
+        ("evicted", c.c_size_t),
     )
 
 
@@ -153,5 +154,6 @@ class NativeModel:
             token_ids=last.ids[: last.count],
             stop_reason=last.stop_reason.decode(),
             reused_tokens=last.reused,
+            evicted_tokens=last.evicted,
             decode_calls=last.calls,
         )

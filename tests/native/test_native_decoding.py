@@ -11,7 +11,7 @@ from native.probe import NativeModel, Refusal, upgraded
 import ane_llama
 from ane_llama.model.weights import DTYPES
 
-SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "reused_tokens")
+SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "reused_tokens", "evicted_tokens")
 
 
 class CheapEngine:

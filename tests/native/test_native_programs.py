@@ -111,19 +111,17 @@ def test_a_damaged_or_newer_file_is_one_message(chat_pte, tmp_path, change, word
 
 
 @pytest.mark.parametrize(
-    "changes",
+    ("old", "new"),
     [
-        {b"[1, 2, 40, 16]": b"[1, 2, 41, 16]"},
-        {b"[1, 8, 320]": b"[1, 8, 321]", b'"vocab_size": 320': b'"vocab_size": 321'},
+        (b"[1, 2, 40, 16]", b"[1, 2, 41, 16]"),
+        (b'[1, 8, 320], "dtype": "fp32"', b'[1, 8, 320], "dtype": "fp16"'),
     ],
     ids=["body", "head"],
 )
-def test_a_signature_that_does_not_fit_its_network(chat_pte, tmp_path, changes):
+def test_a_signature_that_does_not_fit_its_network(chat_pte, tmp_path, old, new):
     data = re.sub(rb"file-crc32:\w{8}", b"file-crc32:--------", chat_pte.read_bytes())
-    for old, new in changes.items():
-        data = data.replace(old, new)
     path = tmp_path / "m.pte"
-    path.write_bytes(data)
+    path.write_bytes(data.replace(old, new))
     write_checksums(path)
     assert "does not describe its network" in runner("-m", path).stderr
 
