@@ -1,15 +1,12 @@
-"""The frozen architecture of a model, as the checkpoint loaders settle it."""
+"""Small records and constants that several packages share."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 from ane_llama.records import record
 
-if TYPE_CHECKING:
-    from ane_llama.model.interface import CacheGroup
-
+GLOBAL = "global"  # the cache group whose size the user chooses
 # The longest tensor axis that every Neural Engine generation accepts.
 MAX_AXIS = 16384
 
@@ -18,7 +15,7 @@ MAX_AXIS = 16384
 class Rope:
     """Rotary embedding with all scaling applied, so that no runner needs the scaling formulas.
 
-    Channels i and i + head_dim / 2 of a head turn by `position * frequencies[i]` radians.
+    Channels i and i + head_dim / 2 of a head rotate by `position * frequencies[i]` radians.
     """
 
     frequencies: tuple[float, ...]
@@ -47,69 +44,6 @@ class GenerationDefaults:
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "GenerationDefaults":
         return record(GenerationDefaults, stored)
-
-
-@dataclass(frozen=True)
-class ModelConfig:
-    dim: int
-    hidden_dim: int
-    n_layers: int
-    n_heads: int
-    n_kv_heads: int
-    head_dim: int
-    vocab_size: int
-    norm_eps: float
-    rope: Rope
-    trained_length: int | None = None
-    sliding_window: int | None = None  # the model was trained to see at most this many tokens
-    bos_id: int | None = None  # as the config names it; the tokenizer knows whether prompts use it
-    stop_ids: tuple[int, ...] = ()
-    layers_without_rope: tuple[int, ...] = ()
-    rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
-    generation: GenerationDefaults = GenerationDefaults()
-
-    @property
-    def reach(self) -> int | None:
-        """How many tokens, itself included, a token was trained to see."""
-        return min(filter(None, (self.trained_length, self.sliding_window)), default=None)
-
-    def cache_groups(self, cache_size: int) -> dict[str, "CacheGroup"]:
-        from ane_llama.model.interface import CacheGroup
-
-        return {
-            "global": CacheGroup(cache_size, self.rope, self.sliding_window, self.trained_length)
-        }
-
-    def describe(self) -> str:
-        return (
-            f"{self.n_layers} layers, dim {self.dim}, {self.n_heads} heads over {self.n_kv_heads} "
-            f"KV heads, vocabulary {self.vocab_size}"
-        )
-
-    def difference(self, other: "ModelConfig") -> str | None:
-        """The first way in which the arithmetic differs, as "NAME is OURS, not THEIRS"."""
-        sizes = ("dim", "hidden_dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "vocab_size")
-        for name in (*sizes, "norm_eps"):
-            ours, theirs = getattr(self, name), getattr(other, name)
-            if not math.isclose(ours, theirs, rel_tol=1e-6):
-                return f"{name} is {ours}, not {theirs}"
-        ropes = [(*rope.frequencies, rope.amplitude) for rope in (self.rope, other.rope)]
-        if not all(math.isclose(a, b, rel_tol=1e-6) for a, b in zip(*ropes, strict=True)):
-            return (
-                f"RoPE's slowest frequency is {ropes[0][-2]:.3g}, not {ropes[1][-2]:.3g} "
-                "(see rope_theta, the scaling keys and `rope_scale_factor`)"
-            )
-        if self.layers_without_rope != other.layers_without_rope:
-            return "other layers have RoPE"
-        return None
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> "ModelConfig":
-        generation = GenerationDefaults.from_json(stored.get("generation", {}))
-        return record(ModelConfig, stored, rope=record(Rope, stored["rope"]), generation=generation)
 
 
 @dataclass(frozen=True)

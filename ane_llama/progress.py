@@ -2,6 +2,8 @@
 
 import io
 import logging
+import re
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -10,6 +12,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 Display = Callable[[Iterable[Any], str, int], Iterable[Any]]
+
+_LIBRARIES = r"(coremltools|executorch|peft|torch|torchao|transformers)\b"
+_LOGGING_ON_IMPORT = ("coremltools", "torchao")
 
 display: ContextVar[Display | None] = ContextVar("display", default=None)
 # True while a command runs. As a library we must leave the process's streams and settings alone.
@@ -23,10 +28,16 @@ def track(items: Iterable[T], label: str, total: int) -> Iterable[T]:
 
 @contextmanager
 def quiet_libraries() -> Iterator[None]:
-    """Drop other libraries' warnings, bars and graph dumps, unless our logger is at DEBUG (--verbose)."""
+    """Drop the converters' warnings, bars and graph dumps, unless our logger is at DEBUG."""
     if logging.getLogger("ane_llama").isEnabledFor(logging.DEBUG):
         yield
         return
+    with _silent_process() if owns_process.get() else _silent_libraries():
+        yield
+
+
+@contextmanager
+def _silent_process() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -38,3 +49,24 @@ def quiet_libraries() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
+
+
+@contextmanager
+def _silent_libraries() -> Iterator[None]:
+    """Only their own loggers and warnings."""
+    thread, root = threading.get_ident(), logging.root
+
+    def from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    names = {*_LOGGING_ON_IMPORT, *root.manager.loggerDict}
+    loggers = [logging.getLogger(name) for name in names if re.match(_LIBRARIES, name)]
+    for logger in loggers:
+        logger.addFilter(from_another_thread)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=_LIBRARIES)
+            yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(from_another_thread)

@@ -13,9 +13,8 @@ import llama_cpp
 import torch
 from harness import hub, interleaved, key, revision, scratch
 
-from ane_llama.checkpoints import open_checkpoint
+from ane_llama.checkpoints import open_checkpoint, read_weights
 from ane_llama.exporting.options import CALIBRATION_TOKENS
-from ane_llama.model.weights import read_weights
 from ane_llama.quantization.samples import openings, sample
 
 GGUF_NAMES = {

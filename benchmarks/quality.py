@@ -12,10 +12,11 @@ from pathlib import Path
 import torch
 from harness import ane_llama, exported, hub, remembered, revision, scratch, table
 
-from ane_llama.checkpoints import LINEARS, open_checkpoint, open_tokenizer
+from ane_llama.checkpoints import LINEARS, open_checkpoint, open_tokenizer, read_head, read_weights
+from ane_llama.model.matrix import Matrix
 from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.scoring import Score
-from ane_llama.model.weights import Head, Matrix, read_head, read_weights
+from ane_llama.model.weights import Head
 from ane_llama.pte.container import read_contents
 from ane_llama.quantization.samples import openings, sample
 from ane_llama.tokenizers.text import windows

@@ -7,7 +7,7 @@ import torch
 
 from ane_llama.config import Rope
 from ane_llama.model.interface import CacheGroup, Interface, Method, State, TensorSpec
-from ane_llama.model.weights import DTYPES
+from ane_llama.model.matrix import DTYPES
 from ane_llama.pte.signature import Signature
 
 VOCAB_SIZE = 1000

@@ -14,6 +14,7 @@ from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
 from ane_llama.cli import main
+from ane_llama.coreml.program import read_programs
 from ane_llama.exporting import lowering, pipeline
 from ane_llama.runtime import engines
 from ane_llama.tokenizers.text import PASSAGE
@@ -27,9 +28,14 @@ SMALL = {"seq_length": 8, "max_seq_length": 64, "compute_units": "cpu_only"}
 torch.set_num_threads(1)  # the tests run in two processes
 
 
+def all_pieces(path):
+    """The body's, then the head's."""
+    return [piece for program in read_programs(path) for piece in program.pieces]
+
+
 @pytest.fixture(autouse=True)
 def no_core_ml(monkeypatch):
-    """Hosted Macs have no Neural Engine, and asking for it can hang. `make device-check` is what runs Core ML."""
+    """Hosted Macs have no Neural Engine, and asking for it can hang. See `make device-check`."""
     monkeypatch.setattr(engines, "platform", SimpleNamespace(system=lambda: "Linux"))
 
 
@@ -88,7 +94,7 @@ def text(tmp_path_factory):
 
 @pytest.fixture
 def cli(capsys):
-    """Run a command in this process. The result has status, out, err, and json where it was asked for."""
+    """Run a command in this process. The result has status, out, err, and json if asked for."""
 
     def run(*arguments):
         capsys.readouterr()
@@ -120,20 +126,16 @@ def unlowered(monkeypatch):
     """Exports stop short of the slow lowering. The list gains what each would have lowered."""
     calls = []
 
-    def record(quantized, shapes, path):
-        signature = lowering._signature(quantized, shapes)
-        calls.append(
-            SimpleNamespace(
-                **vars(quantized) | vars(signature) | {"config": quantized.config},
-                splitting=shapes.splitting,
-            )
-        )
-        calls[-1].weights = replace(quantized.weights, layers=tuple(quantized.weights.layers))
+    def record(quantized, target, path):
+        signature = lowering._signature(quantized, target)
+        made = vars(quantized) | vars(signature)
+        made["weights"] = replace(quantized.weights, layers=tuple(quantized.weights.layers))
+        calls.append(SimpleNamespace(**made, config=quantized.config, splitting=target.splitting))
         path.touch()
         return signature
 
     monkeypatch.setattr(pipeline, "lower", record)
-    monkeypatch.setattr("ane_llama.coreml.lint.lint_file", lambda path: [])
+    monkeypatch.setattr("ane_llama.exporting.judging.lint_file", lambda path: [])
     return calls
 
 

@@ -4,7 +4,8 @@ import json
 
 import torch
 
-from ane_llama.model.weights import Weights, read_weights
+from ane_llama.checkpoints import read_weights
+from ane_llama.model.weights import Weights
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.engines import EagerEngine
 from ane_llama.runtime.session import Session

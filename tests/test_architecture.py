@@ -19,8 +19,8 @@ ORDER = [
     "quantization",
     "coreml",
     "pte",
-    "model",
     "checkpoints",
+    "model",
     "tokenizers",
 ]
 FILES = [path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"]

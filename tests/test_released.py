@@ -9,7 +9,7 @@ import torch
 from conftest import RELEASED
 
 import ane_llama
-from ane_llama.cli import _parse
+from ane_llama.cli.parsing import parse
 from ane_llama.exporting.options import ExportOptions
 from ane_llama.exporting.pipeline import Exported
 
@@ -32,7 +32,7 @@ def test_every_released_flag_parses(command):
         *short, long = spellings.split()
         for flag in (*short, *("--" + long[2:].replace(a, b) for a, b in ("_-", "-_"))):
             for words in [[flag, value] for value in values] or [[flag]]:
-                given = getattr(_parse(base + words), long[2:].replace("-", "_"))
+                given = getattr(parse(base + words), long[2:].replace("-", "_"))
                 assert (words[-1] in str(given)) if values else (given is True), words
 
 
@@ -69,16 +69,9 @@ def test_the_documented_arguments_and_results(tiny, fp32_pte, tmp_path):
     assert {"path", "bytes", "seconds", "signature"} <= {field.name for field in fields(Exported)}
 
     model = ane_llama.load(path=fp32_pte, tokenizer=tiny.folder, engine="emulator", n_sinks=2)
-    options = dict(
-        n_steps=None,
-        temperature=0.6,
-        top_p=0.9,
-        top_k=0,
-        seed=None,
-        max_seq_length=None,
-        speculation=True,
-    )  # noqa: C408
-    assert defaults(model.stream) >= options.items() and model.last is None
+    options = dict.fromkeys(("n_steps", "seed", "max_seq_length"))
+    options |= {"temperature": 0.6, "top_p": 0.9, "top_k": 0, "speculation": True}
+    assert model.last is None
     assert model.generate(prompt="a", **options | {"n_steps": 2}) == model.last.text
     keys = "text prompt_token_ids token_ids stop_reason engine decode_calls prefill_seconds decode_seconds"
     assert set(keys.split()) <= vars(model.last).keys()

@@ -6,7 +6,7 @@ import torch
 
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.model.devices import CPU
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, default_cache_size
+from ane_llama.pte.limits import resolve_lengths
 from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.pte.signature import Quantization, Signature
 from ane_llama.quantization.store import Quantized, weights_of
@@ -26,12 +26,12 @@ def from_checkpoint(
     if isinstance(source, Quantized):
         quantization = source.quantization
         table = NgramTable.unpack(source.ngram_table) if source.ngram_table else None
-    max_seq_length = min(MAX_SEQ_LENGTH, source.config.rope_limit or MAX_SEQ_LENGTH)
+    lengths = resolve_lengths(reach=source.config.reach, rope_limit=source.config.rope_limit)
     signature = Signature.of(
         source.config,
-        SEQ_LENGTH,
-        default_cache_size(source.config.reach, SEQ_LENGTH, max_seq_length),
-        max_seq_length=max_seq_length,
+        lengths.seq_length,
+        lengths.cache_size,
+        max_seq_length=lengths.max_seq_length,
         dtype=dtype,
         backend="eager",
         quantization=quantization,

@@ -52,7 +52,7 @@ class _Harnessed(TemplateLM):
         self._defaults = model.signature.generation
         self.max_length = _longest_input(model.signature)
         # The harness ends at the checkpoint's own stop tokens, which are fewer than a runner's.
-        ends = self._tokenizer.named_id("eos_token"), *model.signature.config.stop_ids
+        ends = self._tokenizer.named_id("eos_token"), *model.signature.stop_ids
         self._stop_ids = [id_ for id_ in ends if id_ is not None] or list(self._tokenizer.stop_ids)
 
     @property

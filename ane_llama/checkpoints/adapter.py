@@ -14,7 +14,6 @@ from ane_llama.checkpoints.generation_config import (
     find_generation_config,
     read_generation_defaults,
 )
-from ane_llama.checkpoints.tensors import MODULES
 from ane_llama.config import GenerationDefaults
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import named
@@ -161,7 +160,7 @@ class Adapter:
         self,
         tensors: Mapping[str, StoredTensor],
         tied: bool,
-        roles: Mapping[str, tuple[str, ...]] = MODULES,
+        roles: Mapping[str, tuple[str, ...]],
     ) -> int:
         """Hold every tensor against the base's. Returns the vocabulary's size, which may grow.
 

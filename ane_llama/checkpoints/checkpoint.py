@@ -1,21 +1,22 @@
-"""A checkpoint: a settled config, and tensors read on demand under canonical names."""
+"""A checkpoint: a config, and tensors that are read on demand under the names that it has for them."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from ane_llama.checkpoints.adapter import Adapter
+from ane_llama.checkpoints.families import Family
 from ane_llama.checkpoints.folding import Folding
-from ane_llama.checkpoints.formats import StoredTensor
-from ane_llama.checkpoints.tensors import LINEARS, ROLES, role
-from ane_llama.config import ModelConfig
+from ane_llama.checkpoints.settings import RopeSettings
+from ane_llama.checkpoints.tensors import Tensors, role
+from ane_llama.config import GLOBAL
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.spec import ModelConfig
 from ane_llama.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -23,22 +24,24 @@ log = logging.getLogger(__name__)
 _FP16_MAX = torch.finfo(torch.float16).max
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     config: ModelConfig
+    family: Family = field(repr=False)
     weight_files: tuple[Path, ...]
     settings_files: tuple[Path, ...]
-    interleaved: bool  # the files pair Q and K rows 2i and 2i + 1, as Meta does
-    tensors: dict[str, StoredTensor] = field(repr=False)
+    tensors: Tensors = field(repr=False)
     folding: Folding
+    rope: RopeSettings  # that the config's was built from
+    interleaved: bool = False  # the files pair Q and K rows 2i and 2i + 1, as Meta does
+    # How that is known: the settings may be wrong, and the default is a guess.
+    order_from: Literal["format", "settings", "default", "weights"] = "format"
     own_tokenizer: Callable[[], Tokenizer | None]
     named_tokenizer: Tokenizer | None = None
     adapter: Adapter | None = None
     hf_folder: Path | None = None  # set when transformers could load these very weights
-    qk_layout_fix: str | None = (
-        None  # the setting that selects the other Q/K order; None when the order is certain
-    )
     quantized_as: str | None = None  # a GGUF's type, unless that is a float
+    fault: str | None = None  # that was found in its settings, and overridden
 
     @property
     def folder(self) -> Path:
@@ -46,9 +49,8 @@ class Checkpoint:
 
     @property
     def description(self) -> str:
-        return describe(self.weight_files) + (
-            f" with the adapter {self.adapter.folder}" if self.adapter else ""
-        )
+        base = describe(self.weight_files)
+        return f"{base} with the adapter {self.adapter.folder}" if self.adapter else base
 
     @property
     def deciding_files(self) -> tuple[Path, ...]:
@@ -57,8 +59,7 @@ class Checkpoint:
 
     @property
     def reading(self) -> dict[str, Any]:
-        folded = self.folding.factors or self.folding.turning != self.folding.head_dim
-        return {"interleaved": self.interleaved} | (asdict(self.folding) if folded else {})
+        return {"interleaved": self.interleaved, **asdict(self.folding)}
 
     @property
     def files(self) -> tuple[Path, ...]:
@@ -79,7 +80,8 @@ class Checkpoint:
         return tokenizer
 
     def required_tokenizer(self) -> Tokenizer:
-        if (tokenizer := self.named_tokenizer or self.own_tokenizer()) is None:
+        tokenizer = self.named_tokenizer or self.own_tokenizer()
+        if tokenizer is None:
             raise AneLlamaError(
                 f"there is no tokenizer in {self.folder}. Name one with `tokenizer`."
             )
@@ -90,57 +92,41 @@ class Checkpoint:
         return name in self.tensors
 
     def read(self, name: str) -> torch.Tensor:
-        """A fresh copy, as a plain Llama has it. Matrices are [out, in]; Q and K rows are in half-split order."""
-        tensor = self.folding.apply(
-            name, self.adapter.merged(name, self._base) if self.adapter else self._base(name)
-        )
+        """A fresh copy, with the family's constants folded in.
+
+        Matrices are [out, in], and Q and K rows are in half-split order.
+        """
+        tensor = self.adapter.merged(name, self._base) if self.adapter else self._base(name)
+        tensor = self.folding.apply(role(name), tensor, self._follows_rope(name))
         peak = torch.stack(tensor.aminmax()).abs().max().item()
         if not peak <= _FP16_MAX:
-            stored, merged = (
-                self.tensors[name],
-                f", merged with {self.adapter.folder}," if self.adapter else "",
-            )
+            stored = self.tensors[name]
+            merged = f", merged with {self.adapter.folder}," if self.adapter else ""
             raise AneLlamaError(
-                f"Tensor {stored.name} in {stored.file}{merged} holds a value of size {peak:g}; weights must be "
-                f"finite and within fp16's {_FP16_MAX:g}. The file is damaged, or training diverged."
+                f"Tensor {stored.name} in {stored.file}{merged} holds a value of size {peak:g}; "
+                f"weights must be finite and within fp16's {_FP16_MAX:g}. The file is damaged, or "
+                "training diverged."
             )
         return tensor
+
+    def _follows_rope(self, name: str) -> bool:
+        return self.family.roles[role(name)].follows_rope
 
     def _base(self, name: str) -> torch.Tensor:
         tensor = self.tensors[name].load()
-        if self.interleaved and ROLES[role(name)].follows_rope:
-            pairs = tensor.unflatten(0, (-1, self.config.head_dim // 2, 2))
+        if self.interleaved and self._follows_rope(name):
+            pairs = tensor.unflatten(0, (-1, self.folding.head_dim // 2, 2))
             return pairs.transpose(1, 2).flatten(0, 2).contiguous()
         return tensor
 
-    def other_qk_layout(self) -> "Checkpoint":
-        fix = self.qk_layout_fix and layout_setting(interleaved=self.interleaved)
-        return replace(self, interleaved=not self.interleaved, hf_folder=None, qk_layout_fix=fix)
+    def in_other_order(self) -> "Checkpoint":
+        return replace(self, interleaved=not self.interleaved, hf_folder=None)
+
+    def with_theta(self, theta: float) -> "Checkpoint":
+        rope = replace(self.rope, theta=theta)
+        ropes = {**self.config.ropes, GLOBAL: rope.build(self.folding.head_dim)}
+        return replace(self, rope=rope, config=replace(self.config, ropes=ropes), hf_folder=None)
 
 
 def describe(files: Sequence[Path]) -> str:
-    return str(files[0]) + (f" to {files[-1].name}" if len(files) > 1 else "")
-
-
-def layout_setting(*, interleaved: bool) -> str:
-    return '"use_hf_rope": false' if interleaved else '"use_hf_rope": true'
-
-
-def fingerprint(checkpoint: Checkpoint) -> tuple[float, ...]:
-    """A number of size about 1 per matrix kind, which another format or dtype of the same weights keeps."""
-
-    def project(name: str) -> float:
-        blocks = checkpoint.read(name).split(2048)
-        rows, columns = (
-            torch.arange(n, dtype=torch.float64).square().sin().float()
-            for n in (2048, blocks[0].shape[1])
-        )
-        total = sum((rows[: len(block)] @ block.float() @ columns).item() for block in blocks)
-        size = math.hypot(*(block.float().norm().item() for block in blocks))
-        return 2 * total / (size or 1)
-
-    layers = range(checkpoint.config.n_layers)
-    kinds = [
-        sum(project(f"layers.{i}.{name}") for i in layers) / len(layers) ** 0.5 for name in LINEARS
-    ]
-    return tuple(round(value, 4) for value in (project("embedding"), *kinds, project("head")))
+    return f"{files[0]} to {files[-1].name}" if len(files) > 1 else str(files[0])

@@ -1,4 +1,4 @@
-"""What a family does differently from Llama, folded into its weights so that the network need not know of it."""
+"""What a family does differently from a plain layer, folded into its weights as they are read."""
 
 from dataclasses import dataclass
 
@@ -6,45 +6,40 @@ import torch
 from torch import Tensor
 
 from ane_llama.checkpoints.settings import Settings
-from ane_llama.checkpoints.tensors import ROLES, role
+from ane_llama.model.spec import ModelConfig
 
 
 @dataclass(frozen=True)
 class Folding:
     factors: dict[str, float]  # by role; a bias goes with its matrix
     head_dim: int
-    turning: int  # of a head's channels, the first ones, that RoPE turns
+    rotary_dim: int  # RoPE rotates this many of a head's channels, the first ones
     amplitude: float  # of those channels, where they are not all
 
     @staticmethod
-    def of(settings: Settings, head_dim: int) -> "Folding":
-        multipliers, rope = settings.multipliers, settings.rope
-        factors = {
-            "embedding": multipliers.embedding,
-            "q": 1.0 if multipliers.attention is None else multipliers.attention * head_dim**0.5,
-            "o": multipliers.residual,
-            "down": multipliers.residual,
-            "norm": multipliers.logits,
-        }
-        if multipliers.attention is not None and settings.extras.get("q_norm"):
-            factors["q_norm"] = factors.pop("q")
-        turning = rope.width(head_dim)
+    def of(settings: Settings, config: ModelConfig) -> "Folding":
+        multipliers, head_dim = settings.multipliers, config.head_dim
+        factors = {"embedding": multipliers.embedding, "norm": multipliers.logits}
+        factors |= {mixer.writer: multipliers.residual for mixer in config.mixers()}
+        if multipliers.attention is not None:
+            queries = "q_norm" if settings.extras.get("q_norm") else "q"
+            factors[queries] = multipliers.attention * head_dim**0.5
+        rotary_dim = settings.rope.width(head_dim)
         return Folding(
-            {k: x for k, x in factors.items() if x != 1},
+            {role: factor for role, factor in factors.items() if factor != 1},
             head_dim,
-            turning,
-            1.0 if turning == head_dim else rope.amplitude,
+            rotary_dim,
+            1.0 if rotary_dim == head_dim else settings.rope.amplitude,
         )
 
-    def apply(self, name: str, tensor: Tensor) -> Tensor:
-        if factor := self.factors.get(role(name).removesuffix(".bias")):
+    def apply(self, role: str, tensor: Tensor, follows_rope: bool) -> Tensor:
+        factor = self.factors.get(role.removesuffix(".bias"))
+        if factor:
             tensor = tensor.float().mul_(factor)
-        if self.turning == self.head_dim or not ROLES[role(name)].follows_rope:
+        if self.rotary_dim == self.head_dim or not follows_rope:
             return tensor
-        # The network pairs channel i with i + head_dim / 2, so each half gets half of both kinds of channel.
+        # The network pairs channel i with i + head_dim / 2, so each half gets half of both kinds.
         heads = tensor.float().unflatten(0, (-1, self.head_dim))
-        turning, still = (
-            part.unflatten(1, (2, -1))
-            for part in heads.split([self.turning, self.head_dim - self.turning], 1)
-        )
-        return torch.cat([turning * self.amplitude, still], 2).flatten(0, 2)
+        rotary, still = heads.split([self.rotary_dim, self.head_dim - self.rotary_dim], 1)
+        halves = [rotary.unflatten(1, (2, -1)) * self.amplitude, still.unflatten(1, (2, -1))]
+        return torch.cat(halves, 2).flatten(0, 2)

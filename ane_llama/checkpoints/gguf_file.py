@@ -12,6 +12,7 @@ import gguf
 import numpy as np
 import torch
 
+from ane_llama.checkpoints.families import FAMILIES, GgufForm
 from ane_llama.checkpoints.formats import StoredTensor
 from ane_llama.checkpoints.generation_config import read_generation_defaults
 from ane_llama.checkpoints.hf_config import read_hf_config
@@ -21,15 +22,8 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.files import CUT_OFF, read_bytes
 from ane_llama.tokenizers.gguf_vocabulary import gguf_stop_ids
 
-# By architecture, which is also the "model_type": whether the converter interleaved Q and K rows.
-_INTERLEAVED = {
-    "llama": True,
-    "granite": True,
-    "smollm3": True,
-    "qwen2": False,
-    "qwen3": False,
-    "phi3": False,
-}
+# By architecture, which is also the "model_type".
+_FORMS = {name: family.gguf for name, family in FAMILIES.items() if family.gguf}
 _MODULES = {
     "token_embd": "embed_tokens",
     "output_norm": "norm",
@@ -79,6 +73,7 @@ _OTHER_KEYS = re.compile(
     r"rope\.(dimension_count|scaling\.finetuned)|vocab_size|.*feed_forward_length|ssm\..*"
     r"|attention\.(value_length|rope_pattern)|expert_used_count|tensor_data_layout"
 )
+_ROPE_PATTERN = "attention.rope_pattern"  # a list even where all layers agree
 _TENSOR_NAME = re.compile(r"(?:blk\.(?P<layer>\d+)\.)?(?P<module>\w+)\.(?P<kind>weight|bias)")
 _LLAMA3_DIVISORS = "rope_freqs.weight"  # its RoPE scaling, worked out for each channel
 _ROPE_TENSORS = (_LLAMA3_DIVISORS, "rope_factors_short.weight", "rope_factors_long.weight")
@@ -125,16 +120,16 @@ class Gguf:
     def architecture(self) -> str:
         kind = self.values.get("general.type", "model")
         name = str(self.values.get("general.architecture"))
-        if kind != "model" or name not in _INTERLEAVED:
+        if kind != "model" or name not in _FORMS:
             raise AneLlamaError(
                 f"{self.path} holds a {kind} of architecture {name}. Give a model that is one of: "
-                f"{', '.join(_INTERLEAVED)}."
+                f"{', '.join(_FORMS)}."
             )
         return name
 
     @property
-    def interleaved(self) -> bool:
-        return _INTERLEAVED[self.architecture]
+    def form(self) -> GgufForm:
+        return _FORMS[self.architecture]
 
     @property
     def quantized_as(self) -> str | None:
@@ -146,9 +141,7 @@ class Gguf:
 
     def hf_tensors(self) -> list[tuple[str, StoredTensor]]:
         """Each with its name in Hugging Face's files."""
-        modules = _MODULES
-        if self.architecture == "phi3":
-            modules = modules | {"ffn_up": "mlp.gate_up_proj"}
+        modules = {**_MODULES, **self.form.modules}
 
         def renamed(name: str) -> str:
             match = _TENSOR_NAME.fullmatch(name)
@@ -170,8 +163,7 @@ class Gguf:
             stored = {_LLAMA3_DIVISORS: self.tensors[_LLAMA3_DIVISORS].load().tolist()}
             divisors = Keys(keys.source, stored).numbers(_LLAMA3_DIVISORS)
             found = replace(found, rope=replace(found.rope, divisors=divisors))
-        # This key is llama.cpp's switch for Granite's RoPE.
-        if self.architecture == "granite" and keys.values.get("rope.scaling.finetuned") is False:
+        if not self.form.has_rope(keys.values):
             found = replace(found, has_rope=lambda layer: False)
         # No key says which biases there are, so the tensors do.
         extras = {name: has for name, has in found.extras.items() if ".bias" not in name}
@@ -183,7 +175,8 @@ class Gguf:
         own = {}
         for key, value in self.values.items():
             if key.startswith(prefix):
-                own[key.removeprefix(prefix)] = _same_for_all_layers(value)
+                name = key.removeprefix(prefix)
+                own[name] = value if name == _ROPE_PATTERN else _same_for_all_layers(value)
             elif "hadamard" in key:  # its weights are rotated
                 own[key] = value
         if own.get("attention.causal") is True:
@@ -200,16 +193,13 @@ class Gguf:
         head_dim = self._head_dim(keys)
         rotated = keys.optional_size("rope.dimension_count") or head_dim
         if rotated != head_dim:
-            if kind != "phi3":
+            if not FAMILIES[kind].partial_rope:
                 raise AneLlamaError(
                     f"{self.path} rotates {rotated} of a head's {head_dim} channels, which no "
                     f"{kind} does. Convert the model again."
                 )
             config["partial_rotary_factor"] = (rotated + 0.5) / head_dim  # it is rounded down
-        if kind == "granite":
-            config.setdefault("attention_multiplier", head_dim**-0.5)
-        if kind == "smollm3":
-            config["no_rope_layers"] = self.values.get("smollm3.attention.rope_pattern")
+        config |= self.form.config(keys.values, head_dim)
         return config | {
             "model_type": kind,
             "tie_word_embeddings": "output.weight" not in self.tensors,

@@ -44,9 +44,9 @@ _LLAMA_3_1 = ((4096, 32), (8192, 80), (16384, 126))
 
 
 def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
-    keys = Keys(
-        source, {key: value for key, value in values.items() if (key, value) != ("vocab_size", -1)}
-    )
+    if values.get("vocab_size") == -1:  # Meta's way of leaving it to the tokenizer
+        values = values | {"vocab_size": None}
+    keys = Keys(source, values)
     keys.screen(_ONLY, keys.unread((*_READ, *_ONLY), _HARMLESS))
     sizes = {key: keys.size(key) for key in _SIZES if key in keys or key == "n_heads"}
     quotes = {key: keys.show(key) for key in sizes}
@@ -59,20 +59,20 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
     qk_norm = keys.flag("use_qk_norm")
     if qk_norm and not keys.flag("qk_norm_before_rope"):
         raise AneLlamaError(
-            f'{source} has "use_qk_norm" without "qk_norm_before_rope": true. Norms after RoPE are not '
-            "implemented; for Qwen3, add that key."
+            f'{source} has "use_qk_norm" without "qk_norm_before_rope": true. Norms after RoPE are '
+            "not implemented. If the model's come before it, add that key."
         )
     extras = dict.fromkeys(("q_norm", "k_norm"), qk_norm)
     if "attention_qkv_bias" in keys:
         extras |= dict.fromkeys(("q.bias", "k.bias", "v.bias"), keys.flag("attention_qkv_bias"))
 
     shape = (sizes.get("dim"), sizes.get("n_layers"))
-    rope = _rope(keys, shape)
-    tied = keys.optional_flag("tie_word_embeddings")
-    interval, factor = (
-        keys.optional_size("no_rope_layer_interval"),
-        partial(keys.number, default=1, low=1e-6, high=1e4),
+    rope = replace(
+        _rope(keys, shape), theta_stated="rope_theta" in keys or "rope_freq_base" in keys
     )
+    tied = keys.optional_flag("tie_word_embeddings")
+    interval = keys.optional_size("no_rope_layer_interval")
+    factor = partial(keys.number, default=1, low=1e-6, high=1e4)
     return Settings(
         source=source,
         sizes=sizes,
@@ -97,10 +97,15 @@ def read_meta_params(source: str, values: dict[str, Any]) -> Settings:
 
 
 def read_model_args(source: str, values: dict[str, Any]) -> Settings:
-    """llama2.c always ties its embeddings, and its training text has BOS between stories and no EOS."""
-    length = Keys(source, values).optional_size("max_seq_len")
+    """llama2.c ties its embeddings and fixes its RoPE. Its stories end in BOS, and have no EOS."""
+    settings = read_meta_params(source, values)
     return replace(
-        read_meta_params(source, values), tied=True, trained_length=length, bos_id=1, stop_ids=(1,)
+        settings,
+        rope=replace(settings.rope, theta_stated=True),
+        tied=True,
+        trained_length=Keys(source, values).optional_size("max_seq_len"),
+        bos_id=1,
+        stop_ids=(1,),
     )
 
 
@@ -118,5 +123,5 @@ def _rope(keys: Keys, shape: tuple[int | None, int | None]) -> RopeSettings:
         "llama3",
         keys.number("rope_scale_factor", known, low=1e-3),
         factor_stated="rope_scale_factor" in keys,
-        fast_turns=keys.number("high_freq_factor", 4),
+        fast_cycles=keys.number("high_freq_factor", 4),
     )

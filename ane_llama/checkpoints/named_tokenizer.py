@@ -4,8 +4,9 @@ import logging
 from pathlib import Path
 
 from ane_llama.checkpoints.locate import open_tokenizer
+from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import Tokenizer
-from ane_llama.tokenizers.text import tokenizer_difference
+from ane_llama.tokenizers.comparison import tokenizer_difference, vocabulary_conflict
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +21,13 @@ def choose_tokenizer(
     used.fit_to(rows)
     if stored is None or stored is used:
         return used
+    conflict = vocabulary_conflict(used, stored)
+    if conflict:
+        raise AneLlamaError(
+            f"{named} is another model's tokenizer than the one that {path} carries: {conflict}. "
+            "Leave out `tokenizer` to use that one."
+        )
     difference = tokenizer_difference(used, stored)
     if difference:
-        log.warning(
-            "%s is not the tokenizer that %s carries: %s. Leave out `tokenizer` to use that one.",
-            named,
-            path,
-            difference,
-        )
+        log.info("%s differs from the tokenizer that %s carries: %s.", named, path, difference)
     return used

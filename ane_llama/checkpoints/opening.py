@@ -8,27 +8,26 @@ from itertools import chain
 from pathlib import Path
 
 from ane_llama.checkpoints.adapter import Adapter
-from ane_llama.checkpoints.checkpoint import Checkpoint, describe, layout_setting
+from ane_llama.checkpoints.architecture import Architecture
+from ane_llama.checkpoints.checkpoint import Checkpoint, describe
+from ane_llama.checkpoints.families import family_of
 from ane_llama.checkpoints.folding import Folding
-from ane_llama.checkpoints.formats import StoredTensor, is_gguf, list_file
+from ane_llama.checkpoints.formats import is_gguf, list_file
 from ane_llama.checkpoints.gguf_file import Gguf
 from ane_llama.checkpoints.locate import find_model, open_tokenizer, transformers_set
+from ane_llama.checkpoints.meta_shards import join_shards
 from ane_llama.checkpoints.params import apply_factor, check_params, find_settings
-from ane_llama.checkpoints.settings import Keys, Settings
+from ane_llama.checkpoints.settings import Settings
 from ane_llama.checkpoints.tensors import (
     HF,
     META_SHARD,
+    Tensors,
     by_canonical_name,
-    check_names,
-    check_shard_count,
-    join_shards,
+    hf_modules,
     naming_style,
-    settle_sizes,
     split_fused,
 )
-from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import named, read_json
 from ane_llama.tokenizers import Tokenizer, find_tokenizer
 from ane_llama.tokenizers.gguf_vocabulary import gguf_tokenizer
 
@@ -47,7 +46,7 @@ def open_checkpoint(
     rope_scale_factor: float | None = None,
     adapter: str | Path | None = None,
 ) -> Checkpoint:
-    """Open a file, a folder or a Hugging Face id. Names and shapes are checked; no weights are read."""
+    """A file, a folder or a Hugging Face id. Names and shapes are checked; no weights are read."""
     files, folder = find_model(source, adapter)
     lora = Adapter(folder) if folder else None
     if lora and not files:
@@ -62,13 +61,14 @@ def open_checkpoint(
 
 def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None) -> Checkpoint:
     way_out = f"Give the float base as `checkpoint`, and {adapter.folder} as `adapter`."
-    if (base := adapter.base) is None:
+    base = adapter.base
+    if base is None:
         raise AneLlamaError(f"{adapter.files[0]} names no base model. {way_out}")
-    if not Path(base).exists() and (
-        suffix := _QUANTIZED_COPY.search(base)
-    ):  # before gigabytes are downloaded
+    suffix = _QUANTIZED_COPY.search(base)
+    if suffix and not Path(base).exists():  # before gigabytes are downloaded
         raise AneLlamaError(
-            f"the adapter's base, {base}, is a quantized copy, most likely of {base[: suffix.start()]}. {way_out}"
+            f"the adapter's base, {base}, is a quantized copy, most likely of "
+            f"{base[: suffix.start()]}. {way_out}"
         )
     try:
         files, other = find_model(base, None)
@@ -82,11 +82,8 @@ def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None
 
 
 def _with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
-    vocab_size = adapter.fit(base.tensors, tied=base.tensors["head"] is base.tensors["embedding"])
-    generation = named(adapter.folder, "generation_config.json")
-    stop_ids = Keys(str(generation), read_json(generation) if generation else {}).ids(
-        "eos_token_id"
-    )
+    tied = base.tensors["head"] is base.tensors["embedding"]
+    vocab_size = adapter.fit(base.tensors, tied, hf_modules(base.family))
 
     def tokenizer() -> Tokenizer | None:
         if is_gguf(base.weight_files[0]):
@@ -96,7 +93,8 @@ def _with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
     config = replace(
         base.config,
         vocab_size=vocab_size,
-        stop_ids=tuple(dict.fromkeys(base.config.stop_ids + stop_ids)),
+        stop_ids=tuple(dict.fromkeys(base.config.stop_ids + adapter.stop_ids)),
+        generation=adapter.generation(base.config.generation),
     )
     return replace(base, config=config, adapter=adapter, own_tokenizer=tokenizer)
 
@@ -109,28 +107,29 @@ def _open(files: list[Path], params: str | Path | None, factor: float | None) ->
     style = naming_style(tensor for listing in listings for tensor in listing)
     settings = find_settings(params, folder, style, embedded[0])
     settings = replace(settings, rope=apply_factor(settings, factor))
+    family = family_of(settings)
     spelled = [[(tensor.name, tensor) for tensor in listing] for listing in listings]
     if META_SHARD.fullmatch(files[0].name):
-        tensors = join_shards(files, [by_canonical_name(listing, style) for listing in spelled])
-        check_shard_count(files, tensors, settings)
+        shards = [by_canonical_name(listing, family, style) for listing in spelled]
+        tensors = join_shards(files, shards, settings)
     else:
-        tensors = by_canonical_name(chain.from_iterable(spelled), style)
-    checkpoint = _settled(files, tensors, settings, style)
+        tensors = by_canonical_name(chain.from_iterable(spelled), family, style)
+    checkpoint = _checkpoint(files, tensors, settings, style)
     if style != HF:
-        interleaved = not settings.half_split
+        is_silent = settings.half_split is None
         return replace(
             checkpoint,
-            interleaved=interleaved,
-            qk_layout_fix=layout_setting(interleaved=not interleaved),
+            interleaved=not settings.half_split,
+            order_from="default" if is_silent else "settings",
         )
     if settings.half_split is False:
         log.info(
             'Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.'
         )
     own_config = Path(settings.source).resolve() == (folder / "config.json").resolve()
-    return replace(
-        checkpoint, hf_folder=folder if own_config and transformers_set(folder) == files else None
-    )
+    if own_config and transformers_set(folder) == files:
+        return replace(checkpoint, hf_folder=folder)
+    return checkpoint
 
 
 def _open_gguf(
@@ -140,47 +139,33 @@ def _open_gguf(
         raise AneLlamaError(
             f"`rope_scale_factor` would have no effect: {gguf.path} states its RoPE. Leave it out."
         )
-    checkpoint = _settled(files, by_canonical_name(gguf.hf_tensors(), HF), gguf.settings(), HF)
+    settings = gguf.settings()
+    tensors = by_canonical_name(gguf.hf_tensors(), family_of(settings), HF)
+    checkpoint = _checkpoint(files, tensors, settings, HF)
     if params is not None:
         check_params(params, checkpoint.config)
     return replace(
         checkpoint,
-        interleaved=gguf.interleaved,
+        interleaved=gguf.form.interleaved,
         own_tokenizer=lambda: gguf_tokenizer(gguf.values, gguf.path) or checkpoint.own_tokenizer(),
         quantized_as=gguf.quantized_as,
     )
 
 
-def _settled(
-    files: list[Path], tensors: dict[str, StoredTensor], settings: Settings, style: int
-) -> Checkpoint:
-    tensors = split_fused(tensors, settings)
-    if settings.tied and (shared := tensors.get("embedding") or tensors.get("head")):
+def _checkpoint(files: list[Path], tensors: Tensors, settings: Settings, style: int) -> Checkpoint:
+    family = family_of(settings)
+    tensors = split_fused(tensors, family, settings)
+    shared = tensors.get("embedding") or tensors.get("head")
+    if settings.tied and shared:
         tensors = {"embedding": shared, "head": shared} | tensors
-    n_layers = check_names(tensors, settings, style, describe(files))
-    sizes = settle_sizes(tensors, settings) | {"n_layers": n_layers}
-    lengths = filter(None, (settings.trained_length, settings.rope.limit))
-    config = ModelConfig(
-        **sizes,
-        norm_eps=settings.norm_eps,
-        rope=settings.rope.build(sizes["head_dim"]),
-        trained_length=min(lengths, default=None),
-        sliding_window=settings.sliding_window,
-        bos_id=settings.bos_id,
-        stop_ids=settings.stop_ids,
-        layers_without_rope=tuple(
-            index for index in range(n_layers) if not settings.has_rope(index)
-        ),
-        rope_limit=settings.rope.limit,
-        generation=settings.generation,
-    )
-    folding = Folding.of(settings, config.head_dim)
+    config = Architecture(tensors, settings, style, describe(files)).config()
     return Checkpoint(
-        config,
-        tuple(files),
-        settings.files,
-        False,
-        tensors,
-        folding,
-        partial(find_tokenizer, files[0].parent),
+        config=config,
+        family=family,
+        weight_files=tuple(files),
+        settings_files=settings.files,
+        tensors=tensors,
+        folding=Folding.of(settings, config),
+        rope=settings.rope,
+        own_tokenizer=partial(find_tokenizer, files[0].parent),
     )

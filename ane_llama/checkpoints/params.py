@@ -1,4 +1,4 @@
-"""Find and read a model's params file, of either kind, and hold it against the weights or an exported model."""
+"""Find and read a model's params file, and hold it against the weights or an exported model."""
 
 import math
 from dataclasses import replace
@@ -10,9 +10,10 @@ from ane_llama.checkpoints.hf_config import read_hf_config
 from ane_llama.checkpoints.meta_params import read_meta_params
 from ane_llama.checkpoints.settings import RopeSettings, Settings
 from ane_llama.checkpoints.tensors import HF
-from ane_llama.config import ModelConfig
+from ane_llama.config import Rope
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import named, read_json
+from ane_llama.model.spec import ModelConfig
 
 
 def read_settings(path: Path) -> Settings:
@@ -22,7 +23,8 @@ def read_settings(path: Path) -> Settings:
     if values.keys() & {"dim", "n_heads"}:
         return replace(read_meta_params(str(path), values), files=(path,))
     raise AneLlamaError(
-        f'{path} has neither "n_heads" nor "num_attention_heads". Give the params.json or config.json.'
+        f'{path} has neither "n_heads" nor "num_attention_heads". '
+        "Give the params.json or config.json."
     )
 
 
@@ -42,24 +44,29 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
     if not math.isclose(settings.norm_eps, config.norm_eps, rel_tol=1e-6):
         raise mismatch(f"norm_eps {settings.norm_eps:g}", f"norm_eps {config.norm_eps:g}")
 
-    rope = (
-        settings.rope
-        if settings.rope.factor_stated
-        else _with_exported_factor(settings.rope, config)
-    )
-    stated, exported = rope.build(config.head_dim), config.rope
-    if not np.allclose(
-        (*stated.frequencies, stated.amplitude), (*exported.frequencies, exported.amplitude), atol=0
-    ):
-        # Scaling leaves the ratio of the two fastest channels alone.
-        turning = [frequency for frequency in exported.frequencies if frequency]
-        theta = (turning[0] / turning[:2][-1]) ** len(turning)
+    # What the file leaves open, the export may have been told or have found.
+    rope, exported = settings.rope, config.rope
+    if not rope.theta_stated:
+        rope = replace(rope, theta=_theta(exported))
+    if not rope.factor_stated:
+        rope = _with_exported_factor(rope, config)
+    stated = rope.build(config.head_dim)
+    ours, theirs = ((*each.frequencies, each.amplitude) for each in (stated, exported))
+    if not np.allclose(ours, theirs, atol=0):
         raise mismatch(
-            f"rope_theta {rope.theta:.7g} and {rope.kind} scaling "
-            f"(slowest frequency {stated.frequencies[-1]:.4g}, amplitude {stated.amplitude:.4g})",
-            f"rope_theta {theta:.7g} "
-            f"(slowest frequency {exported.frequencies[-1]:.4g}, amplitude {exported.amplitude:.4g})",
+            f"rope_theta {rope.theta:.7g} and {rope.kind} scaling ({_in_words(stated)})",
+            f"rope_theta {_theta(exported):.7g} ({_in_words(exported)})",
         )
+
+
+def _theta(rope: Rope) -> float:
+    """Scaling leaves the ratio of the two fastest channels alone."""
+    rotary = [frequency for frequency in rope.frequencies if frequency]
+    return (rotary[0] / rotary[:2][-1]) ** len(rotary)
+
+
+def _in_words(rope: Rope) -> str:
+    return f"slowest frequency {rope.frequencies[-1]:.4g}, amplitude {rope.amplitude:.4g}"
 
 
 def _with_exported_factor(rope: RopeSettings, config: ModelConfig) -> RopeSettings:
@@ -71,7 +78,7 @@ def _with_exported_factor(rope: RopeSettings, config: ModelConfig) -> RopeSettin
     slowest = config.rope.frequencies[-1]
     if floor < slowest < unscaled * (1 - 1e-9):
         return replace(rope, factor=(unscaled - floor) / (slowest - floor))
-    return replace(rope, factor=8)  # the export is not scaled this way, so any real factor shows it
+    return replace(rope, factor=8)  # the export is not scaled so, which any real factor shows
 
 
 def find_settings(
@@ -88,13 +95,8 @@ def find_settings(
             )
         return own
     settings = read_settings(path)
-    if (
-        style == HF
-        and beside
-        and beside.name.lower() == "config.json"
-        and path != beside
-        and settings.tied is None
-    ):
+    has_own_config = beside is not None and beside.name.lower() == "config.json" and path != beside
+    if beside and style == HF and has_own_config and settings.model_type is None:
         own = read_settings(beside)
     if own is None:
         return settings
@@ -104,8 +106,13 @@ def find_settings(
                 f"{path} has {settings.quotes[size]}, but {own.source} has {own.quotes[size]}. "
                 "Give the params and weights of one model."
             )
+    rope = settings.rope
+    if not rope.theta_stated and own.rope.theta_stated:
+        rope = replace(rope, theta=own.rope.theta, theta_stated=True)
     return replace(
         settings,
+        rope=rope,
+        generation=settings.generation if settings.model_type else own.generation,
         files=settings.files + own.files,
         tied=own.tied if settings.tied is None else settings.tied,
         trained_length=settings.trained_length or own.trained_length,
@@ -119,17 +126,16 @@ def apply_factor(settings: Settings, factor: float | None) -> RopeSettings:
     if factor is None:
         if not rope.factor_stated and rope.factor == 1:
             raise AneLlamaError(
-                f'{settings.source} has "use_scaled_rope" but no factor, and is not a model whose factor is '
-                "known. Give `rope_scale_factor`: Llama 3.1 uses 8, Llama 3.2 uses 32."
+                f'{settings.source} has "use_scaled_rope" but no factor, and is not a model whose '
+                "factor is known. Give `rope_scale_factor`: Llama 3.1 uses 8, Llama 3.2 uses 32."
             )
         return rope
     if rope.factor_stated:
-        reason = (
-            "has no RoPE scaling"
-            if rope.kind == "default"
-            else f"states the factor {rope.factor:g}"
-        )
+        reason = f"states the factor {rope.factor:g}"
+        if rope.kind == "default":
+            reason = "has no RoPE scaling"
         raise AneLlamaError(
-            f"`rope_scale_factor` {factor:g} would have no effect: {settings.source} {reason}. Leave it out."
+            f"`rope_scale_factor` {factor:g} would have no effect: {settings.source} {reason}. "
+            "Leave it out."
         )
     return replace(rope, factor=factor)

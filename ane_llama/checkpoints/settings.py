@@ -16,7 +16,7 @@ from ane_llama.errors import AneLlamaError
 
 @dataclass(frozen=True)
 class Keys:
-    """Typed access to a file's keys, with errors that name both. A key whose value is null counts as absent."""
+    """Typed access to a file's keys, with errors that name both. A null counts as absent."""
 
     source: str
     values: Mapping[str, Any]
@@ -30,17 +30,14 @@ class Keys:
 
     def screen(self, only: Mapping[str, tuple], unknown: Collection[str] = ()) -> None:
         """Refuse the `unknown` keys, and each that is not at a value that `only` allows."""
-        refused = [
-            key
-            for key in self.values
-            if key in self
-            and (key in unknown or self.values[key] not in only.get(key, (self.values[key],)))
-        ]
+        stated = [key for key in self.values if key in self]
+        disallowed = {key for key in stated if key in only and self.values[key] not in only[key]}
+        refused = [key for key in stated if key in unknown or key in disallowed]
         if refused:
             raise AneLlamaError(
-                f"{self.source} has settings that are not implemented and could change the results: "
-                f"{', '.join(map(self.show, refused))}. Use an unquantized model of a supported family, "
-                "or remove a key that you know to have no effect."
+                f"{self.source} has settings that are not implemented and could change the "
+                f"results: {', '.join(map(self.show, refused))}. Use an unquantized model of a "
+                "supported family, or remove a key that you know to have no effect."
             )
 
     def unread(self, read: Collection[str], harmless: re.Pattern[str]) -> list[str]:
@@ -76,7 +73,8 @@ class Keys:
         return float(value)
 
     def numbers(self, key: str) -> tuple[float, ...]:
-        if not isinstance(values := self.values.get(key), list) or not values:
+        values = self.values.get(key)
+        if not isinstance(values, list) or not values:
             raise self.invalid(key, "a list of positive numbers")
         return tuple(Keys(self.source, {key: value}).number(key, low=1e-3) for value in values)
 
@@ -102,54 +100,51 @@ class Keys:
 
 @dataclass(frozen=True)
 class RopeSettings:
-    """Every scaling divides slow channels by `factor`; they differ in how they spare the fast ones."""
+    """Every scaling divides slow channels by `factor`. They differ in how they spare fast ones."""
 
     theta: float
     kind: str = "default"  # or linear, llama3, yarn, longrope
     factor: float = 1.0
+    theta_stated: bool = True
     factor_stated: bool = True  # Meta's params omit it
     original_length: float = 8192
-    slow_turns: float = (
-        1.0  # a channel that turns less often than this in `original_length` is fully scaled
-    )
-    fast_turns: float = 4.0  # one that turns more often than this is left alone
+    # In `original_length`: a channel with fewer cycles is fully scaled, and one with more is not.
+    slow_cycles: float = 1.0
+    fast_cycles: float = 4.0
     whole_channels: bool = True  # YaRN's "truncate"
     amplitude: float = 1.0
-    divisors: tuple[
-        float, ...
-    ] = ()  # one more for each channel: longrope's, or any scaling that a GGUF has worked out
-    share: float = 1.0  # of a head's channels, that turn
+    # One more for each channel: longrope's, or any scaling that a GGUF has worked out.
+    divisors: tuple[float, ...] = ()
+    share: float = 1.0  # of a head's channels, that rotate
     limit: int | None = None  # tokens up to which the divisors hold
 
     def width(self, head_dim: int) -> int:
         return int(head_dim * self.share)
 
     def build(self, head_dim: int) -> Rope:
-        """Channels that do not turn have frequency 0. Only the weights can then give the others their amplitude."""
+        """Channels that do not rotate have frequency 0. The weights then carry the amplitude."""
         width = self.width(head_dim)
         if width % 2 or not width or 2 * len(self.divisors) not in (0, width):
             raise AneLlamaError(
-                f"RoPE turns {width} of a head's {head_dim} channels, with {len(self.divisors)} factors. It needs "
-                "an even "
-                "number of channels, and a factor for each pair or none. Give the model's own config."
+                f"RoPE rotates {width} of a head's {head_dim} channels, with {len(self.divisors)} "
+                "factors. It needs an even number of channels, and a factor for each pair or none. "
+                "Give the model's own config."
             )
         base = self.theta ** (-np.arange(0, width, 2) / width)
         spared = self._spared(base)
-        turning = base * (spared + (1 - spared) / self.factor) / np.array(self.divisors or 1.0)
-        return Rope(
-            (*turning.tolist(), *[0.0] * ((head_dim - width) // 2)),
-            self.amplitude if width == head_dim else 1.0,
-        )
+        rotary = base * (spared + (1 - spared) / self.factor) / np.array(self.divisors or 1.0)
+        frequencies = np.pad(rotary, (0, (head_dim - width) // 2))
+        return Rope(tuple(frequencies.tolist()), self.amplitude if width == head_dim else 1.0)
 
     def _spared(self, base: np.ndarray) -> np.ndarray:
         """For each channel, the share of its frequency that is not scaled."""
-        turns_of_first = self.original_length / math.tau
+        cycles_of_first = self.original_length / math.tau
         if self.kind == "llama3":
-            return np.interp(base * turns_of_first, (self.slow_turns, self.fast_turns), (0, 1))
+            return np.interp(base * cycles_of_first, (self.slow_cycles, self.fast_cycles), (0, 1))
         if self.kind == "yarn":
             start, end = (
-                len(base) * math.log(turns_of_first / turns, self.theta)
-                for turns in (self.fast_turns, self.slow_turns)
+                len(base) * math.log(cycles_of_first / cycles, self.theta)
+                for cycles in (self.fast_cycles, self.slow_cycles)
             )
             if self.whole_channels:
                 start, end = math.floor(start), math.ceil(end)
@@ -171,17 +166,14 @@ class Multipliers:
 @dataclass(frozen=True)
 class Settings:
     source: str
-    sizes: dict[
-        str, int
-    ]  # by ModelConfig field; always has n_heads, and the tensors supply the rest
+    sizes: dict[str, int]  # always n_heads; the tensors supply those that it lacks
     quotes: dict[str, str]  # the file's own words for each size
     norm_eps: float
     rope: RopeSettings
-    extras: dict[
-        str, bool
-    ]  # whether layers have `q.bias`, `q_norm` and so on; the tensors decide the rest
+    extras: dict[str, bool]  # whether layers have `q.bias`, `q_norm` and so on, where it says
     tied: bool | None
     half_split: bool | None  # "use_hf_rope"
+    model_type: str | None = None
     trained_length: int | None = None
     sliding_window: int | None = None
     bos_id: int | None = None

@@ -10,6 +10,7 @@ from ane_llama.cli import flags
 from ane_llama.cli.streams import show
 from ane_llama.exporting.options import CALIBRATION_TOKENS, ExportOptions
 from ane_llama.options import CHOICES
+from ane_llama.pte.limits import MAX_SEQ_LENGTH
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +23,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--max_seq_length",
         type=int,
-        help="the default limit on prompt plus output (default: %(default)s)",
+        help=f"the default limit on prompt plus output (default: {MAX_SEQ_LENGTH})",
     )
     add(
         "--cache_size",
         type=int,
-        help="tokens in the KV cache (default: max_seq_length - seq_length)",
+        help="tokens in the KV cache (default: max_seq_length - seq_length, "
+        "but no more than the model was trained to see)",
     )
     add(
         "--coreml-quantize",
@@ -38,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-E",
         "--embedding-quantize",
         metavar="BITS,GROUP",
-        help="group 0 is per row (default: 8,0, or 4,0 where calibration finds a better use for the bytes)",
+        help="group 0 is per row (default: 8,0, or 4,0 where the bytes do more elsewhere)",
     )
     add(
         "--rounding",
@@ -63,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="spend up to this size on more bits for the most sensitive matrices",
     )
     add("--group_size", type=int, help="weights per scale, for b4w (default: 32) and for xnnpack")
-    add("--zero_points", action="store_true", help="asymmetric integer grids, for Core ML")
+    add("--zero_points", action="store_true", help="asymmetric integers, for Core ML")
     add("--seed", type=int, help="for the samples and rotations (default: 0)")
     add(
         "--weights_dir",
@@ -80,12 +82,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max_splits", type=int, help="parts per linear at most (default: %(default)s)")
     add("--backend", choices=CHOICES["backend"], help="default: %(default)s")
     add("--dtype", choices=CHOICES["dtype"], help="default: fp16 for coreml, fp32 for xnnpack")
-    add(
-        "--compute_units",
-        choices=CHOICES["compute_units"],
-        type=str.lower,
-        help="default: cpu_and_ne",
-    )
+    add("--compute_units", choices=CHOICES["compute_units"], help="default: cpu_and_ne")
+    add("--force", action="store_true", help="write the file even if it fails the export's checks")
     add(
         "--use_cache_list",
         action="store_true",
@@ -97,29 +95,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     options = {field.name: getattr(args, field.name) for field in fields(ExportOptions)}
     ExportOptions(**options)  # refuse bad values without waiting for torch
-    # Calibration takes and frees many large tensors, and with small pages Linux spends much of the time on faults.
+    # Calibration takes and frees many large tensors. With small pages, Linux is busy with faults.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if args.use_cache_list:
         log.info("--use_cache_list changes nothing: the caches are always one tensor per layer.")
     from ane_llama.exporting.pipeline import export
 
     result = export(args.checkpoint, args.output_name, **options)
-    if result.signature.backend == "coreml":
-        from ane_llama.coreml.lint import lint_file
-
-        for finding in lint_file(result.path):
-            if finding.severity != "note":
-                log.warning("%s %s", finding.message, finding.fix)
     quality = result.signature.quality
     if quality:
         log.info("Against the float model: %s.", quality)
     if args.json:
-        figures = {"path": str(result.path), "bytes": result.bytes, "seconds": result.seconds}
-        kept = {
+        figures = {
+            "path": str(result.path),
+            "bytes": result.bytes,
+            "seconds": result.seconds,
+            "quality": quality and asdict(quality),
             "weights_dir": result.weights_dir and str(result.weights_dir),
             "reused": result.reused,
         }
-        show(json.dumps(figures | {"quality": quality and asdict(quality)} | kept))
+        show(json.dumps(figures))
     else:
         show(f"Wrote {result.path}: {result.bytes / 1e6:.1f} MB in {result.seconds:.0f} s")
     return 0

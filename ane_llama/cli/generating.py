@@ -10,7 +10,7 @@ from ane_llama.cli.streams import show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
 from ane_llama.options import CHOICES
-from ane_llama.pte.limits import SEQ_LENGTH, default_cache_size
+from ane_llama.pte.limits import resolve_lengths
 
 if TYPE_CHECKING:
     from ane_llama.runtime.generation import Generation
@@ -111,12 +111,9 @@ def _open_checkpoint(args: argparse.Namespace) -> "Model":
     if args.model:
         log.warning("the eager engine runs -c, so -m %s is not used.", args.model)
     model = flags.open_model(args, eager=True, dtype=args.dtype)
-    seq_length = args.seq_length or SEQ_LENGTH
-    max_seq_length = args.max_seq_length or model.signature.max_seq_length
-    cache_size = args.cache_size
-    if cache_size is None:
-        cache_size = default_cache_size(model.signature.config.reach, seq_length, max_seq_length)
-    return model.resized(seq_length, cache_size, args.n_sinks, args.eviction)
+    given = (args.seq_length, args.cache_size, args.max_seq_length)
+    lengths = resolve_lengths(*given, model.signature.config.reach, model.signature.rope_limit)
+    return model.resized(lengths.seq_length, lengths.cache_size, args.n_sinks, args.eviction)
 
 
 def _open_file(args: argparse.Namespace) -> "Model":

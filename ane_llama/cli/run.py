@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ane_llama.cli import flags, generating
 from ane_llama.cli.streams import show
+from ane_llama.errors import AneLlamaError
 from ane_llama.files import decode_text, read_bytes
 
 _PROMPT = "Once upon a time,"
@@ -16,9 +17,8 @@ _PROMPT = "Once upon a time,"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     generating.add_arguments(parser)
-    prompt = parser.add_mutually_exclusive_group()
-    prompt.add_argument("--prompt", help=f"default: {_PROMPT!r}")
-    prompt.add_argument(
+    parser.add_argument("--prompt", help=f"default: {_PROMPT!r}")
+    parser.add_argument(
         "--prompt_file",
         type=flags.path,
         metavar="FILE",
@@ -27,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _prompt(args: argparse.Namespace) -> str:
+    if args.prompt_file and args.prompt is not None:
+        raise AneLlamaError("--prompt is not allowed with --prompt_file. Leave out one.")
     if args.prompt_file == Path("-"):
         return decode_text(sys.stdin.buffer.read(), "stdin")
     if args.prompt_file:

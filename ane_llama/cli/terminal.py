@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
 from ane_llama import progress
-from ane_llama.cli import with_flags
+from ane_llama.cli.parsing import with_flags
 from ane_llama.cli.streams import printable
 
 
@@ -50,12 +50,10 @@ def _lines(console: Console, items: Iterable[Any], label: str, total: int) -> It
     start = shown = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item
-        if (now := time.monotonic()) - shown > 30 and done < total:
-            shown = now
-            console.out(
-                f"{label}: {done}/{total}, about {(now - start) * (total / done - 1):.0f} s left",
-                highlight=False,
-            )
+        now = time.monotonic()
+        if now - shown > 30 and done < total:
+            shown, left = now, (now - start) * (total / done - 1)
+            console.out(f"{label}: {done}/{total}, about {left:.0f} s left", highlight=False)
 
 
 @contextmanager

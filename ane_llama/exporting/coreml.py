@@ -1,10 +1,11 @@
-"""Lower one piece of the network to a Core ML delegate."""
+"""Lower the network's pieces to Core ML delegates."""
 
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -16,14 +17,24 @@ from coremltools.converters.mil import Builder as mb
 from coremltools.converters.mil import register_torch_op
 from coremltools.converters.mil.mil import Program, types
 from executorch.backends.apple.coreml.compiler import CoreMLBackend
-from torch import Tensor, nn
+from torch import nn
 from torch._export.verifier import Verifier
+from torch.export import ExportedProgram
 
-from ane_llama.exporting.delegates import delegate, output_shapes
+from ane_llama.exporting.delegates import Lowering, delegate, examples, output_shapes
 from ane_llama.exporting.memory import release_memory
 from ane_llama.files import check_space
-from ane_llama.model.static import Constant
-from ane_llama.pte.signature import Signature
+from ane_llama.model.interface import TensorSpec
+from ane_llama.model.linear import Constant
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.static import Embedding
+from ane_llama.model.weights import Layer
+from ane_llama.progress import owns_process
+
+aten = torch.ops.aten
+
+# Above 1 GB, Core ML runs a model on the CPU without a word.
+PIECE_BYTES = 940 * 10**6
 
 # Of coremltools' hundred default passes these are the ones that change our graph.
 _PASSES = [
@@ -40,56 +51,66 @@ _PASSES = [
 ]
 
 
-def _name_layers(program: torch.export.ExportedProgram) -> None:
+def _name_layers(program: ExportedProgram, piece: nn.Module) -> None:
     """Put the layer in each op's name, for overflow reports and for Xcode."""
     outputs = program.graph.output_node().all_input_nodes
     for node in program.graph.nodes:
-        block = re.search(r"blocks\.(layer\d+)", str(node.meta.get("nn_module_stack")))
-        if block and node.op == "call_function" and node not in outputs:
-            node.name = f"{block[1]}_{node.name}"
+        sublayer = re.search(r"sublayers\.\d+", str(node.meta.get("nn_module_stack")))
+        if sublayer and node.op == "call_function" and node not in outputs:
+            node.name = f"layer{piece.get_submodule(sublayer[0]).layer}_{node.name}"
 
 
 @contextmanager
-def _scratch_folder(needed: int) -> Iterator[None]:
-    """The converter keeps a copy of each piece in the temporary folder until the process ends. Lend it one of ours."""
+def _scratch_space(needed: int) -> Iterator[None]:
+    """The converter leaves its files behind when it is interrupted, so a command lends it a folder."""
     parent, before = Path(tempfile.gettempdir()), tempfile.tempdir
-    check = partial(
-        check_space, parent, needed, "lowering", "Free some, or name another folder in TMPDIR."
-    )
-    check()
-    with tempfile.TemporaryDirectory() as tempfile.tempdir:
+    way_out = "Free some, or name another folder in TMPDIR."
+    check_space(parent, needed, "lowering", way_out)
+    with ExitStack() as undo:
+        if owns_process.get():
+            tempfile.tempdir = undo.enter_context(tempfile.TemporaryDirectory())
+            undo.callback(setattr, tempfile, "tempdir", before)
         try:
             yield
         except Exception:
-            check()  # the converter has no error of its own for a full disk
+            check_space(parent, needed, "lowering", way_out)  # it has no error for a full disk
             raise
-        finally:
-            tempfile.tempdir = before
+
+
+@contextmanager
+def _lean_converter() -> Iterator[None]:
+    """It would check the whole program after each pass, print it for a log, and draw bars."""
+
+    def no_bar(items: Any, **_: Any) -> Any:
+        return items
+
+    with (
+        patch.multiple(Program, validate=lambda *_, **__: None, __str__=lambda _: ""),
+        patch("coremltools.converters.mil.frontend.torch.ops._tqdm", no_bar),
+        patch("coremltools.converters.mil.mil.passes.pass_pipeline.tqdm", no_bar),
+    ):
+        yield
 
 
 @register_torch_op
 def ane_llama_integers(context: Any, node: Any) -> None:
-    """ExecuTorch's translation of `dequantize_affine` gives the same op, but keeps a copy of every matrix."""
+    """ExecuTorch's own `dequantize_affine` gives the same op, but keeps a copy of every matrix."""
     bits, *names = node.inputs
-    values, scales, *zeros = (context[name].val for name in names)
-    data, offset = (
-        array.view(types.nptype_from_builtin(types.int4))
-        if bits == 4 and array is not None
-        else array
-        for array in (values, next(iter(zeros), None))
-    )
+    codes, scales, *zeros = (context[name].val for name in names)
+    offset = zeros[0] if zeros else None
+    if bits == 4:
+        int4 = types.nptype_from_builtin(types.int4)
+        codes, offset = codes.view(int4), None if offset is None else offset.view(int4)
     context.add(
-        mb.constexpr_blockwise_shift_scale(data=data, scale=scales, offset=offset, name=node.name)
+        mb.constexpr_blockwise_shift_scale(data=codes, scale=scales, offset=offset, name=node.name)
     )
 
 
 @register_torch_op
 def ane_llama_table(context: Any, node: Any) -> None:
     codes, table = (context[name].val for name in node.inputs)
-    unsigned = types.nptype_from_builtin(
-        types.string_to_builtin(f"uint{len(table).bit_length() - 1}")
-    )
-    indices = (codes + len(table) // 2).view(unsigned)
+    unsigned = types.string_to_builtin(f"uint{len(table).bit_length() - 1}")
+    indices = (codes + len(table) // 2).view(types.nptype_from_builtin(unsigned))
     context.add(
         mb.constexpr_lut_to_dense(indices=indices, lut=table.reshape(1, 1, -1, 1), name=node.name)
     )
@@ -99,21 +120,17 @@ def ane_llama_table(context: Any, node: Any) -> None:
 def ane_llama_layer_norm(context: Any, node: Any) -> None:
     """coremltools' own translation gives an fp16 norm an fp32 epsilon, which the op refuses."""
     x, gamma = (context[name] for name in node.inputs)
-    if (
-        x.dtype != gamma.dtype
-    ):  # coremltools widens inputs to fp32, and would then not emit `linear` after this
+    # coremltools widens inputs to fp32, and would then not emit `linear` after this.
+    if x.dtype != gamma.dtype:
         x = mb.cast(x=x, dtype="fp16")
-    context.add(
-        mb.layer_norm(
-            x=x, axes=[x.rank - 1], gamma=gamma, epsilon=gamma.val.dtype.type(0), name=node.name
-        )
-    )
+    zero = gamma.val.dtype.type(0)
+    context.add(mb.layer_norm(x=x, axes=[x.rank - 1], gamma=gamma, epsilon=zero, name=node.name))
 
 
-def _prepare(program: torch.export.ExportedProgram) -> None:
-    """Our graph mutates nothing, so it is functional as traced. Having torch make it so would trace it all again."""
+def _prepare(program: ExportedProgram) -> None:
+    """Our graph mutates nothing, so it is functional as traced. torch would trace it all again."""
     for node in list(program.graph.nodes):
-        if node.target == torch.ops.aten._assert_tensor_metadata.default:
+        if node.target == aten._assert_tensor_metadata.default:
             program.graph.erase_node(node)
         elif node.target == torch.ops.torchao.dequantize_affine.default:
             values, _, scales, zeros, *_, highest, _ = node.args
@@ -121,57 +138,77 @@ def _prepare(program: torch.export.ExportedProgram) -> None:
             node.args = (highest.bit_length() + 1, values, scales, *([zeros] if zeros else []))
         elif node.target == torch.ops.ane_llama.look_up.default:
             node.target = ane_llama_table
-        elif node.target == torch.ops.aten.layer_norm.default:
-            node.target, node.args = ane_llama_layer_norm, (node.args[0], node.args[2])
-        elif node.target == torch.ops.aten.reshape.default:
-            node.args = (
-                node.args[0],
-                list(node.meta["val"].shape),
-            )  # no -1 for the compiler to resolve
-        elif node.target == torch.ops.aten.to.dtype:
-            node.target, node.args, node.kwargs = (
-                torch.ops.aten._to_copy.default,
-                node.args[:1],
-                {"dtype": node.args[1]},
-            )
+        elif node.target == aten.layer_norm.default:
+            x, _, gamma, *_ = node.args
+            node.target, node.args = ane_llama_layer_norm, (x, gamma)
+        elif node.target == aten.reshape.default:  # leave no -1 for the compiler to resolve
+            node.args = (node.args[0], list(node.meta["val"].shape))
+        elif node.target == aten.to.dtype:
+            x, dtype, *_ = node.args
+            node.target, node.args, node.kwargs = aten._to_copy.default, (x,), {"dtype": dtype}
     program._verifiers = [Verifier]
 
 
-def lower_piece(piece: nn.Module, inputs: Sequence[Tensor], signature: Signature) -> nn.Module:
-    """The piece gives up its weights."""
-    program = torch.export.export(piece, tuple(inputs))
-    _prepare(program)
-    _name_layers(program)
-    half = signature.dtype == "fp16"
-    specs = CoreMLBackend.generate_compile_specs(
-        compute_unit=ct.ComputeUnit[str(signature.compute_units).upper()],
-        minimum_deployment_target=ct.target.iOS18,
-        compute_precision=ct.precision.FLOAT16 if half else ct.precision.FLOAT32,
-        pass_names=_PASSES,
-    )
-    constants = [module for module in piece.modules() if isinstance(module, Constant)]
-    # The converter makes two copies on disk.
-    with _scratch_folder(2 * sum(constant.nbytes for constant in constants) + 10**6):
-        # It would check the whole program after each of its passes, and print it for a log that is off.
-        with patch.multiple(Program, validate=lambda *_, **__: None, __str__=lambda _: ""):
-            model, outputs = (
-                CoreMLBackend._convert_to_mlmodel(program, specs),
-                output_shapes(program),
-            )
-        model._mil_program.validate()
-        # The weights are on disk now, and packing the model reads them all in again.
-        model._mil_program = None
-        for constant in constants:
-            constant.values = torch.empty(0)
-        del program
-        release_memory()
-        lowered = CoreMLBackend.preprocess_model(
-            model, CoreMLBackend.model_type_from_compile_specs(specs)
+class CoreMLLowering(Lowering):
+    """The embedding and the head are pieces of their own.
+
+    The lookup runs on the CPU, and one piece for all is reported to be slow on iOS 26.
+    """
+
+    def embedding(self, table: Matrix) -> nn.Module:
+        return self.lower(Embedding(table, self.builder), [self.builder.tokens])
+
+    def divide(self, layers: Sequence[Layer]) -> list[range]:
+        """The fewest even runs that each stay under the limit."""
+        float_bits = 8 * self.builder.torch_dtype.itemsize
+        sizes = [
+            sum(matrix.stored_bytes(float_bits) for matrix in layer.matrices.values())
+            for layer in layers
+        ]
+        for count in range(1, len(layers) + 1):
+            edges = [len(layers) * number // count for number in range(count + 1)]
+            if all(sum(sizes[start:end]) < PIECE_BYTES for start, end in pairwise(edges)):
+                break
+        return [range(start, end) for start, end in pairwise(edges)]
+
+    def _compile_specs(self) -> Any:
+        half = self.target.dtype == "fp16"
+        return CoreMLBackend.generate_compile_specs(
+            compute_unit=ct.ComputeUnit[str(self.target.compute_units).upper()],
+            minimum_deployment_target=ct.target.iOS18,
+            compute_precision=ct.precision.FLOAT16 if half else ct.precision.FLOAT32,
+            pass_names=_PASSES,
         )
-    return delegate(
-        outputs,
-        inputs,
-        backend_id="CoreMLBackend",
-        processed_bytes=lowered.processed_bytes,
-        compile_specs=specs,
-    )
+
+    def lower(self, piece: nn.Module, inputs: Sequence[TensorSpec]) -> nn.Module:
+        tensors, specs = examples(inputs), self._compile_specs()
+        program = torch.export.export(piece, tensors)
+        _prepare(program)
+        _name_layers(program, piece)
+        outputs = output_shapes(program)
+        constants = [module for module in piece.modules() if isinstance(module, Constant)]
+        two_copies = 2 * sum(constant.nbytes for constant in constants) + 10**6
+        with _scratch_space(two_copies), ExitStack() as cleanup:
+            with _lean_converter():
+                model = CoreMLBackend._convert_to_mlmodel(program, specs)
+            # It would keep this copy until the process ends.
+            cleanup.callback(shutil.rmtree, model.package_path, ignore_errors=True)
+            model._mil_program.validate()
+            # The weights are on disk now, and packing the model reads them all in again.
+            model._mil_program = None
+            for constant in constants:
+                constant.values = torch.empty(0)
+            del program
+            release_memory()
+            model_type = CoreMLBackend.model_type_from_compile_specs(specs)
+            lowered = CoreMLBackend.preprocess_model(model, model_type)
+        return delegate(
+            outputs,
+            tensors,
+            backend_id="CoreMLBackend",
+            processed_bytes=lowered.processed_bytes,
+            compile_specs=specs,
+        )
+
+
+LOWERING = CoreMLLowering

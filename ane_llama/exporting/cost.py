@@ -1,4 +1,4 @@
-"""What an export will take in time, memory and disk. These are estimates, from counts of its work."""
+"""The least that an export will take in time, memory and disk, from counts of its work."""
 
 import logging
 import math
@@ -12,36 +12,31 @@ from pathlib import Path
 import psutil
 import torch
 
-from ane_llama.config import ModelConfig
-from ane_llama.exporting.lowering import PIECE_BYTES
 from ane_llama.files import check_space
-from ane_llama.model.devices import CPU
 from ane_llama.quantization.budget import matrix_shapes
 from ane_llama.quantization.folder import Folder, folder_bytes
 from ane_llama.quantization.plan import Plan
-from ane_llama.quantization.quantize import SAMPLES
-from ane_llama.quantization.recipe import Recipe
-from ane_llama.quantization.samples import CACHE_BYTES, cache_values
+from ane_llama.quantization.quantize import SAMPLES, SENSITIVITY_STRIDE
+from ane_llama.quantization.samples import CACHE_BYTES, TOP, memory_values
 from ane_llama.quantization.store import layer_file
 
 log = logging.getLogger(__name__)
 
-_PROCESS_BYTES = 550 * 10**6  # Python with torch and the converters
+_FLOAT, _ID = 4, 8  # bytes
+_LARGEST_PIECE = 10**9
 
 
 @dataclass(frozen=True)
-class Cost:
-    seconds: float = 0
-    memory: float = 0
-    disk: float = 0  # at the most, in the weights folder
+class Need:
+    folder: Path
+    bytes: float
+    way_out: str
 
 
 @cache
 def _multiply_adds_per_second(device: torch.device) -> float:
-    x, best = (
-        torch.ones(size := 768 if device.type == "cpu" else 3072, size, device=device),
-        math.inf,
-    )
+    size = 768 if device.type == "cpu" else 3072
+    x, best = torch.ones(size, size, device=device), math.inf
     for _ in range(8):
         start = time.perf_counter()
         (x @ x)[0, 0].item()
@@ -49,87 +44,87 @@ def _multiply_adds_per_second(device: torch.device) -> float:
     return size**3 / best
 
 
-def quantizing_cost(plan: Plan, folder: Folder, device: torch.device) -> Cost:
-    """Of what the folder still lacks."""
+def _multiply_adds(plan: Plan, folder: Folder) -> float:
+    """In the matrix products of what the folder still lacks."""
     config, tokens = plan.checkpoint.config, plan.calibrated_tokens
-    dim, hidden, layers = config.dim, config.hidden_dim, config.n_layers
-    table = config.vocab_size * dim
-    layer = (sum(math.prod(shape) for shape in matrix_shapes(config).values()) - table) // layers
-    total, left = (
-        layers * layer + table,
-        sum(not folder.has(layer_file(index)) for index in range(layers)),
+    weights = sum(map(math.prod, matrix_shapes(config).values()))
+    work = 0.0
+    if not folder.has(SAMPLES):
+        sampled = plan.sampled_tokens + len(plan.text) * plan.length
+        forward_twice_and_back = 3 * tokens / SENSITIVITY_STRIDE
+        work += weights * (sampled + forward_twice_and_back)
+    for index, layer in enumerate(config.layers):
+        if tokens and not folder.has(layer_file(index)):
+            for outputs, inputs in layer.matrix_shapes(config.dim).values():
+                both_streams = 2 * tokens * outputs * inputs
+                moments = tokens * inputs**2 / 2
+                factors_and_sweep = inputs**3 / 3 + outputs * inputs**2
+                work += both_streams + moments + factors_and_sweep
+    return work
+
+
+def _memory(plan: Plan, file_bytes: float) -> float:
+    """The largest of what sampling, calibration and lowering hold at once."""
+    config, tokens = plan.checkpoint.config, plan.calibrated_tokens
+    shapes = matrix_shapes(config).values()
+    widest = max(inputs for _, inputs in shapes)
+    eight_bit_model = sum(map(math.prod, shapes)) + _FLOAT * config.vocab_size * config.dim
+    sampling = eight_bit_model + min(
+        _FLOAT * memory_values(config, plan.sampled_tokens), CACHE_BYTES
     )
+    streams = _FLOAT * tokens * (2 * config.dim + widest)
+    moment_and_two_factors = 3 * _FLOAT * widest**2 if tokens else 0
+    lowering = file_bytes + min(file_bytes, _LARGEST_PIECE)
+    return max(sampling, streams + moment_and_two_factors, lowering)
 
-    work = 0 if folder.has(SAMPLES) else 1.2 * total * plan.sampled_tokens
-    if tokens:
-        per_token = 2.6 * layer + 0.6 * hidden**2 + hidden * dim + 5 * dim**2
-        work += (
-            left * (tokens * per_token + 3 * layer * dim + hidden**2 * (hidden + 3 * dim) / 2)
-            + 4 * table * dim
-        )
-    on_cpu = 2600 * total  # measuring the quality
-    seconds = work / _multiply_adds_per_second(device) + on_cpu / _multiply_adds_per_second(CPU)
-    seconds = 1.25 * seconds + (left * layer + table) * (
-        1e-7 if tokens else 3e-8
-    )  # all that is not a product
 
-    sampling = total + 4 * table + min(4 * cache_values(config, plan.sampled_tokens), CACHE_BYTES)
-    calibrating = 8 * layer + 12 * hidden**2 + 4 * tokens * (2 * dim + hidden) if tokens else 0
-    weighing = (
-        4 * (tokens // 7) * dim * layers + 2 * table + 8 * layer + 16 * 512 * config.vocab_size
-        if tokens
-        else 0
+def folder_need(plan: Plan, folder: Folder, file_bytes: float) -> Need:
+    """The weights, the samples, and calibration's work files at their largest."""
+    config, tokens = plan.checkpoint.config, plan.calibrated_tokens
+    samples = plan.sampled_tokens * (_ID + TOP * (_ID + _FLOAT))
+    two_streams_twice = 4 * _FLOAT * tokens * config.dim
+    gradient_moments = sum(
+        _FLOAT * outputs**2
+        for layer in config.layers
+        for outputs, _ in layer.matrix_shapes(config.dim).values()
+        if outputs <= min(config.dim, tokens / SENSITIVITY_STRIDE / 2)
     )
-    weights = (plan.recipe.max_size or 0) * 1e6 or plan.file_bytes()
-    work_files = 16 * tokens * dim + (12 * layers * dim**2 if tokens >= 14 * dim else 0)
-    disk = max(
-        1.02 * weights + 110 * plan.sampled_tokens + work_files - folder_bytes(folder.path), 0
-    )
-    return Cost(seconds, _PROCESS_BYTES + max(sampling, calibrating, weighing), disk)
+    total = file_bytes + samples + two_streams_twice + gradient_moments
+    way_out = "name another folder in TMPDIR"
+    if folder.kept:
+        way_out = "name a `weights_dir` on another disk"
+    return Need(folder.path, max(total - folder_bytes(folder.path), 0), way_out)
 
 
-def lowering_cost(config: ModelConfig, recipe: Recipe, file_bytes: float, backend: str) -> Cost:
-    """Its disk is in the temporary folder, where the converter makes two copies of a piece."""
-    piece = min(file_bytes, PIECE_BYTES)
-    unpacked = piece * (2 if recipe.is_four_bit else 1)
-    return Cost(
-        15 + (0.7 if backend == "coreml" else 3) * config.n_layers + file_bytes * 4e-8,
-        _PROCESS_BYTES + file_bytes + unpacked,
-        2 * piece,
-    )
-
-
-def lowering_needs(cost: Cost, file_bytes: float, path: Path) -> list[tuple[Path, float, str]]:
-    needs = [(Path(tempfile.gettempdir()), cost.disk, "name another folder in TMPDIR")]
+def lowering_needs(file_bytes: float, path: Path) -> list[Need]:
+    two_copies = 2 * min(file_bytes, _LARGEST_PIECE)  # which the converter makes of a piece
+    needs = [Need(Path(tempfile.gettempdir()), two_copies, "name another folder in TMPDIR")]
     if path.is_file() or not path.exists():  # not a pipe
-        needs.append((path.resolve().parent, file_bytes, "choose an `output_name` on another disk"))
+        elsewhere = "choose an `output_name` on another disk"
+        needs.append(Need(path.resolve().parent, file_bytes, elsewhere))
     return needs
 
 
-def check_disks(needs: Sequence[tuple[Path, float, str]]) -> None:
-    """Each need is a folder, its bytes and a way out. Those on one disk add up."""
-    for disk in {folder.stat().st_dev for folder, _, _ in needs}:
-        shared = [need for need in needs if need[0].stat().st_dev == disk]
-        for folder, _, way_out in shared:
-            check_space(
-                folder,
-                sum(size for _, size, _ in shared),
-                "the export",
-                f"Free some, or {way_out}.",
-            )
+def check_disks(needs: Sequence[Need]) -> None:
+    """Those on one disk add up."""
+    for need in needs:
+        disk = need.folder.stat().st_dev
+        total = sum(other.bytes for other in needs if other.folder.stat().st_dev == disk)
+        check_space(need.folder, total, "the export", f"Free some, or {need.way_out}.")
 
 
-def announce(seconds: float, memory: float, disk: float, device: torch.device) -> None:
-    duration = f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
-    estimate = "Estimate: about %s on %s, %.1f GB of memory and %s of disk."
+def announce(plan: Plan, folder: Folder, file_bytes: float, needs: Sequence[Need]) -> None:
+    seconds = math.ceil(_multiply_adds(plan, folder) / _multiply_adds_per_second(plan.device))
+    memory, disk = _memory(plan, file_bytes), sum(need.bytes for need in needs)
     log.info(
-        estimate,
-        duration,
-        device.type,
+        "Estimate: at least %s on %s, %.1f GB of memory and %s of disk.",
+        f"{seconds} s" if seconds < 100 else f"{seconds / 60:.0f} min",
+        plan.device.type,
         memory / 1e9,
         f"{disk / 1e9:.1f} GB" if disk > 1e9 else f"{disk / 1e6:.0f} MB",
     )
-    if memory > (installed := psutil.virtual_memory().total):
+    installed = psutil.virtual_memory().total
+    if memory > installed:
         log.warning(
             "this machine has %.1f GB of memory, so the export may swap or be stopped.",
             installed / 1e9,

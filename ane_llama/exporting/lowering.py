@@ -1,92 +1,91 @@
 """Divide the network into pieces, lower each, and write the program that chains them."""
 
-import gc
 import json
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import pairwise
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from ane_llama.checkpoints import LINEARS
-from ane_llama.config import ModelConfig
-from ane_llama.exporting.memory import as_if_missing, release_memory, without_bookkeeping
-from ane_llama.exporting.options import Shapes
-from ane_llama.files import replacing
+from ane_llama.exporting.memory import import_quickly, release_memory, without_bookkeeping
+from ane_llama.exporting.options import Target
 from ane_llama.model.interface import BODY, HEAD
-from ane_llama.model.static import (
-    Block,
-    Body,
-    Embedding,
-    Layers,
-    LayersWithoutRope,
-    Logits,
-    Run,
-    describe,
-)
-from ane_llama.model.weights import DTYPES, Layer
+from ane_llama.model.matrix import DTYPES
+from ane_llama.model.norm import EPS_COLUMNS, joined_width
+from ane_llama.model.spec import ModelConfig
+from ane_llama.model.static import Body, Layers, Logits, interface_of
 from ane_llama.progress import quiet_libraries, track
 from ane_llama.pte.container import Contents, write_checksums
+from ane_llama.pte.ngram_table import with_votes
 from ane_llama.pte.signature import Signature
 from ane_llama.quantization.budget import LINEAR_BYTES, matrix_shapes
-from ane_llama.quantization.quantize import Quantized
+from ane_llama.quantization.store import Quantized
+from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.turn_format import turn_format
 
 log = logging.getLogger(__name__)
 
-# Above 1 GB, Core ML runs a model on the CPU without a word.
-PIECE_BYTES = 950 * 10**6
-_LAYER_BYTES, _FILE_BYTES = 18_000, 30_000
+# The ops, names and alignment in a file, and each sublayer's entries in the signature.
+_SUBLAYER_BYTES, _FILE_BYTES = 9_500, 34_000
 
 
-def graph_bytes(config: ModelConfig, shapes: Shapes, qk_norm: bool) -> int:
+def graph_bytes(config: ModelConfig, target: Target) -> int:
     """What a file holds beside its weights, tokenizer and n-gram table, erring on the high side."""
-    heads = (config.n_heads + config.n_kv_heads) * qk_norm
-    parts = sum(len(shapes.splitting.edges(rows)) - 1 for rows, _ in matrix_shapes(config).values())
-    norms = (shapes.seq_length * (2 + heads) * 32 + 4 * config.dim) * DTYPES[shapes.dtype].itemsize
-    return _FILE_BYTES + parts * LINEAR_BYTES + config.n_layers * (_LAYER_BYTES + norms)
+    rows, total = target.lengths.seq_length, _FILE_BYTES
+    for outputs, _ in matrix_shapes(config).values():
+        total += (len(target.splitting.edges(outputs)) - 1) * LINEAR_BYTES
+    for mixer in config.mixers():
+        constants = rows * EPS_COLUMNS + joined_width(config.dim) + mixer.constant_values(rows)
+        total += _SUBLAYER_BYTES + constants * DTYPES[target.dtype].itemsize
+    return total
 
 
-def divide_layers(layers: Sequence[Layer], float_bits: int) -> list[range]:
-    """The fewest even runs of layers that each stay under the limit."""
-    sizes = [
-        sum(getattr(layer, name).stored_bytes(float_bits) for name in LINEARS) for layer in layers
-    ]
-    for count in range(1, len(layers) + 1):
-        edges = [len(layers) * i // count for i in range(count + 1)]
-        if all(sum(sizes[start:end]) < 0.99 * PIECE_BYTES for start, end in pairwise(edges)):
-            break
-    return [range(start, end) for start, end in pairwise(edges)]
-
-
-def _signature(quantized: Quantized, shapes: Shapes) -> Signature:
-    weights, tokenizer = quantized.weights, quantized.tokenizer
-    stop_ids = {*quantized.config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())}
-    head = Logits(weights.head, weights, shapes.seq_length, shapes.splitting, DTYPES[shapes.dtype])
+def planned_signature(config: ModelConfig, target: Target) -> Signature:
+    lengths = target.lengths
     return Signature.of(
-        quantized.config,
-        shapes.seq_length,
-        shapes.cache_size,
-        interface=describe(
-            weights, shapes.seq_length, shapes.cache_size, shapes.dtype, head.widths
-        ),
-        max_seq_length=shapes.max_seq_length,
-        dtype=shapes.dtype,
-        backend=shapes.backend,
+        config,
+        lengths.seq_length,
+        lengths.cache_size,
+        max_seq_length=lengths.max_seq_length,
+        dtype=target.dtype,
+        backend=target.backend.name,
+        compute_units=target.compute_units,
+    )
+
+
+def _signature(quantized: Quantized, target: Target) -> Signature:
+    """All but the methods, which the built network gives."""
+    tokenizer = quantized.tokenizer
+    stop_ids = {*quantized.config.stop_ids, *(tokenizer.stop_ids if tokenizer else ())}
+    return replace(
+        planned_signature(quantized.config, target),
         stop_ids=tuple(sorted(stop_ids)),
-        compute_units=shapes.compute_units,
         quantization=quantized.quantization,
-        residual_scale=weights.residual_scale,
+        residual_scale=quantized.weights.residual_scale,
         quality=quantized.quality,
-        fp16_loss=quantized.fp16_loss if shapes.dtype == "fp16" else None,
+        fp16_loss=quantized.fp16_loss if target.dtype == "fp16" else None,
         fingerprint=quantized.fingerprint,
     )
 
 
-class _Call(nn.Module):
+def chat_format(tokenizer: Tokenizer | None) -> bytes | None:
+    """For the C++ runner, which renders no template."""
+    if tokenizer is None or tokenizer.chat_template is None:
+        return None
+    found = turn_format(tokenizer.chat_template)
+    if "problem" in found:
+        log.info("The C++ runner will take only plain prompts: %s", found["problem"])
+    else:
+        lacking = " or ".join(r for r in ("system", "assistant") if r not in found["roles"])
+        if lacking:
+            log.info("With this chat template, the C++ runner will take no %s messages.", lacking)
+    return json.dumps(found).encode()
+
+
+class _Method(nn.Module):
+    """A lowered piece can only be called from a module, and not exported by itself."""
+
     def __init__(self, piece: nn.Module):
         super().__init__()
         self.piece = piece
@@ -95,96 +94,55 @@ class _Call(nn.Module):
         return tuple(self.piece(x))
 
 
-def _chat_format(quantized: Quantized) -> bytes | None:
-    if not (template := quantized.tokenizer and quantized.tokenizer.chat_template):
-        return None
-    found = turn_format(template)
-    if "problem" in found:
-        log.info("The C++ runner will take only plain prompts: %s", found["problem"])
-    elif lacking := [role for role in ("system", "assistant") if role not in found["roles"]]:
-        log.info(
-            "With this chat template, the C++ runner will take no %s messages.",
-            " or ".join(lacking),
-        )
-    return json.dumps(found).encode()
-
-
 @without_bookkeeping()
-def lower(quantized: Quantized, shapes: Shapes, path: Path) -> Signature:
+def lower(quantized: Quantized, target: Target, path: Path) -> Signature:
     """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
-    weights, config, signature = (
-        quantized.weights,
-        quantized.weights.config,
-        _signature(quantized, shapes),
-    )
-    dtype, chat = DTYPES[signature.dtype], _chat_format(quantized)
-    build = (weights, signature.seq_length, shapes.splitting, dtype)
-    tokens, cos, sin, mask, *caches = inputs = [
-        torch.zeros(tensor.shape, dtype=DTYPES[tensor.dtype])
-        for tensor in signature.interface.step.inputs
-    ]
-    x = torch.zeros(1, signature.seq_length, config.dim, dtype=dtype)
-
-    delegated: Callable[[nn.Module, Sequence[Tensor]], nn.Module]
+    weights, tokenizer = quantized.weights, quantized.tokenizer
+    chat = chat_format(tokenizer)
     with quiet_libraries():
-        from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
-        from executorch.exir.passes import MemoryPlanningPass
-
-        if signature.backend == "coreml":
-            with as_if_missing("sklearn", "tensorflow", "transformers", "xgboost"):
-                from ane_llama.exporting import coreml
-
-            gc.freeze()  # the modules just imported need no scanning
-            delegated = partial(coreml.lower_piece, signature=signature)
-            # Pieces of their own: the lookup runs on the CPU, and one piece for all is slow on iOS 26.
-            embedding = delegated(Embedding(weights.embedding, dtype), [tokens])
-            runs = divide_layers(weights.layers, dtype.itemsize * 8)
-        else:
-            from ane_llama.exporting import xnnpack
-
-            gc.freeze()
-            delegated, embedding = (
-                partial(xnnpack.lower_piece, known={}),
-                xnnpack.Lookup(weights.embedding),
-            )
-            # ExecuTorch's passes grow faster than the graph, and a call between CPU pieces costs nothing.
-            runs = [range(i, i + 1) for i in range(config.n_layers)]
-
+        with import_quickly():
+            lowering = target.backend.lowering()(weights, target)
+        embedding = lowering.embedding(weights.embedding)
+    builder, runs, pieces = lowering.builder, lowering.divide(weights.layers), []
     release_memory()
-    lowered = []
     for run in track(runs, "Lowering", len(runs)):
-        tables = [cos, sin] if set(run) - set(config.layers_without_rope) else []
-        piece = (Layers if tables else LayersWithoutRope)(
-            {i: Block(weights.layers[i], *build) for i in run}, config
-        )
+        layers = Layers((weights.layers[index] for index in run), run.start, builder)
         with quiet_libraries():
-            lowered.append(
-                Run(
-                    delegated(piece, [x, *tables, mask, *caches[: 2 * len(run)]]),
-                    len(run),
-                    bool(tables),
-                )
-            )
-        del piece
+            lowered = lowering.lower(layers, [builder.hidden, *layers.ports.inputs])
+        pieces.append((lowered, layers.ports))
+        del layers
         release_memory()
 
     for _ in track([path], "Writing", 1):
-        head = Logits(weights.head, *build)
-        tokenizer = quantized.tokenizer.pack() if quantized.tokenizer else None
-        contents = Contents(signature, tokenizer, quantized.ngram_table, chat)
+        body, head = Body(embedding, pieces), Logits(weights.head, builder)
+        contents = Contents(
+            replace(_signature(quantized, target), interface=interface_of(body, head, builder)),
+            tokenizer.pack() if tokenizer else None,
+            with_votes(quantized.ngram_table),
+            chat,
+        )
         with quiet_libraries():
-            program = {
-                BODY: torch.export.export(Body(embedding, lowered), tuple(inputs)),
-                HEAD: torch.export.export(_Call(delegated(head, [x])), (x,)),
-            }
-            edge = to_edge(
-                program, contents.constant_methods(), EdgeCompileConfig(_check_ir_validity=False)
-            )
-            # Inputs are borrowed, so that the runtime does not copy the cache on every step.
-            planning = MemoryPlanningPass(alloc_graph_input=False)
-            final = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
-        with replacing(path) as partial_file:
-            with partial_file.open("wb") as file:
-                final.write_to_file(file)
-            write_checksums(partial_file)
+            methods = {BODY: body, HEAD: _Method(lowering.lower(head, [builder.hidden]))}
+            _write(methods, contents, path)
     return contents.signature
+
+
+def _write(methods: dict[str, nn.Module], contents: Contents, path: Path) -> None:
+    from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+    from executorch.exir.passes import MemoryPlanningPass
+
+    from ane_llama.exporting.delegates import examples
+
+    specs = contents.signature.interface.methods
+    programs = {
+        name: torch.export.export(module, examples(specs[name].inputs))
+        for name, module in methods.items()
+    }
+    unchecked = EdgeCompileConfig(_check_ir_validity=False)
+    edge = to_edge(programs, contents.constant_methods(), unchecked)
+    # Inputs are borrowed, so that the runtime does not copy the cache on every step.
+    planning = MemoryPlanningPass(alloc_graph_input=False)
+    program = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
+    with path.open("wb") as file:
+        program.write_to_file(file)
+    write_checksums(path)

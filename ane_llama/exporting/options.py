@@ -3,28 +3,29 @@
 import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
+from ane_llama.exporting.backends import BACKENDS, Backend
 from ane_llama.options import check_fields
-from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH, settle_cache_size
+from ane_llama.pte.limits import SEQ_LENGTH, Lengths, resolve_lengths
 from ane_llama.quantization.recipe import OPTION_NAMES, Recipe, difference
+from ane_llama.quantization.scheme import Scheme
 
 log = logging.getLogger(__name__)
 
 CALIBRATION_TOKENS = 16384
+_BLOCK_SIZE = 32  # of b4w
+_AGAIN = "Leave it out, or export the float checkpoint."
 
 
 @dataclass(frozen=True)
-class Shapes:
+class Target:
     """All that lowering needs beside the weights."""
 
-    seq_length: int
-    cache_size: int
-    max_seq_length: int
+    lengths: Lengths
     splitting: Splitting
-    backend: str
+    backend: Backend
     compute_units: str | None
     dtype: str
 
@@ -38,10 +39,10 @@ class ExportOptions:
     rope_scale_factor: float | None = None
     adapter: str | Path | None = None
     seq_length: int = SEQ_LENGTH
-    max_seq_length: int = MAX_SEQ_LENGTH
+    max_seq_length: int | None = None
     cache_size: int | None = None
-    target_split_size: int = 1024
-    max_splits: int = 8
+    target_split_size: int = Splitting.target_size
+    max_splits: int = Splitting.max_splits
     backend: str = "coreml"
     dtype: str | None = None
     compute_units: str | None = None
@@ -57,6 +58,7 @@ class ExportOptions:
     weights_dir: str | Path | None = None
     no_cache: bool = False
     device: str | None = None
+    force: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -64,121 +66,135 @@ class ExportOptions:
             raise AneLlamaError(
                 "`weights_dir` keeps the weights, and `no_cache` keeps nothing. Leave out one."
             )
-
-    def settled_for(self, recipe: Recipe) -> tuple[Recipe, Shapes]:
-        """For weights that are already made. An option of the recipe may only repeat what they were made with."""
-        again = "Leave it out, or export the float checkpoint."
-        for name in ("calibration", "weights_dir", "device"):
-            if getattr(self, name) not in (None, "auto"):
-                raise AneLlamaError(
-                    f"`{name}` has no effect on a weights folder, which is already made. {again}"
-                )
-        for key, made in vars(recipe).items():
-            name = OPTION_NAMES.get(key, key)
-            if (
-                name != "dtype"
-                and (given := getattr(self, name, None)) is not False
-                and given not in (None, made)
-            ):
-                raise AneLlamaError(
-                    f"the weights were made with {difference(name, made, given)}. {again}"
-                )
-        if recipe.dtype == "fp32" and self.dtype == "fp16":
-            raise AneLlamaError(
-                f"`dtype=fp16` needs headroom, which these fp32 weights were not given. {again}"
-            )
-        if recipe.group_size and recipe.linears == "c4w" and self.backend != "xnnpack":
-            raise AneLlamaError(
-                "these weights are c4w in groups, which only `backend=xnnpack` runs. Add that."
-            )
-        dtype = self.dtype or (None if self.backend == "xnnpack" else recipe.dtype)
-        if recipe.dtype == "fp16" and dtype != "fp16" and not recipe.linears:
-            log.info(
-                "The folder holds its weights in fp16, so only the arithmetic will be in fp32."
-            )
-        formats: dict[str, Any] = {
-            OPTION_NAMES.get(key, key): getattr(recipe, key)
-            for key in (*OPTION_NAMES, "group_size", "rounding", "zero_points")
-        }
-        return recipe, replace(self, dtype=dtype, **formats).settled()[1]
-
-    def _check_grid(self) -> None:
-        if self.backend == "xnnpack" and self.coreml_quantize == "lut4":
-            raise AneLlamaError(
-                "XNNPACK has no lookup tables, so lut4 needs `backend=coreml`. For the CPU, use c4w."
-            )
-        if not self.zero_points:
-            return
-        if self.backend == "xnnpack":
-            raise AneLlamaError(
-                "XNNPACK's integer kernels take only symmetric weights, so `zero_points` needs `backend=coreml`. "
-                "For the CPU, export the float checkpoint without it."
-            )
-        if self.coreml_quantize == "lut4":
-            raise AneLlamaError(
-                "a lookup table has no zero point. Leave out `zero_points`, or use c4w."
-            )
-        if not (self.coreml_quantize or self.embedding_quantize):
-            raise AneLlamaError(
-                "`zero_points` has no effect here: it needs `coreml_quantize`. Add that, or leave it out."
-            )
-
-    def settled(self) -> tuple[Recipe, Shapes]:
-        linears, on_cpu = self.coreml_quantize, self.backend == "xnnpack"
-        four_bit = linears not in (None, "c8w")
-        rounding = self.rounding or (linears and ("calibrated" if four_bit else "nearest"))
-        calibrated = bool(linears) and rounding == "calibrated"
-
-        for name, applies, need in (
-            ("compute_units", not on_cpu, "`backend=coreml`"),
-            ("rounding", bool(linears), "`coreml_quantize`"),
-            ("calibration", calibrated, "`coreml_quantize` with calibrated rounding"),
-            ("calibration_tokens", calibrated, "`coreml_quantize` with calibrated rounding"),
-            ("max_size", four_bit and calibrated, "c4w, lut4 or b4w, with calibrated rounding"),
-            (
-                "group_size",
-                linears == "b4w" or (on_cpu and four_bit),
-                "`coreml_quantize=b4w`, or c4w on xnnpack",
-            ),
-        ):
-            if getattr(self, name) is not None and not applies:
-                raise AneLlamaError(
-                    f"`{name}` has no effect here: it needs {need}. Add that, or leave it out."
-                )
-        self._check_grid()
-        if on_cpu and self.dtype == "fp16":
-            raise AneLlamaError("`backend=xnnpack` computes in fp32. Leave out `dtype=fp16`.")
-        if on_cpu and self.group_size and self.group_size % 32:
-            raise AneLlamaError(
-                f"XNNPACK needs a `group_size` that is a multiple of 32, not {self.group_size}."
-            )
         if not 0 <= (self.seed or 0) < 2**63:
             raise AneLlamaError(f"`seed` must be 0 to 2**63 - 1, not {self.seed}.")
+        self.lengths()
 
-        cache_size = settle_cache_size(self.seq_length, self.max_seq_length, self.cache_size)
+    @property
+    def _backend(self) -> Backend:
+        return BACKENDS[self.backend]
+
+    def lengths(self, reach: int | None = None, rope_limit: int | None = None) -> Lengths:
+        given = (self.seq_length, self.cache_size, self.max_seq_length)
+        return resolve_lengths(*given, reach, rope_limit)
+
+    def recipe(self) -> Recipe:
+        """For a float checkpoint."""
+        name, linears = self.coreml_quantize, None
+        if name:
+            group_size = self.group_size or (_BLOCK_SIZE if name == "b4w" else None)
+            linears = Scheme.of_linears(name, group_size, self.zero_points)
+        four_bit = linears is not None and linears.bits == 4
+        rounding = self.rounding or (name and ("calibrated" if four_bit else "nearest"))
+        calibrated = linears is not None and rounding == "calibrated"
+        self._refuse_idle_options(four_bit, calibrated)
+        embedding = self.embedding_quantize or (name and "8,0")
         recipe = Recipe(
-            dtype=self.dtype or ("fp32" if on_cpu else "fp16"),
+            dtype=self.dtype or self._backend.dtypes[0],
             linears=linears,
-            group_size=self.group_size or (32 if linears == "b4w" else None),
-            embedding=self.embedding_quantize or (linears and "8,0"),
+            embedding=Scheme.of_embedding(embedding, self.zero_points) if embedding else None,
             rounding=rounding,
             calibration=Path(self.calibration) if self.calibration else None,
             calibration_tokens=(self.calibration_tokens or CALIBRATION_TOKENS) if calibrated else 0,
             max_size=self.max_size,
             seed=self.seed or 0,
-            zero_points=self.zero_points,
             trades_embedding=four_bit and calibrated and not self.embedding_quantize,
         )
-        if recipe.embedding:
-            _ = recipe.embedding_format  # which checks it
-        splitting = Splitting(self.target_split_size, self.max_splits)
-        units = self.compute_units or (None if on_cpu else "cpu_and_ne")
-        return recipe, Shapes(
-            self.seq_length,
-            cache_size,
-            self.max_seq_length,
-            splitting,
-            self.backend,
-            units,
-            recipe.dtype,
+        self._check_backend(recipe)
+        if self.zero_points and linears and linears.tabled:
+            raise AneLlamaError(
+                "a lookup table has no zero point. Leave out `zero_points`, or use c4w."
+            )
+        return recipe
+
+    def _refuse_idle_options(self, four_bit: bool, calibrated: bool) -> None:
+        quantized = self.coreml_quantize is not None
+        in_groups = self.coreml_quantize == "b4w" or (four_bit and self._backend.groups_c4w)
+        for name, applies, need in (
+            ("rounding", quantized, "`coreml_quantize`"),
+            ("zero_points", quantized or self.embedding_quantize, "`coreml_quantize`"),
+            ("calibration", calibrated, "`coreml_quantize` with calibrated rounding"),
+            ("calibration_tokens", calibrated, "`coreml_quantize` with calibrated rounding"),
+            ("max_size", four_bit and calibrated, "c4w, lut4 or b4w, with calibrated rounding"),
+            ("group_size", in_groups, "`coreml_quantize=b4w`, or c4w on xnnpack"),
+        ):
+            if getattr(self, name) and not applies:
+                raise _no_effect(name, need)
+
+    def _check_backend(self, recipe: Recipe) -> None:
+        backend, linears = self._backend, recipe.linears
+        if self.compute_units and backend.default_units is None:
+            raise _no_effect("compute_units", "`backend=coreml`")
+        if self.dtype and self.dtype not in backend.dtypes:
+            raise AneLlamaError(
+                f"`backend={backend.name}` computes in {backend.dtypes[0]}. "
+                f"Leave out `dtype={self.dtype}`."
+            )
+        if linears and linears.tabled and not backend.has_tables:
+            raise AneLlamaError(
+                f"{backend.title} has no lookup tables, so {linears.name} needs `backend=coreml`. "
+                "For the CPU, use c4w."
+            )
+        if recipe.zero_points and not backend.has_zero_points:
+            raise AneLlamaError(
+                f"{backend.title}'s integer kernels take only symmetric weights, so `zero_points` "
+                "needs `backend=coreml`. For the CPU, export the float checkpoint without it."
+            )
+        if linears is None or linears.group_size is None:
+            return
+        if linears.group_size % backend.group_multiple:
+            raise AneLlamaError(
+                f"{backend.title} needs a `group_size` that is a multiple of "
+                f"{backend.group_multiple}, not {linears.group_size}."
+            )
+        if linears.name == "c4w" and not backend.groups_c4w:
+            raise AneLlamaError(
+                "these weights are c4w in groups, which only `backend=xnnpack` runs. Add that."
+            )
+
+    def check_against(self, recipe: Recipe, embedding: str | None) -> None:
+        """For weights that are already made. An option may only repeat what they were made with."""
+        for name in ("calibration", "weights_dir", "device"):
+            if getattr(self, name) not in (None, "auto"):
+                raise AneLlamaError(
+                    f"`{name}` has no effect on a weights folder, which is already made. {_AGAIN}"
+                )
+        options = self
+        if self.embedding_quantize:
+            spelled = Scheme.of_embedding(self.embedding_quantize).name
+            options = replace(self, embedding_quantize=spelled)
+        for key, made in (recipe.to_json() | {"embedding": embedding}).items():
+            name = OPTION_NAMES.get(key, key)
+            given = getattr(options, name, None)
+            if name != "dtype" and given is not None and given is not False and given != made:
+                raise AneLlamaError(
+                    f"the weights were made with {difference(name, made, given)}. {_AGAIN}"
+                )
+        self._check_backend(recipe)
+        if recipe.dtype == "fp32" and self.dtype == "fp16":
+            raise AneLlamaError(
+                f"`dtype=fp16` needs headroom, which these fp32 weights were not given. {_AGAIN}"
+            )
+        if recipe.dtype == "fp16" and self._dtype(recipe) != "fp16" and not recipe.linears:
+            log.info(
+                "The folder holds its weights in fp16, so only the arithmetic will be in fp32."
+            )
+
+    def _dtype(self, recipe: Recipe) -> str:
+        dtypes = self._backend.dtypes
+        return self.dtype or (recipe.dtype if recipe.dtype in dtypes else dtypes[0])
+
+    def target(self, recipe: Recipe, reach: int | None, rope_limit: int | None) -> Target:
+        return Target(
+            self.lengths(reach, rope_limit),
+            Splitting(self.target_split_size, self.max_splits),
+            self._backend,
+            self.compute_units or self._backend.default_units,
+            self._dtype(recipe),
         )
+
+
+def _no_effect(name: str, need: str) -> AneLlamaError:
+    return AneLlamaError(
+        f"`{name}` has no effect here: it needs {need}. Add that, or leave it out."
+    )

@@ -1,1 +1,1 @@
-"""The network: its weights, a plain form for calibration, and the static form that is exported."""
+"""The architecture, its weights, and the static and reference networks."""

@@ -40,17 +40,17 @@ def moved(item: T, device: torch.device) -> T:
         value = value.to(device)
     elif isinstance(value, tuple):
         value = tuple(moved(part, device) for part in value)
+    elif isinstance(value, dict):
+        value = {name: moved(part, device) for name, part in value.items()}
     elif is_dataclass(value) and not isinstance(value, type):
-        value = replace(
-            value,
-            **{field.name: moved(getattr(value, field.name), device) for field in fields(value)},
-        )
+        parts = {field.name: moved(getattr(value, field.name), device) for field in fields(value)}
+        value = replace(value, **parts)
     return value
 
 
 def linear_algebra(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Factorize or solve. On a Mac the CPU does it: torch's Metal kernels for these are young, and unchecked by us."""
+    """Factorize or solve. On a Mac the CPU does it: torch's Metal kernels for these are young."""
     device = tensors[0].device
-    return function(*(tensor.cpu() if device.type == "mps" else tensor for tensor in tensors)).to(
-        device
-    )
+    if device.type == "mps":
+        return function(*(tensor.cpu() for tensor in tensors)).to(device)
+    return function(*tensors)

@@ -12,6 +12,10 @@ from ane_llama.records import record
 
 BODY, HEAD = "body", "head"
 
+# Finite because the Neural Engine's softmax mishandles -inf, and small enough that adding a score
+# cannot overflow.
+MASKED = -30000.0
+
 
 @dataclass(frozen=True)
 class TensorSpec:
@@ -53,7 +57,7 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class State:
-    """What the host keeps for one sublayer: the inputs that hold it, and the outputs that add to it."""
+    """What the host keeps for a sublayer: the inputs that hold it, and the outputs that add."""
 
     kind: str
     group: str

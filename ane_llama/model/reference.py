@@ -1,36 +1,38 @@
-"""The reference network: plain float32 functions over batches of whole sequences, [batch, tokens, dim].
+"""The reference network: plain float32 over batches of whole sequences, [batch, tokens, dim].
 
 Calibration and the checks run it a layer at a time. It shares only RoPE with the static network.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
 
-from ane_llama.config import ModelConfig
-from ane_llama.model.rope import apply_rope, rope_tables
-from ane_llama.model.weights import Head, Layer, Matrix, Weights
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.mixers.base import Context
+from ane_llama.model.norm import unit_norm
+from ane_llama.model.spec import ModelConfig
+from ane_llama.model.weights import Head, Layer, Sublayer, Weights
 
+# Sees each linear's output by its name, and its input as NAME.in.
 Watch = Callable[[str, Tensor], object]
 
 
-def _unit(x: Tensor, eps: float, gain: Tensor | None) -> Tensor:
-    y = x * (torch.linalg.vector_norm(x, dim=-1, keepdim=True).square() + x.shape[-1] * eps).rsqrt()
-    return y if gain is None else y * gain
-
-
 @dataclass(frozen=True)
-class Sublayer:
-    """Half a layer. Its readers take the normed residual stream, `mix` joins their outputs, and its writer adds."""
+class Past:
+    """For writing a token at a time: what a sublayer has kept of the tokens before `position`."""
 
-    gain: Tensor | None
-    readers: tuple[str, ...]
-    mix: Callable[..., Tensor]
-    writer: str
+    memory: Tensor
+    position: int
+
+
+def _apply(sublayer: Sublayer, name: str, inputs: Tensor, watch: Watch | None) -> Tensor:
+    outputs = sublayer.matrices[name](inputs)
+    if watch:
+        watch(f"{name}.in", inputs)
+        watch(name, outputs)
+    return outputs
 
 
 @dataclass(frozen=True)
@@ -40,78 +42,36 @@ class Reference:
     mask: Tensor | None = None  # which tokens each token sees; by default all up to itself
 
     def norm(self, x: Tensor, gain: Tensor | None) -> Tensor:
-        return _unit(x, self.config.norm_eps * self.residual_scale**2, gain)
+        return unit_norm(x, self.config.norm_eps * self.residual_scale**2, gain)
 
-    def _attend(
-        self, layer: Layer, q: Tensor, k: Tensor, v: Tensor, cache: Tensor | None = None
+    def read(
+        self, sublayer: Sublayer, x: Tensor, watch: Watch | None = None, past: Past | None = None
     ) -> Tensor:
-        """Causal attention. A cache, [2, batch, kv_heads, tokens, head_dim], takes one new token last."""
-        config = self.config
-        q, k, v = (t.unflatten(-1, (-1, config.head_dim)).transpose(1, 2) for t in (q, k, v))
-        if layer.qk_gain is not None:
-            q = _unit(q, config.norm_eps, layer.qk_gain[0])
-            k = _unit(k, config.norm_eps, layer.qk_gain[-1])
-        if layer.rope:
-            positions = range(q.shape[2]) if cache is None else [cache.shape[3] - 1]
-            cos, sin = (table.to(q.device) for table in rope_tables(config.rope, positions))
-            q, k = apply_rope(q, cos, sin), apply_rope(k, cos, sin)
-        if cache is None:
-            mixed = scaled_dot_product_attention(
-                q, k, v, self.mask, is_causal=self.mask is None, scale=1.0, enable_gqa=True
-            )
-            return mixed.transpose(1, 2).flatten(2)
-        largest = torch.finfo(cache.dtype).max
-        cache[:, :, :, -1:] = torch.stack([k, v]).clamp_(-largest, largest)
-        groups = q.reshape(len(q), config.n_kv_heads, -1, config.head_dim)
-        # A cache in fp16 is widened a few sequences at a time, which then stay in the CPU's cache.
-        rows = (
-            max(2**19 // cache[:, 0].numel(), 1)
-            if cache.is_cpu and cache.dtype != q.dtype
-            else len(q)
-        )
-        parts = zip(groups.split(rows), cache.split(rows, 1), strict=True)
-        mixed = torch.cat(
-            [
-                scaled_dot_product_attention(g, kv[0].float(), kv[1].float(), scale=1.0)
-                for g, kv in parts
-            ]
-        )
-        return mixed.reshape(len(q), 1, -1)
+        """From the residual stream to the writer's input."""
+        mixer, normed = sublayer.mixer, self.norm(x, sublayer.gain)
+        outputs = [_apply(sublayer, name, normed, watch) for name in mixer.readers()]
+        context = Context(self.config, sublayer.vectors, self.mask)
+        if past is None:
+            return mixer.mix(context, *outputs)
+        return mixer.mix_next(context, past.memory, past.position, *outputs)
 
-    def sublayers(self, layer: Layer, cache: Tensor | None = None) -> tuple[Sublayer, ...]:
-        return (
-            Sublayer(
-                layer.attention_gain,
-                ("q", "k", "v"),
-                partial(self._attend, layer, cache=cache),
-                "o",
-            ),
-            Sublayer(layer.ffn_gain, ("gate", "up"), lambda gate, up: silu(gate).mul_(up), "down"),
-        )
-
-    def layer(
-        self, layer: Layer, x: Tensor, cache: Tensor | None = None, watch: Watch | None = None
+    def sublayer(
+        self, sublayer: Sublayer, x: Tensor, watch: Watch | None = None, past: Past | None = None
     ) -> Tensor:
-        """One layer. `watch` sees each linear's input, as `<name>.in`, and its output."""
+        mixed = self.read(sublayer, x, watch, past)
+        return x + _apply(sublayer, sublayer.mixer.writer, mixed, watch)
 
-        def apply(name: str, inputs: Tensor) -> Tensor:
-            outputs = getattr(layer, name)(inputs)
-            if watch:
-                watch(f"{name}.in", inputs)
-                watch(name, outputs)
-            return outputs
-
-        for sublayer in self.sublayers(layer, cache):
-            h = self.norm(x, sublayer.gain)
-            x = x + apply(
-                sublayer.writer, sublayer.mix(*(apply(name, h) for name in sublayer.readers))
-            )
+    def layer(self, layer: Layer, x: Tensor) -> Tensor:
+        for sublayer in layer.sublayers:
+            x = self.sublayer(sublayer, x)
         return x
 
     def logits(self, head: Head, x: Tensor) -> Tensor:
-        h = self.norm(x, head.gain)
-        h = head.whitening(h) if head.whitening else h
-        return torch.cat([block(h) for block in head.blocks], -1)
+        normed = self.norm(x, head.gain)
+        if head.whitening:
+            normed = head.whitening(normed)
+        logits = torch.cat([block(normed) for block in head.blocks], -1)
+        return logits.add_(head.centre(normed)) if head.centre else logits
 
 
 def embed(embedding: Matrix, tokens: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ from ane_llama.config import Rope
 
 
 def rope_tables(rope: Rope, positions: ArrayLike) -> tuple[Tensor, Tensor]:
-    """cos and sin, each float32 [positions, head_dim]. The angles are float64, so far positions stay exact.
+    """cos and sin, each float32 [positions, head_dim].
 
-    The first half of sin is negated, which saves the graph a negation in every layer.
+    The angles are float64, so far positions stay exact. The first half of sin is negated, which
+    saves the graph a negation in every layer.
     """
     angles = np.outer(np.asarray(positions, np.float64), rope.frequencies)
     cos, sin = np.cos(angles) * rope.amplitude, np.sin(angles) * rope.amplitude

@@ -9,17 +9,14 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ane_llama.config import GenerationDefaults, ModelConfig
+from ane_llama.config import GenerationDefaults
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.interface import Interface
+from ane_llama.model.spec import ModelConfig
 from ane_llama.pte.released import in_current_format
 from ane_llama.records import frozen, record
 
 FORMAT_VERSION = 4
-
-# Finite because the Neural Engine's softmax mishandles -inf, and small enough that adding a score
-# cannot overflow.
-MASKED = -30000.0
 
 
 @dataclass(frozen=True)

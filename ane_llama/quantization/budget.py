@@ -6,62 +6,74 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from ane_llama.config import ModelConfig
-from ane_llama.model.weights import BLOCK_ROWS, DTYPES
-from ane_llama.quantization.grid import Grid
+from ane_llama.errors import AneLlamaError
+from ane_llama.model.matrix import DTYPES
+from ane_llama.model.spec import ModelConfig
+from ane_llama.model.weights import BLOCK_ROWS
 from ane_llama.quantization.recipe import Recipe
+from ane_llama.quantization.scheme import Scheme
 from ane_llama.quantization.transforms import is_whitened
 
 LINEAR_BYTES = 1500  # a linear's ops, names and alignment in the file
-# With no bytes to spare, a file still grows by up to this share, for matrices that lose that many times the usual.
-_ALLOWANCE, _DIRE = 0.04, 4
+# With no bytes to spare, a file still grows by up to this share, for the matrices that lose this
+# many times as much per byte as the average.
+_ALLOWANCE = 0.04
+_URGENT = 4
 
 
 def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
-    """Every linear and block of the head, by the names that grids and costs use."""
-    dim, hidden = config.dim, config.hidden_dim
-    q, kv = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
-    layer = {"q": (q, dim), "k": (kv, dim), "v": (kv, dim), "o": (dim, q)}
-    layer |= {"gate": (hidden, dim), "up": (hidden, dim), "down": (dim, hidden)}
+    """Every linear and block of the head, by the names that schemes and costs use."""
     shapes = {
-        f"layers.{i}.{name}": shape for i in range(config.n_layers) for name, shape in layer.items()
+        f"layers.{index}.{name}": shape
+        for index, layer in enumerate(config.layers)
+        for name, shape in layer.matrix_shapes(config.dim).items()
     }
     for number, start in enumerate(range(0, config.vocab_size, BLOCK_ROWS)):
-        shapes[f"head.{number}"] = (min(BLOCK_ROWS, config.vocab_size - start), dim)
+        shapes[f"head.{number}"] = (min(BLOCK_ROWS, config.vocab_size - start), config.dim)
     return shapes
 
 
-def smallest_grids(config: ModelConfig, recipe: Recipe, traded: bool) -> dict[str, Grid]:
-    """Of every matrix that is quantized, the embedding included."""
-    grids = dict.fromkeys(matrix_shapes(config), Grid.of_linears(recipe)) if recipe.linears else {}
-    if recipe.embedding:
-        grids["embedding"] = (
-            replace(Grid.of_embedding(recipe), bits=4) if traded else Grid.of_embedding(recipe)
+def check_groups(config: ModelConfig, recipe: Recipe) -> None:
+    widths = sorted({columns for _, columns in matrix_shapes(config).values()})
+    group_size = recipe.linears and recipe.linears.group_size
+    if group_size and any(width % group_size for width in widths):
+        raise AneLlamaError(
+            f"groups of {group_size} do not divide the model's widths {widths}. "
+            "Choose a `group_size` that does, or per-channel c4w."
         )
-    return grids
+    if recipe.embedding and config.dim % (recipe.embedding.group_size or config.dim):
+        raise AneLlamaError(
+            f"the group in `embedding_quantize` {recipe.embedding.name} does not divide the "
+            f"model's width {config.dim}. Choose one that does, or 0 for a scale per row."
+        )
 
 
-def _sizes(config: ModelConfig, recipe: Recipe, grids: Mapping[str, Grid]) -> dict[str, int]:
-    width, shapes = DTYPES[recipe.dtype].itemsize, matrix_shapes(config)
-    return {
-        name: grids[name].stored_bytes(shape, width) if name in grids else math.prod(shape) * width
-        for name, shape in (shapes | {"embedding": (config.vocab_size, config.dim)}).items()
-    }
+def _smallest_schemes(config: ModelConfig, recipe: Recipe, traded: bool) -> dict[str, Scheme]:
+    """Of every matrix that is quantized, the embedding included."""
+    schemes = dict.fromkeys(matrix_shapes(config), recipe.linears) if recipe.linears else {}
+    if recipe.embedding:
+        schemes["embedding"] = replace(recipe.embedding, bits=4) if traded else recipe.embedding
+    return schemes
+
+
+def _sizes(config: ModelConfig, recipe: Recipe, schemes: Mapping[str, Scheme]) -> dict[str, int]:
+    float_bytes = DTYPES[recipe.dtype].itemsize
+    shapes = matrix_shapes(config) | {"embedding": (config.vocab_size, config.dim)}
+    sizes = {name: math.prod(shape) * float_bytes for name, shape in shapes.items()}
+    for name, scheme in schemes.items():
+        sizes[name] = scheme.stored_bytes(shapes[name], float_bytes)
+    return sizes
 
 
 def weight_bytes(config: ModelConfig, recipe: Recipe, traded: bool = False) -> int:
-    """In a .pte, with no matrix raised. Core ML gives every linear a bias."""
-    biases = sum(rows for rows, _ in matrix_shapes(config).values()) * DTYPES[recipe.dtype].itemsize
-    whitening = (
-        config.dim * (config.dim + 8)
-        if recipe.rounding == "calibrated" and is_whitened(config)
-        else 0
-    )
-    return (
-        sum(_sizes(config, recipe, smallest_grids(config, recipe, traded)).values())
-        + biases
-        + whitening
-    )
+    """In a .pte, with no matrix raised."""
+    total = sum(_sizes(config, recipe, _smallest_schemes(config, recipe, traded)).values())
+    # Core ML gives every linear a bias.
+    outputs = sum(rows for rows, _ in matrix_shapes(config).values())
+    total += outputs * DTYPES[recipe.dtype].itemsize
+    if recipe.rounding == "calibrated" and is_whitened(config):
+        total += config.dim * (config.dim + 8)  # 8-bit, with a scale and a bias for each row
+    return total
 
 
 def choose(prices: Mapping[str, int], costs: Mapping[str, float], spare: int) -> set[str]:
@@ -74,50 +86,63 @@ def choose(prices: Mapping[str, int], costs: Mapping[str, float], spare: int) ->
     return chosen
 
 
+def _fused_matrices(config: ModelConfig) -> set[str]:
+    """Raised, one of these no longer fuses with its neighbours, which adds a linear."""
+    fused = {name for name in matrix_shapes(config) if name.startswith("head.")}
+    for index, layer in enumerate(config.layers):
+        for sublayer in layer.sublayers:
+            if sublayer.mixer.fuses_readers:
+                fused |= {f"layers.{index}.{name}" for name in sublayer.mixer.readers()}
+    return fused
+
+
 def allot(
     config: ModelConfig, recipe: Recipe, costs: Mapping[str, float], room: int | None
-) -> dict[str, Grid]:
-    """Each matrix's grid. `room` is what `max_size` leaves for the weights."""
-    grids = smallest_grids(config, recipe, recipe.trades_embedding)
+) -> dict[str, Scheme]:
+    """Each matrix's scheme. `room` is what `max_size` leaves for the weights."""
+    schemes = _smallest_schemes(config, recipe, recipe.trades_embedding)
     if not recipe.is_four_bit:
-        return grids
-    raised = {
-        name: grid.raised()
-        for name, grid in grids.items()
-        if name != "embedding" or recipe.trades_embedding
-    }
-    small, large = _sizes(config, recipe, grids), _sizes(config, recipe, raised)
-    prices = {name: large[name] - small[name] + _apart_bytes(name) for name in raised}
+        return schemes
+    raised = {name: scheme.raised() for name, scheme in schemes.items()}
+    if not recipe.trades_embedding:
+        del raised["embedding"]
+    small, large = _sizes(config, recipe, schemes), _sizes(config, recipe, raised)
+    prices = {name: large[name] - small[name] for name in raised}
+    for name in _fused_matrices(config):
+        prices[name] += LINEAR_BYTES
+
     least = weight_bytes(config, recipe, recipe.trades_embedding)
-    if room is not None:
-        return grids | {name: raised[name] for name in choose(prices, costs, room - least)}
-    usual = sum(costs[name] for name in prices) / sum(prices.values())
-    dire = sum(price for name, price in prices.items() if costs[name] > _DIRE * usual * price)
-    spare = max(weight_bytes(config, recipe) - least, min(dire, int(_ALLOWANCE * least)))
-    return grids | {name: raised[name] for name in choose(prices, costs, spare)}
-
-
-def _apart_bytes(name: str) -> int:
-    """A raised matrix may no longer fuse with its neighbours, which adds ops."""
-    return LINEAR_BYTES if name.startswith("head.") or name.endswith((".q", ".k", ".v")) else 0
+    if room is None:
+        average = sum(costs[name] for name in prices) / sum(prices.values())
+        urgent = [
+            price for name, price in prices.items() if costs[name] > _URGENT * average * price
+        ]
+        saved_on_embedding = weight_bytes(config, recipe) - least
+        spare = max(saved_on_embedding, min(sum(urgent), int(_ALLOWANCE * least)))
+    else:
+        spare = room - least
+    return schemes | {name: raised[name] for name in choose(prices, costs, spare)}
 
 
 def listed(names: Iterable[str]) -> str:
     """Such as "down of layers 2-3, 11; blocks 0-1 of the head"."""
     places: dict[str, list[int]] = defaultdict(list)
     for name in names:
-        kind, number, *linear = name.split(".")
-        places[
-            f"{linear[0]} of layer%s %s" if kind == "layers" else "block%s %s of the head"
-        ].append(int(number))
-    return "; ".join(
-        form % ("s" * (len(numbers) > 1), _runs(numbers)) for form, numbers in places.items()
-    )
+        _, number, *linear = name.split(".")
+        places[linear[0] if linear else "head"].append(int(number))
+    phrases = []
+    for kind, numbers in places.items():
+        plural = "s" if len(numbers) > 1 else ""
+        if kind == "head":
+            phrases.append(f"block{plural} {_runs(numbers)} of the head")
+        else:
+            phrases.append(f"{kind} of layer{plural} {_runs(numbers)}")
+    return "; ".join(phrases)
 
 
 def _runs(numbers: Sequence[int]) -> str:
-    runs = (
-        [number for _, number in run]
-        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    )
-    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    spans = []
+    for _, pairs in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
+        run = [number for _, number in pairs]
+        spans.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
+    return ", ".join(spans)

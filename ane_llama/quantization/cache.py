@@ -1,12 +1,13 @@
-"""Which folder an export's weights go to: one that the user names, one in the cache, or a temporary one."""
+"""Where an export's weights go: a folder that the user names, the cache, or a temporary one."""
 
 import errno
 import logging
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,40 +24,40 @@ from ane_llama.quantization.folder import (
     is_weights_folder,
     read_manifest,
 )
-from ane_llama.quantization.recipe import recipe_differences
-from ane_llama.quantization.store import is_complete
+from ane_llama.quantization.recipe import difference, recipe_differences
+from ane_llama.quantization.store import Quantized, is_complete, read_quantized
 
 log = logging.getLogger(__name__)
 
 LIMIT = 20 * 10**9
+_NAME_LENGTH = 24
+_BEFORE_MANIFEST = re.compile(rf"{LOCK}|\.DS_Store|\.\w{{32}}\.partial")
 _DIFFERENCES = {
+    "method": "another release's method",
     "checkpoint": "another checkpoint",
     "config": "other params",
     "tokenizer": "another tokenizer",
     "calibration": "another calibration text",
-    "method": "another release's method",
 }
 
 
 def cache_folder() -> Path:
     named = os.environ.get("ANE_LLAMA_CACHE")
-    return (
-        Path(os.path.expanduser(named)).absolute()
-        if named
-        else platformdirs.user_cache_path("ane-llama")
-    ) / "weights"
+    if named:
+        return Path(os.path.expanduser(named)).absolute() / "weights"
+    return platformdirs.user_cache_path("ane-llama") / "weights"
 
 
 def make_room(needed: float) -> None:
-    """Drop the least recently used folders that no command is using, until `needed` more bytes fit in the limit."""
+    """Drop the least recently used folders that no command is using, until that many bytes fit."""
     entries = []
-    for path in cache_folder().glob("[0-9a-f]" * 24):
+    for path in cache_folder().glob("[0-9a-f]" * _NAME_LENGTH):
         with suppress(OSError):  # another export may be dropping it
             used = max(file.stat().st_mtime for file in (path, *path.glob(LOCK)))
             entries.append((used, folder_bytes(path), path))
     excess = needed + sum(size for _, size, _ in entries) - LIMIT
     for _, size, path in sorted(entries):
-        with suppress(OSError), closing(folder := Folder(path)):
+        with suppress(OSError), closing(Folder(path)) as folder:
             if excess > 0 and folder.lock(alone=True, wait=False):
                 _empty(path)
                 (path / LOCK).unlink()
@@ -70,6 +71,87 @@ def make_room(needed: float) -> None:
                 )
 
 
+@dataclass(frozen=True)
+class Destination:
+    named: Path | None  # else the cache
+    kept: bool
+    any_device: bool  # whether a named folder that another device finished will do
+    is_usable: Callable[[Quantized], bool]  # finished weights that are not, are made again
+
+
+def _foreign_file(path: Path) -> str | None:
+    """Ours holds only a lock and a partial file before its manifest is written."""
+    names = (file.name for file in path.glob("*"))
+    return next((name for name in names if not _BEFORE_MANIFEST.fullmatch(name)), None)
+
+
+def _refuse_other_content(path: Path, made_from: dict[str, Any], any_device: bool) -> None:
+    way_out = "It is left as it was. Name another `weights_dir`"
+    if path.exists() and not path.is_dir():
+        raise AneLlamaError(f"{path} is a file. {way_out}.")
+    foreign = _foreign_file(path)  # first, since another export may be just beginning
+    if not is_weights_folder(path):
+        if foreign:
+            raise AneLlamaError(
+                f"{path} holds {foreign}, and is not a weights folder. {way_out}, new or empty."
+            )
+        return
+    manifest = read_manifest(path)
+    if not manifest["files"]:  # begun and refused, or discarded
+        return
+    theirs = manifest["made_from"]
+    causes = [cause for key, cause in _DIFFERENCES.items() if theirs.get(key) != made_from[key]]
+    causes += recipe_differences(theirs["recipe"], made_from["recipe"])
+    if manifest["result"] and not any_device and theirs.get("device") != made_from["device"]:
+        causes.append(difference("device", theirs.get("device"), made_from["device"]))
+    if causes:
+        raise AneLlamaError(
+            f"{path} holds weights made with {causes[0]}. {way_out}, "
+            "or give this folder as `checkpoint` to use it."
+        )
+
+
+def _lock(folder: Folder, alone: bool) -> None:
+    """Another export may drop the folder while we wait for it."""
+    while True:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            if folder.lock(alone=alone):
+                break
+        if not folder.path.parent.is_dir():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+    os.utime(folder.path / LOCK)
+
+
+def _enter(folder: Folder, made_from: dict[str, Any], destination: Destination) -> None:
+    """Lock it: shared if its weights can be used, and else alone, ready to be written."""
+
+    def check() -> None:
+        if destination.named:
+            _refuse_other_content(folder.path, made_from, destination.any_device)
+
+    for alone in (False, True):
+        check()  # before a lock is put in it
+        _lock(folder, alone)
+        check()
+        try:
+            folder.load()
+        except DamagedManifest:
+            folder.manifest = {}
+        complete = is_complete(folder)
+        if complete and destination.is_usable(read_quantized(folder, None)):
+            folder.lock(alone=False)
+            return
+    for file in folder.path.glob(".*.partial"):  # left by a kill
+        file.unlink()
+    if complete or folder.manifest.get("made_from") != made_from:
+        if not destination.named:
+            _empty(folder.path)
+        elif folder.manifest:
+            folder.discard()
+        folder.begin(made_from)
+
+
 def _empty(path: Path) -> None:
     (path / MANIFEST).unlink(missing_ok=True)
     for file in path.iterdir():
@@ -77,82 +159,21 @@ def _empty(path: Path) -> None:
             file.unlink()
 
 
-def _refuse_other_content(path: Path, made_from: dict[str, Any]) -> None:
-    way_out = "It is left as it was. Name another `weights_dir`"
-    if path.exists() and not path.is_dir():
-        raise AneLlamaError(f"{path} is a file. {way_out}.")
-    if not is_weights_folder(path):
-        # Ours before its manifest was written holds only a lock and a partial file.
-        others = (
-            f.name
-            for f in path.glob("*")
-            if not re.fullmatch(rf"{LOCK}|\.DS_Store|\.\w{{32}}\.partial", f.name)
-        )
-        if (other := next(others, None)) and not is_weights_folder(
-            path
-        ):  # another export may have just begun
-            raise AneLlamaError(
-                f"{path} holds {other}, and is not a weights folder. {way_out}, new or empty."
-            )
-        if not other:
-            return
-    if not (manifest := read_manifest(path))["files"]:  # begun, and refused before any work
-        return
-    theirs = manifest["made_from"]
-    causes = [cause for key, cause in _DIFFERENCES.items() if theirs.get(key) != made_from[key]]
-    causes += recipe_differences(theirs["recipe"], made_from["recipe"])
-    if causes:
-        raise AneLlamaError(
-            f"{path} holds weights made with {causes[0]}. {way_out}, or give this folder as `checkpoint` to use it."
-        )
-
-
-def _enter(folder: Folder, made_from: dict[str, Any], named: bool) -> None:
-    """Lock it: shared if it is complete, and else alone, ready to be written."""
-    for alone in (False, True):
-        while True:
-            if named:
-                _refuse_other_content(folder.path, made_from)
-            folder.path.mkdir(parents=True, exist_ok=True)
-            with suppress(FileNotFoundError):
-                if folder.lock(alone=alone):
-                    break
-            if not folder.path.parent.is_dir():
-                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
-        if named:
-            _refuse_other_content(folder.path, made_from)
-        os.utime(folder.path / LOCK)
-        try:
-            folder.load()
-        except DamagedManifest:
-            folder.manifest = {}
-        if is_complete(folder):
-            folder.lock(alone=False)
-            return
-    for file in folder.path.glob(".*.partial"):  # left by a kill
-        file.unlink()
-    if folder.manifest.get("made_from") != made_from:
-        if not named:
-            _empty(folder.path)
-        folder.begin(made_from)
-
-
 @contextmanager
-def open_folder(
-    made_from: dict[str, Any], weights_dir: Path | None, no_cache: bool
-) -> Iterator[Folder]:
-    if not no_cache:
-        with closing(folder := Folder(weights_dir or cache_folder() / digest(made_from)[:24])):
+def open_folder(made_from: dict[str, Any], destination: Destination) -> Iterator[Folder]:
+    if destination.kept:
+        path = destination.named or cache_folder() / digest(made_from)[:_NAME_LENGTH]
+        with closing(Folder(path)) as folder:
             try:
-                _enter(folder, made_from, named=bool(weights_dir))
+                _enter(folder, made_from, destination)
             except OSError as error:
-                problem = f"cannot write in {folder.path}: {error.strerror}."
-                if weights_dir:
+                problem = f"cannot write in {path}: {error.strerror}."
+                if destination.named:
                     raise AneLlamaError(
                         f"{problem} Name another `weights_dir`, or give this one as `checkpoint`."
                     ) from error
                 log.warning(
-                    "%s The weights will not be kept. Name another cache folder in ANE_LLAMA_CACHE.",
+                    "%s The weights will not be kept. Name another folder in ANE_LLAMA_CACHE.",
                     problem,
                 )
             else:

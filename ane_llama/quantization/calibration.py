@@ -1,23 +1,23 @@
-"""Quantize layer after layer, each linear on the inputs that the quantized model so far really gives it.
+"""Quantize layer after layer, each linear on the inputs that the quantized model so far gives it.
 
-Two residual streams run side by side, the float model's and ours. Before a matrix is rounded, a ridge
-regression moves it towards giving the float outputs from our inputs, which repairs earlier errors.
+Two residual streams run side by side, the float model's and ours. Before a matrix is rounded, a
+ridge regression moves it towards giving the float outputs from our inputs. That compensates for the
+errors of the layers before it.
 """
 
-from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from itertools import groupby
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import LINEARS
 from ane_llama.model.devices import linear_algebra, moved
-from ane_llama.model.reference import Sublayer
-from ane_llama.model.weights import Head, Layer, Matrix
-from ane_llama.quantization.gptq import HessianFactor, cholesky_, padding, round_matrix
-from ane_llama.quantization.grid import Grid
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.weights import Head, Layer, Sublayer
+from ane_llama.quantization.gptq import HessianFactor, round_matrix
+from ane_llama.quantization.moments import Moments
+from ane_llama.quantization.rounding import nearest
+from ane_llama.quantization.scheme import EIGHT_BIT, Scheme
 from ane_llama.quantization.sensitivity import (
     FIRST_TOKEN_FLOOR,
     OUTPUT_DAMPING,
@@ -28,227 +28,168 @@ from ane_llama.quantization.sensitivity import (
 from ane_llama.quantization.transforms import FloatWeights, is_whitened
 
 _CHUNK_TOKENS = 1024
-_STRIP = 256
-# Shares of the typical input's variance, at 16 samples per input. Both guard against fitting the samples.
-_DAMPING = 0.25
-_RIDGE = 1.5
+# Each scale that is tried costs about as much time as this many samples for each input.
+_SAMPLES_PER_TRY, _MOST_TRIES = 4, 4
+_WHITENING_FLOOR = 0.02  # of the mean variance
 
 
-def _solve(lower: Tensor, rows: Tensor) -> Tensor:
-    half = torch.linalg.solve_triangular(lower, rows.T, upper=False)
-    return torch.linalg.solve_triangular(lower.T, half, upper=True).T
-
-
-def _root(moment: Tensor) -> Tensor:
+def _square_root(moment: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(moment)
-    return (
-        vectors * ((values / values.mean().clamp(min=1e-30)).clamp(min=0) + 0.02).sqrt() @ vectors.T
-    )
-
-
-@dataclass
-class _Moments:
-    """Of inputs X and targets Y. Each sequence's first token is counted apart, by `count_first`."""
-
-    inputs: Tensor  # XᵀX
-    cross: Tensor  # YᵀX
-    unit: Tensor  # the size of a typical diagonal entry, shrinking as the samples grow
-    first: tuple[Tensor, Tensor]
-    first_weight: float = 0.0
-
-    @staticmethod
-    def of(pairs: Iterable[tuple[Tensor, Tensor]]) -> "_Moments":
-        firsts: list[tuple[Tensor, Tensor]] = []
-        tokens = 0
-        for x, y in pairs:
-            if not firsts:
-                width = x.shape[-1]
-                inputs, cross = x.new_zeros(width, width), x.new_zeros(y.shape[-1], width)
-            firsts.append((x[:, 0].clone(), y[:, 0].clone()))
-            tokens += x.shape[:2].numel()
-            x, y = x[:, 1:].flatten(0, 1), y[:, 1:].flatten(0, 1)
-            cross.addmm_(y.T, x)
-            for start in range(0, width, _STRIP):  # one triangle: torch has no symmetric product
-                end = start + _STRIP
-                inputs[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
-        for start in range(_STRIP, width, _STRIP):
-            inputs[:start, start : start + _STRIP] = inputs[start : start + _STRIP, :start].T
-        first_x, first_y = (torch.cat(rows) for rows in zip(*firsts, strict=True))
-        return _Moments(
-            inputs,
-            cross,
-            inputs.diagonal().median() * (16 * width / tokens) ** 0.5,
-            (first_x, first_y),
-        )
-
-    def count_first(self, weight: float) -> None:
-        x, y = self.first
-        self.inputs.addmm_(x.T, x, alpha=weight - self.first_weight)
-        self.cross.addmm_(y.T, x, alpha=weight - self.first_weight)
-        self.first_weight = weight
-
-    def regress(self, prior: Tensor | None = None) -> Tensor:
-        """The matrix that best gives Y from X, drawn towards `prior`, or else towards zero."""
-        ridge, padded = padding(self.inputs, _RIDGE * self.unit), self.inputs.clone()
-        padded.diagonal().add_(ridge)
-        return linear_algebra(
-            _solve, cholesky_(padded), self.cross if prior is None else self.cross + prior * ridge
-        )
-
-    def hessian(self) -> HessianFactor:
-        return HessianFactor.of(self.inputs, padding(self.inputs, _DAMPING * self.unit))
+    relative = (values / values.mean().clamp(min=1e-30)).clamp(min=0)
+    return vectors * (relative + _WHITENING_FLOOR).sqrt() @ vectors.T
 
 
 class Calibration:
-    """`ours` and `exact` are the streams before the next layer, [sequences, length, dim]. They advance in place."""
+    """`ours` and `exact` are the streams before the next layer, [sequences, length, dim].
+
+    They advance in place.
+    """
 
     def __init__(
         self,
         floats: FloatWeights,
         sensitivity: Sensitivity,
-        grids: Mapping[str, Grid],
+        schemes: Mapping[str, Scheme],
         ours: Tensor,
         exact: Tensor,
     ):
-        self._floats, self._reference, self._sensitivity, self._grids = (
-            floats,
-            floats.reference,
-            sensitivity,
-            grids,
-        )
-        self.ours, self.exact = ours.to(floats.device), exact.to(floats.device)
-        per_chunk = max(_CHUNK_TOKENS // ours.shape[1], 1)
-        self._ours, self._exact = self.ours.split(per_chunk), self.exact.split(per_chunk)
-
-    def _round(
-        self, name: str, matrix: Matrix, hessian: HessianFactor, outputs: Tensor | None = None
-    ) -> Matrix:
-        if (grid := self._grids[name]).bits > 4:  # little is left to gain
-            return round_matrix(matrix, hessian, grid, 1)
-        # Trying more scales is kept to a small share of the time that the samples take.
-        tries = min(
-            max(self.ours.shape[:2].numel() // (4 * matrix.values.shape[1]), 1),
-            1 if "head" in name else 4,
-        )
-        between = (
-            None
-            if outputs is None
-            else HessianFactor.damped(outputs.to(self._floats.device), OUTPUT_DAMPING)
-        )
-        return round_matrix(matrix, hessian, grid, tries, between)
-
-    def _first_token(self, names: Iterable[str]) -> float:
-        return max(FIRST_TOKEN_FLOOR, *(self._sensitivity.first_token[name] for name in names))
-
-    def _normed(self, stream: Iterable[Tensor]) -> Iterator[Tensor]:
-        return (self._reference.norm(x, None) for x in stream)
-
-    def _reader_moments(self) -> _Moments:
-        """One regression on the residual stream serves all the matrices that read it."""
-        return _Moments.of(
-            (x, f - x)
-            for x, f in zip(self._normed(self._ours), self._normed(self._exact), strict=True)
-        )
-
-    def _readers(
-        self, prefix: str, layer: Layer, names: Iterable[str], outputs: Mapping[str, Tensor]
-    ) -> dict[str, Matrix]:
-        moments, rounded = self._reader_moments(), {}
-        # V gets its own weighting: every token reads the first one's value, so its error counts many times.
-        for group in (list(run) for _, run in groupby(names, lambda name: name == "v")):
-            moments.count_first(self._first_token(prefix + name for name in group))
-            repair, hessian = moments.regress(), moments.hessian()
-            for name in group:
-                matrix = getattr(layer, name)
-                repaired = Matrix(matrix.values.addmm(matrix.values, repair), matrix.bias)
-                rounded[name] = self._round(prefix + name, repaired, hessian, outputs.get(name))
-        return rounded
-
-    def _mixed(
-        self, sublayer: Sublayer, readers: list[Matrix], stream: Iterable[Tensor]
-    ) -> Iterator[Tensor]:
-        return (sublayer.mix(*(matrix(x) for matrix in readers)) for x in self._normed(stream))
-
-    def _advance_exact(self, layer: Layer, sublayer: Sublayer) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yields what the float writer adds to each chunk, less its bias, and what each token counts for."""
-        readers, writer = (
-            [getattr(layer, name) for name in sublayer.readers],
-            getattr(layer, sublayer.writer),
-        )
-        for exact, mixed in zip(
-            self._exact, self._mixed(sublayer, readers, self._exact), strict=True
-        ):
-            exact += (added := mixed @ writer.values.T)
-            if writer.bias is not None:
-                exact += writer.bias
-            yield added, token_weights(exact)
-
-    def _writer(
-        self, name: str, matrix: Matrix, moments: _Moments, outputs: Tensor | None
-    ) -> Matrix:
-        moments.count_first(self._first_token([name]))
-        repaired, hessian = matrix.map_inputs(moments.regress), moments.hessian()
-        del moments  # the largest thing in memory
-        return self._round(name, repaired, hessian, outputs)
+        self._floats = floats
+        self._reference = floats.reference
+        self._sensitivity = sensitivity
+        self._schemes = schemes
+        self.ours = ours.to(floats.device)
+        self.exact = exact.to(floats.device)
+        sequences, length, _ = ours.shape
+        self._tokens = sequences * length
+        per_chunk = max(_CHUNK_TOKENS // length, 1)
+        self._our_chunks = self.ours.split(per_chunk)
+        self._exact_chunks = self.exact.split(per_chunk)
 
     @torch.no_grad()
-    def layer(self, index: int, outputs: Mapping[str, Tensor], known: Layer | None = None) -> Layer:
-        """Round a layer and advance the streams. With its rounding `known`, only advance them, bit for bit alike."""
-        layer, prefix = self._floats.layer(index), f"layers.{index}."
-        done = (
-            {name: moved(getattr(known, name), self._floats.device) for name in LINEARS}
-            if known
-            else {}
-        )
-        for sublayer in self._reference.sublayers(layer):
-            if not known:
-                done |= self._readers(prefix, layer, sublayer.readers, outputs)
-            inputs = list(
-                self._mixed(
-                    sublayer, [done[name].widened() for name in sublayer.readers], self._ours
+    def layer(self, index: int, gradients: Mapping[str, Tensor]) -> Layer:
+        """Round a layer, and advance the streams through it.
+
+        `gradients` has the second moment of the gradient at a linear's outputs, where it is known.
+        """
+        prefix = f"layers.{index}."
+        sublayers = self._floats.layer(index).sublayers
+        return Layer(tuple(self._sublayer(prefix, sub, gradients) for sub in sublayers))
+
+    @torch.no_grad()
+    def replay(self, index: int, rounded: Layer) -> None:
+        """Advance the streams through a layer that is already rounded, bit for bit as `layer` did."""
+        exact_layer, rounded = self._floats.layer(index), moved(rounded, self._floats.device)
+        for exact, ours in zip(exact_layer.sublayers, rounded.sublayers, strict=True):
+            for chunk in self._exact_chunks:
+                self._advance_exact(exact, chunk)
+            self._advance_ours(ours.writer, self._our_writer_inputs(ours))
+
+    def _sublayer(self, prefix: str, exact: Sublayer, gradients: Mapping[str, Tensor]) -> Sublayer:
+        readers = self._round_readers(prefix, exact, gradients)
+        ours = replace(exact, matrices={**exact.matrices, **readers})
+        inputs = self._our_writer_inputs(ours)
+        writer = self._round_writer(prefix, exact, inputs, gradients)
+        self._advance_ours(writer, inputs)
+        return replace(ours, matrices={**ours.matrices, exact.mixer.writer: writer})
+
+    def _stream_moments(self) -> Moments:
+        """From our normed stream to what it lacks of the exact one. It serves all the readers."""
+
+        def pairs() -> Iterator[tuple[Tensor, Tensor]]:
+            for ours, exact in zip(self._our_chunks, self._exact_chunks, strict=True):
+                normed = self._reference.norm(ours, None)
+                yield normed, self._reference.norm(exact, None) - normed
+
+        return Moments.of(pairs())
+
+    def _round_readers(
+        self, prefix: str, sublayer: Sublayer, gradients: Mapping[str, Tensor]
+    ) -> dict[str, Matrix]:
+        moments, rounded = self._stream_moments(), {}
+        for group in sublayer.mixer.reader_groups():
+            moments.count_first(self._first_token_weight(prefix + name for name in group))
+            compensation, hessian = moments.regress(), moments.hessian()
+            for name in group:
+                matrix = sublayer.matrices[name]
+                compensated = Matrix(matrix.values.addmm(matrix.values, compensation), matrix.bias)
+                rounded[name] = self._round(
+                    prefix + name, compensated, hessian, gradients.get(name)
                 )
-            )
-            advanced, name = (
-                zip(inputs, self._advance_exact(layer, sublayer), strict=True),
-                sublayer.writer,
-            )
-            pairs = ((x * weights, y * weights) for x, (y, weights) in advanced)
-            if known:
-                deque(pairs, maxlen=0)
-            else:
-                done[name] = self._writer(
-                    prefix + name, getattr(layer, name), _Moments.of(pairs), outputs.get(name)
-                )
-            writer = done[name].widened()
-            for ours, x in zip(self._ours, inputs, strict=True):
-                ours += writer(x)
-        return layer.map(lambda name, _: done[name])
+        return rounded
+
+    def _our_writer_inputs(self, ours: Sublayer) -> list[Tensor]:
+        readers = {name: ours.matrices[name].widened() for name in ours.mixer.readers()}
+        widened = replace(ours, matrices=readers)
+        return [self._reference.read(widened, chunk) for chunk in self._our_chunks]
+
+    def _round_writer(
+        self, prefix: str, exact: Sublayer, inputs: list[Tensor], gradients: Mapping[str, Tensor]
+    ) -> Matrix:
+        """The exact stream advances meanwhile, since it is what gives the targets."""
+
+        def weighted_pairs() -> Iterator[tuple[Tensor, Tensor]]:
+            for our_inputs, chunk in zip(inputs, self._exact_chunks, strict=True):
+                target = self._advance_exact(exact, chunk)
+                weights = token_weights(chunk)
+                yield our_inputs * weights, target * weights
+
+        name = exact.mixer.writer
+        moments = Moments.of(weighted_pairs())
+        moments.count_first(self._first_token_weight([prefix + name]))
+        compensated, hessian = exact.writer.map_inputs(moments.regress), moments.hessian()
+        del moments  # the largest thing in memory
+        return self._round(prefix + name, compensated, hessian, gradients.get(name))
+
+    def _advance_exact(self, sublayer: Sublayer, chunk: Tensor) -> Tensor:
+        """Returns what the writer added, without its bias."""
+        added = self._reference.read(sublayer, chunk) @ sublayer.writer.values.T
+        chunk += added
+        if sublayer.writer.bias is not None:
+            chunk += sublayer.writer.bias
+        return added
+
+    def _advance_ours(self, writer: Matrix, inputs: list[Tensor]) -> None:
+        widened = writer.widened()
+        for chunk, own_inputs in zip(self._our_chunks, inputs, strict=True):
+            chunk += widened(own_inputs)
+
+    def _first_token_weight(self, names: Iterable[str]) -> float:
+        return max(FIRST_TOKEN_FLOOR, *(self._sensitivity.first_token[name] for name in names))
+
+    def _round(
+        self, name: str, matrix: Matrix, hessian: HessianFactor, gradient: Tensor | None
+    ) -> Matrix:
+        scheme = self._schemes[name]
+        if scheme.bits > 4:  # little is left to gain
+            return round_matrix(matrix, hessian, scheme, tries=1)
+        affordable = self._tokens // (_SAMPLES_PER_TRY * matrix.values.shape[1])
+        tries = min(max(affordable, 1), _MOST_TRIES)
+        outputs = None
+        if gradient is not None:
+            outputs = HessianFactor.damped(gradient.to(self._floats.device), OUTPUT_DAMPING)
+        return round_matrix(matrix, hessian, scheme, tries, outputs)
 
     @torch.no_grad()
     def head(self) -> Head:
         """Call after the last layer."""
-        floats, shares = self._floats, self._sensitivity.token_shares.to(self._floats.device)
+        floats, sensitivity = self._floats, moved(self._sensitivity, self._floats.device)
         assert floats.rotation
-        moments, plain = self._reader_moments(), replace(floats, rotation=None).head_blocks
+        moments = self._stream_moments()
         moments.count_first(FIRST_TOKEN_FLOOR)
-        turn, whitening = floats.rotation.residual, None
-        repair = turn + turn @ moments.regress()  # one product then rotates, repairs and whitens
+        # One product rotates, compensates and whitens the rows.
+        rotation = floats.rotation.residual
+        transform = rotation + rotation @ moments.regress()
+        whitening = None
         if is_whitened(floats.checkpoint.config):
-            spread = repair.T @ self._sensitivity.head_spread.to(floats.device) @ repair
-            whitening = Grid(8).nearest(Matrix(linear_algebra(_root, spread)))
-            exact = whitening.dense()
-            repair = repair @ linear_algebra(torch.linalg.inv, exact)
-            inputs = exact @ moments.inputs @ exact.T
-            unit = (
-                moments.unit
-                * inputs.diagonal().median()
-                / moments.inputs.diagonal().median().clamp(min=1e-30)
-            )
-            moments = replace(moments, inputs=inputs, unit=unit)
-        centre, hessian = head_centre(plain(), shares), moments.hessian()
-        blocks = (Matrix((block.values - centre) @ repair) for block in plain())
-        return Head(
-            tuple(self._round(f"head.{i}", b, hessian) for i, b in enumerate(blocks)),
-            None,
-            whitening,
-        )
+            spread = transform.T @ sensitivity.head_spread @ transform
+            whitening = nearest(Matrix(linear_algebra(_square_root, spread)), EIGHT_BIT)
+            transform = transform @ linear_algebra(torch.linalg.inv, whitening.dense())
+            moments = moments.after(whitening.dense())
+
+        unrotated, hessian = replace(floats, rotation=None), moments.hessian()
+        centre = head_centre(unrotated.head_blocks(), sensitivity.token_shares)
+        blocks = []
+        for number, block in enumerate(unrotated.head_blocks()):
+            centred = Matrix((block.values - centre) @ transform)
+            blocks.append(round_matrix(centred, hessian, self._schemes[f"head.{number}"], tries=1))
+        return Head(tuple(blocks), None, whitening, Matrix(centre[None] @ transform))

@@ -1,4 +1,4 @@
-"""A weights folder on disk: a manifest, files with checksums, and a lock. docs/weights-folder.md specifies it."""
+"""A weights folder: a manifest, files with checksums, and a lock. See docs/weights-folder.md."""
 
 import fcntl
 import hashlib
@@ -18,19 +18,16 @@ from ane_llama.files import read_bytes, reading, replacing
 
 log = logging.getLogger(__name__)
 
-FORMAT, FORMAT_VERSION = "ane-llama weights", 2
+FORMAT, FORMAT_VERSION = "ane-llama weights", 3
 MANIFEST, LOCK = "manifest.json", "lock"
 WORK = "work-"  # begins the names of files that only an unfinished folder needs
 
 
 def digest(value: Any) -> str:
     """Of bytes, or of a JSON value however it is laid out."""
-    data = (
-        value
-        if isinstance(value, bytes)
-        else json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
-    )
-    return hashlib.sha256(data).hexdigest()
+    if not isinstance(value, bytes):
+        value = json.dumps(value, sort_keys=True, separators=(",", ":")).encode()
+    return hashlib.sha256(value).hexdigest()
 
 
 def file_digest(path: Path) -> str:
@@ -57,8 +54,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
         manifest = json.loads((path / MANIFEST).read_bytes())
         if manifest["format_version"] > FORMAT_VERSION:
             raise AneLlamaError(
-                f"{path} has format version {manifest['format_version']}, and this release reads up to "
-                f"{FORMAT_VERSION}. Upgrade ane-llama, or export the checkpoint to another `weights_dir`."
+                f"{path} has format version {manifest['format_version']}, and this release reads "
+                f"up to {FORMAT_VERSION}. Upgrade ane-llama, or export the checkpoint to another "
+                "`weights_dir`."
             )
         if manifest.pop("checksum") == digest(manifest):
             return manifest
@@ -71,7 +69,7 @@ def read_manifest(path: Path) -> dict[str, Any]:
 
 
 class Folder:
-    """Readers share the lock, and a writer has it alone. The system frees it however a process ends."""
+    """Readers share the lock, and a writer has it alone. It is freed however a process ends."""
 
     def __init__(self, path: Path, kept: bool = True):
         self.path, self.kept = path, kept
@@ -102,12 +100,14 @@ class Folder:
         self._lock = None
 
     def load(self) -> None:
-        if (manifest := read_manifest(self.path)) != self.manifest:
+        manifest = read_manifest(self.path)
+        if manifest != self.manifest:
             self.manifest, self._intact = manifest, {}
 
     def begin(self, made_from: dict[str, Any]) -> None:
         self.manifest = {"format": FORMAT, "format_version": FORMAT_VERSION, "made_from": made_from}
         self.manifest |= {"files": [], "result": None}
+        self._intact = {}
         self._save()
 
     def _save(self) -> None:
@@ -123,10 +123,9 @@ class Folder:
 
     def has(self, name: str) -> bool:
         """Whether the file was finished, and is still as it was written."""
-        if name not in self._intact and (checksum := self.checksums.get(name)):
-            self._intact[name] = (self.path / name).is_file() and file_digest(
-                self.path / name
-            ) == checksum
+        if name not in self._intact and name in self.checksums:
+            file = self.path / name
+            self._intact[name] = file.is_file() and file_digest(file) == self.checksums[name]
         return self._intact.get(name, False)
 
     def read(self, name: str) -> dict[str, Tensor]:
@@ -139,7 +138,7 @@ class Folder:
             )
         checksums, checksum = self.checksums, digest(content)
         if checksums.get(name, checksum) != checksum and not name.startswith(WORK):
-            # Made again with other threads or on another device. What came after was fitted to the old one.
+            # Made again, as with other threads. What came after was fitted to the old one.
             self.remove(*list(checksums)[list(checksums).index(name) :])
             self.manifest["result"] = None
         with replacing(self.path / name) as file:
@@ -160,7 +159,11 @@ class Folder:
     def finish(self, result: dict[str, Any]) -> None:
         self.manifest["result"] = json.loads(json.dumps(result))
         self.remove(*(name for name in self.checksums if name.startswith(WORK)))
-        for file in self.path.glob(
-            f"{WORK}*.safetensors"
-        ):  # written, but killed before it was listed
+        # Any that was written, but killed before it was listed.
+        for file in self.path.glob(f"{WORK}*.safetensors"):
             file.unlink()
+
+    def discard(self) -> None:
+        """Delete the weights, so that nothing can take them up again."""
+        self.manifest["result"] = None
+        self.remove(*self.checksums)

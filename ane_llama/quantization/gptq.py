@@ -1,7 +1,7 @@
 """Rounding that passes each weight's error on to the weights not yet rounded (GPTQ).
 
-The loss is tr(G E H Eᵀ) for the error E. H, the second moment of the inputs, steers error along a row;
-G, that of the loss's gradient at the outputs, steers it from one block of rows to the next.
+The loss is tr(G E H Eᵀ) for the error E. H, the second moment of the inputs, steers error along a
+row. G, that of the loss's gradient at the outputs, steers it from one block of rows to the next.
 """
 
 from dataclasses import dataclass, replace
@@ -11,10 +11,15 @@ import torch
 from torch import Tensor
 
 from ane_llama.model.devices import linear_algebra
-from ane_llama.model.weights import Matrix, stack
-from ane_llama.quantization.grid import Grid
+from ane_llama.model.matrix import Matrix, stack
+from ane_llama.quantization.rounding import coded, fitted, snap_row, storable
+from ane_llama.quantization.scheme import Scheme
 
 _BLOCK, _PANEL = 32, 256
+_ROW_BLOCKS = 4  # between which G steers the error
+_MOST_ROWS, _MOST_VALUES = 8192, 2**23  # in one sweep, over all its tries
+# Carried errors widen a row's values, so its best scale is a little over the plain one.
+_SCALE_FACTORS = (0.94, 1.26)
 
 
 def cholesky_(moment: Tensor) -> Tensor:
@@ -55,14 +60,17 @@ class HessianFactor:
 
 
 def _sweep_panel(
-    grid: Grid,
     targets: Tensor,
     errors: Tensor,
     steps: Tensor,
+    zeros: Tensor | None,
     carry: Tensor,
-    zeros: Tensor | None = None,
+    scheme: Scheme,
 ) -> Tensor:
-    """A run of inputs, on the CPU: it is many tiny operations. Each target becomes what its rounding misses it by."""
+    """Round a run of inputs, on the CPU: it is many tiny operations.
+
+    Each target becomes what its rounding misses it by.
+    """
     codes = torch.empty_like(targets, dtype=torch.int8)
     target, error, code, step, carried = (t.numpy() for t in (targets, errors, codes, steps, carry))
     zero = [None] * len(targets) if zeros is None else zeros.numpy()
@@ -71,89 +79,79 @@ def _sweep_panel(
         targets[block].addmm_(carry[block, :start], errors[:start])
         for j in range(start, min(start + _BLOCK, len(targets))):
             target[j] += carried[j, start:j] @ error[start:j]
-            code[j], levels = grid.snap_row(target[j] / step[j], zero[j])
-            error[j] -= (rounded := levels * step[j])
+            code[j], levels = snap_row(target[j] / step[j], zero[j], scheme)
+            rounded = levels * step[j]
+            error[j] -= rounded
             target[j] -= rounded
     return codes
 
 
 def _sweep(
-    weight: Tensor, hessian: HessianFactor, grid: Grid, steps: Tensor, *zeros: Tensor
+    weight: Tensor, hessian: HessianFactor, scheme: Scheme, steps: Tensor, zeros: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Round [inputs, rows] one input at a time. Returns the codes, and each row's loss."""
-    errors, codes, losses = (
-        weight.clone(),
-        torch.empty_like(weight, dtype=torch.int8),
-        torch.zeros_like(weight[0]),
-    )
+    errors = weight.clone()
+    codes = torch.empty_like(weight, dtype=torch.int8)
+    losses = torch.zeros_like(weight[0])
     for start in range(0, len(weight), _PANEL):
         panel = slice(start, start + _PANEL)
-        targets = (
-            weight[panel] + hessian.carry[panel, :start] @ errors[:start]
-            if start
-            else weight[panel].clone()
-        )
-        given = (
-            targets,
-            errors[panel],
-            steps[panel],
-            hessian.carry[panel, panel],
-            *(z[panel] for z in zeros),
-        )
-        targets, own, *rest = (tensor.cpu() for tensor in given)
-        codes[panel] = _sweep_panel(grid, targets, own, *rest).to(weight.device)
-        errors[panel] = own.to(weight.device)
+        if start:
+            targets = (weight[panel] + hessian.carry[panel, :start] @ errors[:start]).cpu()
+        else:
+            targets = weight[panel].clone().cpu()
+        own_errors = errors[panel].cpu()
+        own_zeros = None if zeros is None else zeros[panel].cpu()
+        carry = hessian.carry[panel, panel].cpu()
+        own_codes = _sweep_panel(targets, own_errors, steps[panel].cpu(), own_zeros, carry, scheme)
+        codes[panel] = own_codes.to(weight.device)
+        errors[panel] = own_errors.to(weight.device)
         losses += hessian.costs[panel] @ targets.square_().to(weight.device)
     return codes, losses
 
 
-def _round_rows(weight: Tensor, hessian: HessianFactor, grid: Grid, tries: int) -> Matrix:
-    """Try several scales for each row, side by side, and keep the one whose rounding loses least."""
-    (rows, width), unsorted = weight.shape, hessian.order.argsort()
+def _round_rows(weight: Tensor, hessian: HessianFactor, scheme: Scheme, tries: int) -> Matrix:
+    """Try several scales for each row, side by side, and keep the one that loses least."""
+    rows, width = weight.shape
+    unsorted = hessian.order.argsort()
 
-    def by_input(values: Tensor) -> Tensor:
-        return (
-            values.T[hessian.order // grid.group_size]
-            if grid.group_size
-            else values.T.expand(width, -1)
-        )
+    def by_input(by_group: Tensor) -> Tensor:
+        if scheme.group_size:
+            return by_group.T[hessian.order // scheme.group_size]
+        return by_group.T.expand(width, -1)
 
-    plain, zeros = grid.fitted(weight, hessian.costs[unsorted])
-    # Carried errors widen a row's values, so its best scale is a little over the plain one.
-    factors = torch.linspace(0.94, 1.26, tries + 2, device=weight.device)[1:-1]
-    scales = grid.storable(plain * factors[:, None, None]).flatten(0, 1)
-    grids = [scales] if zeros is None else [scales, zeros.repeat(tries, 1)]
-    codes, losses = _sweep(
-        weight.T.contiguous()[hessian.order].repeat(1, tries), hessian, grid, *map(by_input, grids)
-    )
+    plain, zeros = fitted(weight, hessian.costs[unsorted], scheme)
+    factors = torch.linspace(*_SCALE_FACTORS, tries + 2, device=weight.device)[1:-1]
+    scales = storable(plain * factors[:, None, None], scheme).flatten(0, 1)
+    copies = weight.T.contiguous()[hessian.order].repeat(1, tries)
+    their_zeros = None if zeros is None else by_input(zeros.repeat(tries, 1))
+    codes, losses = _sweep(copies, hessian, scheme, by_input(scales), their_zeros)
     best = losses.view(tries, rows).argmin(0) * rows + torch.arange(rows, device=weight.device)
-    return grid.matrix(codes[:, best][unsorted].T.contiguous(), None, scales[best], zeros)
+    return coded(codes[:, best][unsorted].T.contiguous(), scales[best], zeros, scheme)
 
 
 def round_matrix(
     matrix: Matrix,
     inputs: HessianFactor,
-    grid: Grid,
+    scheme: Scheme,
     tries: int,
-    between: HessianFactor | None = None,
-    blocks: int = 4,
+    outputs: HessianFactor | None = None,
 ) -> Matrix:
-    """Quantize a matrix. `between` is G, where it is known."""
+    """Quantize a matrix. `inputs` is H, and `outputs` is G where it is known."""
     weight = matrix.dense()
-    if between is None:
-        runs = weight.split(max(min(8192, 2**23 // weight.shape[1]) // tries, 1))
-        return replace(
-            stack([_round_rows(run, inputs, grid, tries) for run in runs]), bias=matrix.bias
-        )
+    if outputs is None:
+        at_once = max(min(_MOST_ROWS, _MOST_VALUES // weight.shape[1]) // tries, 1)
+        runs = [_round_rows(run, inputs, scheme, tries) for run in weight.split(at_once)]
+        return replace(stack(runs), bias=matrix.bias)
 
-    errors, start, done = torch.empty_like(weight), 0, []
-    for rows in between.order.chunk(blocks):
-        carry = between.carry[start : start + len(rows)]
-        # Rows of one block are rounded together, so the block takes the earlier errors as a whole.
-        within = carry[:, start : start + len(rows)]
-        solve = partial(torch.linalg.solve_triangular, upper=False)
-        shift = linear_algebra(solve, within, carry[:, :start] @ errors[:start]) if start else 0
-        done.append(_round_rows(weight[rows] + shift, inputs, grid, tries))
-        errors[start : start + len(rows)] = weight[rows] - done[-1].dense()
-        start += len(rows)
-    return replace(stack(done)[between.order.argsort()], bias=matrix.bias)
+    solve = partial(torch.linalg.solve_triangular, upper=False)
+    errors, start, blocks = torch.empty_like(weight), 0, []
+    for rows in outputs.order.chunk(_ROW_BLOCKS):
+        own, targets = slice(start, start + len(rows)), weight[rows]
+        if start:
+            # Rows of one block are rounded together, so it takes the earlier errors as a whole.
+            carried = outputs.carry[own, :start] @ errors[:start]
+            targets = targets + linear_algebra(solve, outputs.carry[own, own], carried)
+        blocks.append(_round_rows(targets, inputs, scheme, tries))
+        errors[own] = weight[rows] - blocks[-1].dense()
+        start = own.stop
+    return replace(stack(blocks)[outputs.order.argsort()], bias=matrix.bias)

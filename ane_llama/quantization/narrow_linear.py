@@ -1,4 +1,4 @@
-"""The sampler's linears: close enough to float to write calibration text, at a quarter of the memory."""
+"""The sampler's linears: near enough to float to write text, at a quarter of the memory."""
 
 import math
 from dataclasses import dataclass
@@ -8,29 +8,29 @@ import torch
 from torch import Tensor
 
 from ane_llama.model.devices import moved
-from ane_llama.model.weights import Matrix
-from ane_llama.quantization.grid import Grid
+from ane_llama.model.matrix import Matrix
+from ane_llama.quantization.rounding import nearest
+from ane_llama.quantization.scheme import EIGHT_BIT
 
 
 @cache
-def _mixer(size: int) -> Tensor:
-    return torch.linalg.qr(
-        torch.randn(size, size, generator=torch.Generator().manual_seed(0))
-    ).Q.contiguous()
+def _rotation(size: int) -> Tensor:
+    noise = torch.randn(size, size, generator=torch.Generator().manual_seed(0))
+    return torch.linalg.qr(noise).Q.contiguous()
 
 
-def _mix(rows: Tensor) -> Tensor:
+def _rotated(rows: Tensor) -> Tensor:
     """Rotate each run of channels, so that an outlier does not take a row's whole range."""
     size = math.gcd(rows.shape[-1], 64)
-    return (rows.reshape(-1, size) @ _mixer(size)).view(-1, rows.shape[-1])
+    return (rows.reshape(-1, size) @ _rotation(size)).view(-1, rows.shape[-1])
 
 
 @dataclass(frozen=True)
 class _IntegerMatrix(Matrix):
-    """Multiplies in integers with oneDNN. For the few rows of a sampling step, that is three to five times quicker."""
+    """Multiplies in integers with oneDNN: for a sampling step's few rows, 3 to 5 times quicker."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = _mix(x)
+        rows = _rotated(x)
         steps = rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(127)
         codes = rows.div_(steps).add_(128.5).to(torch.uint8)
         y = torch.ops.onednn.qlinear_pointwise(
@@ -55,9 +55,9 @@ class _IntegerMatrix(Matrix):
 def narrowed(matrix: Matrix, device: torch.device) -> Matrix:
     x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     if not x86 or matrix.values.numel() < 2**16:
-        return Grid(8).nearest(moved(matrix, device))
-    weight = _mix(matrix.dense())
-    # Seven bits: without VNNI, a CPU adds pairs of products in 16 bits, and eight would saturate that.
+        return nearest(moved(matrix, device), EIGHT_BIT)
+    weight = _rotated(matrix.dense())
+    # Seven bits: without VNNI, a CPU adds pairs of products in 16 bits, which eight would saturate.
     scales = weight.abs().amax(1).clamp_(min=1e-30).div_(63)
     codes = weight.div_(scales[:, None]).round_().to(torch.int8)
     return _IntegerMatrix(torch.ops.onednn.qlinear_prepack(codes, None), matrix.bias, scales, 8)

@@ -1,17 +1,20 @@
-"""What quantizing a checkpoint by a recipe will involve, settled before any weight is read."""
+"""What quantizing a checkpoint by a recipe will involve, resolved before any weight is read."""
 
 import json
 import logging
+import math
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ane_llama.checkpoints import Checkpoint
 from ane_llama.errors import AneLlamaError
 from ane_llama.pte.ngram_table import most_bytes, most_rows
-from ane_llama.quantization.budget import weight_bytes
+from ane_llama.quantization.budget import check_groups, weight_bytes
 from ane_llama.quantization.folder import digest, file_digest
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.tokenizers import Tokenizer
@@ -20,39 +23,46 @@ from ane_llama.tokenizers.text import file_ids
 log = logging.getLogger(__name__)
 
 # Raise it when the same inputs would give other weights, so that no stored ones are reused.
-METHOD_VERSION = 2
+METHOD_VERSION = 3
 _HELD_OUT_TOKENS = 1024
+# Sampling is quick only with many sequences at once, so fewer tokens make shorter sequences.
+_SEQUENCES, _SHORTEST, _LONGEST = 64, 64, 256
 
 
 @dataclass(frozen=True)
 class Plan:
     checkpoint: Checkpoint
     recipe: Recipe
+    device: torch.device
     length: int  # of each sample
     count: int  # of samples to calibrate on
     held_out: int
-    text: list[list[int]]  # the first samples, where the user gives a text
+    text: list[list[int]]  # the user's, in place of the first samples
     tokenizer: bytes | None
     stamps: list[tuple[int, ...]]
     keeps_integers: bool = False  # the weights turned out to be trained for 4 bits
 
     @staticmethod
-    def of(checkpoint: Checkpoint, recipe: Recipe) -> "Plan":
+    def of(checkpoint: Checkpoint, recipe: Recipe, device: torch.device) -> "Plan":
         config, tokenizer = checkpoint.config, checkpoint.tokenizer
-        recipe.check_groups(config)
-        # Sampling is quick only with many sequences at once, so fewer tokens make shorter sequences.
-        length = min(
-            max(recipe.calibration_tokens // 64, 64),
-            config.trained_length or 256,
-            config.sliding_window or 256,
-            256,
+        check_groups(config, recipe)
+        length = max(recipe.calibration_tokens // _SEQUENCES, _SHORTEST)
+        length = min(length, _LONGEST, config.reach or _LONGEST)
+        count = math.ceil(recipe.calibration_tokens / length)
+        text = []
+        if recipe.calibration:
+            text = _read_text(recipe.calibration, tokenizer, count, length)
+        return Plan(
+            checkpoint,
+            recipe,
+            device,
+            length,
+            count,
+            held_out=math.ceil(_HELD_OUT_TOKENS / length),
+            text=text,
+            tokenizer=tokenizer.pack() if tokenizer else None,
+            stamps=_stamps(checkpoint),
         )
-        count, held_out = -(-recipe.calibration_tokens // length), -(-_HELD_OUT_TOKENS // length)
-        text = (
-            _read_text(recipe.calibration, tokenizer, count, length) if recipe.calibration else []
-        )
-        packed = tokenizer.pack() if tokenizer else None
-        return Plan(checkpoint, recipe, length, count, held_out, text, packed, _stamps(checkpoint))
 
     @property
     def sampled_tokens(self) -> int:
@@ -64,42 +74,38 @@ class Plan:
 
     @property
     def table_rows(self) -> int:
-        return most_rows(
-            weight_bytes(self.checkpoint.config, self.recipe, traded=self.recipe.trades_embedding)
-        )
+        traded = self.recipe.trades_embedding
+        return most_rows(weight_bytes(self.checkpoint.config, self.recipe, traded))
 
     def keeping_integers(self) -> "Plan":
-        """Only a head that is not on the grid then needs samples, and few."""
-        return replace(
-            self, keeps_integers=True, count=self.held_out, text=self.text[: self.held_out]
-        )
+        """Only a head that was not trained for 4 bits then needs samples, and few."""
+        text = self.text[: self.held_out]
+        return replace(self, keeps_integers=True, count=self.held_out, text=text)
 
     def file_bytes(self, traded: bool = False) -> int:
         """Of a .pte without its graph, and with no matrix raised."""
         config = self.checkpoint.config
-        carried = most_bytes(self.sampled_tokens, config.vocab_size, self.table_rows) + len(
-            self.tokenizer or b""
-        )
-        return carried + weight_bytes(config, self.recipe, traded)
+        table = most_bytes(self.sampled_tokens, config.vocab_size, self.table_rows)
+        return table + len(self.tokenizer or b"") + weight_bytes(config, self.recipe, traded)
 
     def made_from(self, hashed: bool = True) -> dict[str, Any]:
         """All that decides the weights. A folder is reused only when this is equal."""
-        checkpoint, recipe = self.checkpoint, asdict(self.recipe)
-        del recipe["calibration"]  # its content counts, not its path
+        checkpoint, content = self.checkpoint, None
+        if hashed:
+            content = digest([checkpoint.reading, *map(file_digest, checkpoint.deciding_files)])
         identity = {
-            "checkpoint": digest([checkpoint.reading, *map(file_digest, checkpoint.deciding_files)])
-            if hashed
-            else None,
+            "checkpoint": content,
             "config": checkpoint.config.to_json(),
             "tokenizer": digest(checkpoint.tokenizer.digests()) if checkpoint.tokenizer else None,
             "calibration": digest(self.text) if self.text else None,
-            "recipe": recipe,
+            "recipe": self.recipe.to_json(),
+            "device": self.device.type,
             "method": METHOD_VERSION,
         }
         return json.loads(json.dumps(identity))
 
     def check_unchanged(self) -> None:
-        """Weights from a checkpoint that was saved over meanwhile must not be stored as the old one's."""
+        """Weights from a checkpoint that was saved over must not be stored as the old one's."""
         if _stamps(self.checkpoint) != self.stamps:
             raise AneLlamaError(
                 f"{self.checkpoint.description} changed during the export. Export it again."
@@ -107,13 +113,12 @@ class Plan:
 
 
 def _stamps(checkpoint: Checkpoint) -> list[tuple[int, ...]]:
-    return [
-        (stat.st_ino, stat.st_size, stat.st_mtime_ns)
-        for stat in map(os.stat, checkpoint.deciding_files)
-    ]
+    stats = map(os.stat, checkpoint.deciding_files)
+    return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
 
 def _read_text(path: Path, tokenizer: Tokenizer | None, count: int, length: int) -> list[list[int]]:
+    """Up to `count` whole sequences. The last may overlap the one before it."""
     if tokenizer is None:
         raise AneLlamaError(
             "`calibration` needs a tokenizer to read the text. Name one with `tokenizer`."
@@ -126,6 +131,11 @@ def _read_text(path: Path, tokenizer: Tokenizer | None, count: int, length: int)
             f"{path} has {len(ids)} tokens, and calibration needs {step}. Give a longer text."
         )
     if len(ids) < count * step:
-        made_up = "%s has only %d tokens; the model's own samples make up the %d for calibration."
-        log.warning(made_up, path, len(ids), count * length)
-    return [bos + ids[i : i + step] for i in range(0, len(ids), step)]
+        log.warning(
+            "%s has only %d tokens; the model's own samples make up the %d for calibration.",
+            path,
+            len(ids),
+            count * length,
+        )
+    starts = (min(start, len(ids) - step) for start in range(0, len(ids), step))
+    return [bos + ids[start : start + step] for start in starts]

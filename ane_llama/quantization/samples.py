@@ -1,20 +1,23 @@
-"""Text that the model writes itself, and what writing it shows: its predictions and its activations' ranges."""
+"""Text that the model writes itself, with its predictions and its activations' ranges."""
 
 import logging
+import math
 import random
 from collections.abc import Generator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ane_llama.config import ModelConfig
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU, moved
-from ane_llama.model.reference import Reference, embed
-from ane_llama.model.weights import Head, Layer, Weights
+from ane_llama.model.reference import Past, Reference, embed
+from ane_llama.model.spec import ModelConfig
+from ane_llama.model.weights import Layer, Weights
 from ane_llama.progress import track
 from ane_llama.quantization.narrow_linear import narrowed
+from ane_llama.quantization.transforms import RESIDUAL, Activation, bounded_activations
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.chat_template import TemplateLimitError
 
@@ -22,15 +25,19 @@ log = logging.getLogger(__name__)
 
 TOP = 8
 CACHE_BYTES = 896 * 2**20
-PEAKS = ("v", "o", "up", "down.in", "down", "residual")
+_SMALLEST_BATCH = 8
 _QUESTION_TOKENS = 32
+_CHAT_TEMPERATURE = 0.8  # nearer to how people sample a chat model
+# Without a tokenizer, Meta's files do not say which id is BOS. By the size of the vocabulary:
+_META_BOS = {128256: 128000}
+
+# Yields the next token, and is sent the model's sample for the one after.
+Tokens = Generator[int, int, None]
 
 
 @dataclass(frozen=True)
 class Script:
-    tokens: Generator[
-        int, int, None
-    ]  # yields the next token, and is sent the model's draw for the one after
+    tokens: Tokens
     temperature: float = 1.0
 
 
@@ -39,21 +46,23 @@ class Samples:
     tokens: Tensor  # [sequences, length]
     top_ids: Tensor  # [sequences, length, TOP]: the best predictions after each token
     top_logits: Tensor
-    peaks: Tensor  # [layers, PEAKS]: the largest row norm of each activation
+    peaks: Tensor  # the largest row norm of each of `bounded_activations`
 
-    def named_peaks(self) -> dict[tuple[int, str], float]:
-        return {
-            (i, name): peak
-            for i, row in enumerate(self.peaks.tolist())
-            for name, peak in zip(PEAKS, row, strict=True)
-        }
+    def without_first(self, count: int) -> "Samples":
+        """Those sequences then count only in the peaks."""
+        return Samples(
+            self.tokens[count:], self.top_ids[count:], self.top_logits[count:], self.peaks
+        )
+
+    def named_peaks(self, config: ModelConfig) -> dict[Activation, float]:
+        return dict(zip(bounded_activations(config), self.peaks.tolist(), strict=True))
 
 
-def _follow(ids: Sequence[int]) -> Generator[int, int, None]:
+def _follow(ids: Sequence[int]) -> Tokens:
     for token in ids:
-        drawn = yield token
+        sampled = yield token
     while True:
-        drawn = yield drawn
+        sampled = yield sampled
 
 
 def fixed(ids: Sequence[int]) -> Script:
@@ -61,115 +70,133 @@ def fixed(ids: Sequence[int]) -> Script:
     return Script(_follow(ids))
 
 
-def _dialogue(
-    prefix: Sequence[int], suffix: Sequence[int], stop_ids: Sequence[int]
-) -> Generator[int, int, None]:
+def _dialogue(prefix: Sequence[int], suffix: Sequence[int], stop_ids: Sequence[int]) -> Tokens:
     """Open a user's turn, and a chat model writes a question; close it, and the model answers."""
     for token in prefix:
-        drawn = yield token
+        sampled = yield token
     for _ in range(_QUESTION_TOKENS):
-        if drawn in stop_ids:
+        if sampled in stop_ids:
             break
-        drawn = yield drawn
+        sampled = yield sampled
     yield from _follow(suffix)
+
+
+def _user_turn(tokenizer: Tokenizer | None) -> tuple[list[int], list[int]]:
+    """The ids before and after a first message, or none."""
+    try:
+        template = tokenizer.chat_template if tokenizer else None
+        if template:
+            return template.user_prefix(), template.user_suffix()
+    except TemplateLimitError:
+        raise
+    except AneLlamaError as error:  # the model still serves plain prompts
+        log.warning("the samples hold no dialogues. %s", error)
+    return [], []
+
+
+def likely_bos(config: ModelConfig) -> int:
+    return _META_BOS.get(config.vocab_size, 1) if config.bos_id is None else config.bos_id
 
 
 def openings(
     config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed: int
 ) -> list[Script]:
-    """Starts like those that the model will meet. The first token matters: attention uses it as a sink."""
-    rng, scripts = random.Random(seed), []
-    # Without a tokenizer, Meta's files do not say which id is BOS, or whether there is one.
-    guess = (
-        config.bos_id if config.bos_id is not None else 128000 if config.vocab_size == 128256 else 1
-    )
-    turn = None
-    try:
-        if tokenizer and (template := tokenizer.chat_template):
-            turn = template.user_prefix(), template.user_suffix(), tokenizer.stop_ids
-    except TemplateLimitError:
-        raise
-    except AneLlamaError as error:  # the model still serves plain prompts
-        log.warning("the samples hold no dialogues. %s", error)
-    for i in range(count):
-        if turn and turn[0] and i % 2:  # a dialogue needs a first token
-            scripts.append(
-                Script(_dialogue(*turn), 0.8)
-            )  # nearer to how people sample a chat model
-        elif tokenizer and tokenizer.bos_id is not None and tokenizer.bos_id < config.vocab_size:
-            scripts.append(fixed([tokenizer.bos_id]))
-        else:
-            scripts.append(
-                fixed([guess if not tokenizer and i % 2 else rng.randrange(config.vocab_size // 4)])
-            )
-    return scripts
+    """Starts like those that the model will meet. The first token matters: it is attention's sink."""
+    rng, (prefix, suffix) = random.Random(seed), _user_turn(tokenizer)
+
+    def opening(is_odd: bool) -> Script:
+        if tokenizer and prefix and is_odd:
+            return Script(_dialogue(prefix, suffix, tokenizer.stop_ids), _CHAT_TEMPERATURE)
+        if tokenizer and tokenizer.bos_id is not None and tokenizer.bos_id < config.vocab_size:
+            return fixed([tokenizer.bos_id])
+        if not tokenizer and is_odd:
+            return fixed([likely_bos(config)])
+        return fixed([rng.randrange(config.vocab_size // 4)])  # the common tokens come first
+
+    return [opening(number % 2 == 1) for number in range(count)]
 
 
-def cache_values(config: ModelConfig, length: int) -> int:
-    """The size of one sequence's K and V."""
-    return 2 * config.n_layers * config.n_kv_heads * length * config.head_dim
+def memory_values(config: ModelConfig, length: int) -> int:
+    """How many numbers the mixers keep of one sequence."""
+    return sum(math.prod(mixer.memory_shape(length)) for mixer in config.mixers())
 
 
-def _sampler(weights: Weights, device: torch.device) -> tuple[list[Layer], Head]:
-    layers = track(weights.layers, "Reading", len(weights.layers))
-    narrow = [
-        moved(layer.map(lambda _, matrix: narrowed(matrix, device)), device) for layer in layers
-    ]
-    return narrow, Head(
-        tuple(narrowed(block, device) for block in weights.head.blocks),
-        moved(weights.head.gain, device),
-    )
+def sample_ids(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """One id per row. Many times faster than torch.multinomial on a large vocabulary."""
+    mass = logits.softmax(-1).cumsum_(-1)
+    point = torch.rand(*mass.shape[:-1], 1, generator=generator).to(mass.device) * mass[..., -1:]
+    return torch.searchsorted(mass, point)[..., 0].clamp_(max=mass.shape[-1] - 1)
+
+
+class _Decoder:
+    """The reference network in 8 bits, a token at a time over a batch of sequences."""
+
+    def __init__(self, weights: Weights, device: torch.device):
+        self._device, self._embedding = device, weights.embedding
+        self._reference = Reference(weights.config, weights.residual_scale)
+        self._layers: list[Layer] = []
+        for layer in track(weights.layers, "Reading", len(weights.layers)):
+            self._layers.append(moved(layer.map(lambda _, m: narrowed(m, device)), device))
+        blocks = tuple(narrowed(block, device) for block in weights.head.blocks)
+        self._head = replace(moved(replace(weights.head, blocks=()), device), blocks=blocks)
+        self._memory: list[Tensor] = []
+        self._norms: dict[Activation, Tensor | None] = dict.fromkeys(
+            bounded_activations(weights.config)
+        )
+        self.peaks = torch.zeros(len(self._norms))
+
+    def begin(self, batch: int, length: int, dtype: torch.dtype) -> None:
+        self._memory.clear()
+        for mixer in self._reference.config.mixers():
+            shape = (batch, *mixer.memory_shape(length))
+            self._memory.append(torch.zeros(shape, dtype=dtype, device=self._device))
+
+    def _watch(self, layer: int, name: str, value: Tensor) -> None:
+        if (layer, name) in self._norms:
+            self._norms[layer, name] = torch.linalg.vector_norm(value, dim=-1).max()
+
+    def logits(self, tokens: Tensor, position: int) -> Tensor:
+        x, memories = embed(self._embedding, tokens[:, None]).to(self._device), iter(self._memory)
+        for index, layer in enumerate(self._layers):
+            watch = partial(self._watch, index)
+            for sublayer in layer.sublayers:
+                x = self._reference.sublayer(sublayer, x, watch, Past(next(memories), position))
+            watch(RESIDUAL, x)
+        norms = [norm for norm in self._norms.values() if norm is not None]
+        self.peaks = self.peaks.maximum(torch.stack(norms).cpu())
+        return self._reference.logits(self._head, x)[:, 0]
 
 
 @torch.no_grad()
 def sample(
     weights: Weights, scripts: Sequence[Script], length: int, seed: int, device: torch.device = CPU
 ) -> Samples:
-    config, embedding, (layers, head) = weights.config, weights.embedding, _sampler(weights, device)
-    reference, generator = (
-        Reference(config, weights.residual_scale),
-        torch.Generator().manual_seed(seed),
-    )
+    config, decoder = weights.config, _Decoder(weights, device)
     del weights  # the float head can go
+    generator = torch.Generator().manual_seed(seed)
     tokens = torch.empty(len(scripts), length, dtype=torch.long)
-    top_ids = torch.empty(*tokens.shape, min(TOP, config.vocab_size), dtype=torch.long)
-    top_logits, peaks = torch.empty(top_ids.shape), torch.zeros(config.n_layers, len(PEAKS))
-    norms: dict[str, list[Tensor]] = {name: [] for name in PEAKS}
-
-    def watch(name: str, value: Tensor) -> None:
-        if name in norms:
-            norms[name].append(torch.linalg.vector_norm(value, dim=-1).max())
+    tokens[:, 0] = torch.tensor([next(script.tokens) for script in scripts])
+    top = min(TOP, config.vocab_size)
+    top_ids = torch.empty(*tokens.shape, top, dtype=torch.long)
+    top_logits = torch.empty(top_ids.shape)
+    temperatures = torch.tensor([[script.temperature] for script in scripts])
 
     # Each step reads every weight, so what counts is how many sequences fit in one batch.
-    values = cache_values(config, length)
-    dtype = torch.float32 if 4 * values * len(scripts) <= CACHE_BYTES else torch.float16
-    batches = torch.arange(len(scripts)).tensor_split(
-        -(-len(scripts) // max(CACHE_BYTES // (2 * values), 8))
-    )
-    shape = (config.n_layers, 2, len(batches[0]), config.n_kv_heads, length, config.head_dim)
-    cache = torch.empty(shape, dtype=dtype, device=device)
-    tokens[:, 0] = torch.tensor([next(script.tokens) for script in scripts])
-    temperatures = torch.tensor([[script.temperature] for script in scripts])
-    steps = [(rows, t) for rows in batches for t in range(length)]
-    for rows, t in track(steps, "Sampling", len(steps)):
-        x = embed(embedding, tokens[rows, t : t + 1]).to(device)
-        for index, layer in enumerate(layers):
-            x = reference.layer(layer, x, cache[index, :, : len(rows), :, : t + 1], watch)
-            watch("residual", x)
-        peaks = peaks.maximum(torch.stack([torch.stack(norms[name]) for name in PEAKS], 1).cpu())
-        norms = {name: [] for name in PEAKS}
-        logits = reference.logits(head, x)[:, 0]
-        top_logits[rows, t], top_ids[rows, t] = (top.cpu() for top in logits.topk(top_ids.shape[2]))
-        if t + 1 < length:
-            drawn = draw(logits.div_(temperatures[rows].to(device)), generator).tolist()
-            tokens[rows, t + 1] = torch.tensor(
-                [scripts[r].tokens.send(d) for r, d in zip(rows, drawn, strict=True)]
-            )
-    return Samples(tokens, top_ids, top_logits, peaks)
+    values = max(memory_values(config, length), 1)
+    fits_in_fp32 = torch.float32.itemsize * values * len(scripts) <= CACHE_BYTES
+    largest_batch = max(CACHE_BYTES // (torch.float16.itemsize * values), _SMALLEST_BATCH)
+    batches = torch.arange(len(scripts)).tensor_split(math.ceil(len(scripts) / largest_batch))
 
-
-def draw(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """One id per row. Many times faster than torch.multinomial on a large vocabulary."""
-    mass = logits.softmax(-1).cumsum_(-1)
-    point = torch.rand(*mass.shape[:-1], 1, generator=generator).to(mass.device) * mass[..., -1:]
-    return torch.searchsorted(mass, point)[..., 0].clamp_(max=mass.shape[-1] - 1)
+    steps = [(rows, position) for rows in batches for position in range(length)]
+    for rows, position in track(steps, "Sampling", len(steps)):
+        if position == 0:
+            decoder.begin(len(rows), length, torch.float32 if fits_in_fp32 else torch.float16)
+        logits = decoder.logits(tokens[rows, position], position)
+        best_logits, best_ids = logits.topk(top)
+        top_logits[rows, position], top_ids[rows, position] = best_logits.cpu(), best_ids.cpu()
+        if position + 1 < length:
+            sampled = sample_ids(logits.div_(temperatures[rows].to(device)), generator).tolist()
+            pairs = zip(rows.tolist(), sampled, strict=True)
+            following = [scripts[row].tokens.send(token) for row, token in pairs]
+            tokens[rows, position + 1] = torch.tensor(following)
+    return Samples(tokens, top_ids, top_logits, decoder.peaks)

@@ -1,7 +1,7 @@
 """Which errors matter: one backward pass over a few samples, a layer at a time.
 
-With labels drawn from the model itself, the gradient's second moment is the Hessian of the KL.
-It runs on the unrotated model: turning a few gradients is cheaper than turning every weight.
+With labels sampled from the model itself, the gradient's second moment is the Hessian of the KL.
+It runs on the unrotated model: rotating a few gradients is cheaper than rotating every weight.
 """
 
 from collections import defaultdict
@@ -11,72 +11,82 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ane_llama.checkpoints import LINEARS
+from ane_llama.checkpoints import read_head
 from ane_llama.model.devices import moved
-from ane_llama.model.weights import BLOCK_ROWS, Matrix, read_head
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.weights import BLOCK_ROWS, Layer, Sublayer
 from ane_llama.progress import track
 from ane_llama.quantization.gptq import HessianFactor
-from ane_llama.quantization.samples import draw
-from ane_llama.quantization.transforms import TURNED_OUTPUTS, FloatWeights, Rotation, is_whitened
+from ane_llama.quantization.samples import sample_ids
+from ane_llama.quantization.transforms import FloatWeights, has_rotated_outputs, is_whitened
 
 FIRST_TOKEN_FLOOR = 0.05
 OUTPUT_DAMPING = 0.3
 _CHUNK_TOKENS = 512
-_KINDS, _TENSORS = ("costs", "first_token"), ("token_shares", "head_spread", "embedding_gradient")
-_SHARED_INPUTS = (
-    ("q", "k"),
-    ("v",),
-    ("o",),
-    ("gate", "up"),
-    ("down",),
-)  # V weighs the first token its own way
+_SAMPLES_PER_CHANNEL = 3
+_SPREAD_ROWS_PER_CHANNEL = 16
+_NUMBERS = ("costs", "first_token")
+_TENSORS = ("token_shares", "head_spread", "embedding_gradient")
+
+ByLinear = dict[str, list[Tensor]]  # a tensor for each chunk
 
 
 @dataclass(frozen=True)
 class Sensitivity:
-    costs: dict[
-        str, float
-    ]  # by matrix or block of the head: the KL of rounding it, up to one constant
-    first_token: dict[
-        str, float
-    ]  # by matrix: what a sequence's first token counts for, against any other
+    costs: dict[str, float]  # by matrix: the KL of rounding it, up to one constant
+    first_token: dict[str, float]  # by matrix: what a sequence's first token counts for
     token_shares: Tensor  # each token's mean probability
-    head_spread: Tensor  # the second moment of the head's centred rows, unrotated, the likely ones counting more
-    embedding_gradient: (
-        Tensor  # the second moment of the gradient there, padded for how few the samples are
-    )
+    head_spread: Tensor  # the second moment of the centred head's rows, likely ones counting more
+    embedding_gradient: Tensor  # the gradient's second moment, padded for how few the samples are
 
     def to_tensors(self) -> dict[str, Tensor]:
-        numbers = {
-            f"{kind}/{name}": x for kind in _KINDS for name, x in getattr(self, kind).items()
-        }
         tensors = {name: getattr(self, name) for name in _TENSORS}
-        return tensors | {key: torch.tensor(x, dtype=torch.float64) for key, x in numbers.items()}
+        for kind in _NUMBERS:
+            for name, number in getattr(self, kind).items():
+                tensors[f"{kind}/{name}"] = torch.tensor(number, dtype=torch.float64)
+        return tensors
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, Tensor]) -> "Sensitivity":
-        costs, first_token = (
-            {key.partition("/")[2]: x.item() for key, x in tensors.items() if key.startswith(kind)}
-            for kind in _KINDS
-        )
-        return Sensitivity(costs, first_token, *(tensors[name] for name in _TENSORS))
+        numbers: dict[str, dict[str, float]] = {kind: {} for kind in _NUMBERS}
+        for key in tensors.keys() - set(_TENSORS):
+            kind, name = key.split("/")
+            numbers[kind][name] = tensors[key].item()
+        stored = (tensors[name] for name in _TENSORS)
+        return Sensitivity(numbers["costs"], numbers["first_token"], *stored)
 
 
 def token_weights(stream: Tensor) -> Tensor:
     """What an error added to the residual stream counts for, [sequences, length, 1].
 
-    All that follows reads the stream through a norm. So on a token with a massive activation, as attention's sink has,
-    an error counts for as much less as the stream is longer. Unweighted, such tokens drown out all the others.
+    All that follows reads the stream through a norm. So on a token with a massive activation, as
+    attention's sink has, an error counts for as much less as the stream is longer. Unweighted, such
+    tokens drown out all the others.
     """
     lengths = torch.linalg.vector_norm(stream, dim=-1, keepdim=True).clamp(min=1e-30)
     return (lengths.median() / lengths).clamp(max=1)
 
 
 def head_centre(blocks: Iterable[Matrix], shares: Tensor) -> Tensor:
-    """What the likely rows have in common. Softmax ignores it, so it need not be stored."""
-    return torch.stack(
-        [s @ block.values for s, block in zip(shares.split(BLOCK_ROWS), blocks, strict=True)]
-    ).sum(0)
+    """What the likely rows have in common."""
+    pairs = zip(shares.split(BLOCK_ROWS), blocks, strict=True)
+    return torch.stack([share @ block.values for share, block in pairs]).sum(0)
+
+
+def _unabsorbed(inputs: Tensor) -> float:
+    """Of the inputs' mean squared length, what GPTQ cannot pass on to a later channel.
+
+    With few samples any channel seems predictable from the others. So channels are taken in small
+    sets, and each sum of squares is divided by its degrees of freedom.
+    """
+    count, width = inputs.shape
+    sets = min(-(-_SAMPLES_PER_CHANNEL * width // count), width)
+    total = 0.0
+    for start in range(sets):
+        part = inputs[:, start::sets]
+        freedom = count - torch.arange(part.shape[1], device=part.device).flip(0)
+        total += (HessianFactor.damped(part.T @ part, 0.01).costs / freedom).sum().item()
+    return total
 
 
 @torch.no_grad()
@@ -86,149 +96,157 @@ def measure_sensitivity(
     seed: int,
     keep: Callable[[int, dict[str, Tensor]], object],
 ) -> Sensitivity:
-    """`keep` is given each layer's second moments of the gradient at its linears' outputs, where they are of use."""
-    config, rotation, plain = (
-        floats.checkpoint.config,
-        floats.rotation,
-        replace(floats, rotation=None),
-    )
-    assert rotation
-    states = [
-        list((embedded := plain.embed(tokens)).split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))
-    ]
-    for index in range(config.n_layers):
-        layer = plain.layer(index)
-        states.append([plain.reference.layer(layer, x) for x in states[-1]])
-    gradients, found = _through_head(
-        plain, rotation, states.pop(), torch.Generator().manual_seed(seed)
-    )
-    for index in track(reversed(range(config.n_layers)), "Weighing", config.n_layers):
-        gradients, moments = _through_layer(plain, rotation, index, states.pop(), gradients, found)
-        keep(index, moments)
-
-    rows = rotation.rotate(torch.cat(gradients).flatten(0, 1))
-    found.costs["embedding"] = _unabsorbed(
-        rows * embedded.square().mean(2).view(-1, 1).sqrt()
-    ) * len(rows)
-    rows /= rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)  # or a few tokens would decide
-    moment = rows.T @ rows
-    moment.diagonal().add_(moment.diagonal().median() * 0.5 * (config.dim / len(rows)) ** 0.5)
-    return replace(found, embedding_gradient=moment)
+    """`keep` is given each layer's second moments of the gradient at its linears' outputs."""
+    return _BackwardPass(floats).run(tokens, torch.Generator().manual_seed(seed), keep)
 
 
-def _unabsorbed(inputs: Tensor) -> float:
-    """Of these inputs' mean squared length, what GPTQ cannot pass on: each channel's part that no later one predicts.
+class _BackwardPass:
+    def __init__(self, floats: FloatWeights):
+        assert floats.rotation
+        self.rotation = floats.rotation
+        self.floats = replace(floats, rotation=None)
+        self.reference, self.config = floats.reference, floats.checkpoint.config
+        self.costs: dict[str, float] = {}
+        self.first_token: dict[str, float] = {}
 
-    With few samples any channel seems predictable. So channels are taken in sets of a third as many as there are
-    samples, and each sum of squares is divided by its degrees of freedom.
-    """
-    (count, width), total = inputs.shape, 0.0
-    for start in range(sets := min(-(-3 * width // count), width)):
-        part = inputs[:, start::sets]
-        freedom = count - torch.arange(part.shape[1], device=part.device).flip(0)
-        total += (HessianFactor.damped(part.T @ part, 0.01).costs / freedom).sum().item()
-    return total
+    def run(
+        self,
+        tokens: Tensor,
+        generator: torch.Generator,
+        keep: Callable[[int, dict[str, Tensor]], object],
+    ) -> Sensitivity:
+        n_layers, embedded = self.config.n_layers, self.floats.embed(tokens)
+        streams = [list(embedded.split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))]
+        for index in range(n_layers):
+            layer = self.floats.layer(index)
+            streams.append([self.reference.layer(layer, x) for x in streams[-1]])
 
+        final = streams.pop()
+        gradients, shares, variances = self._through_head(final, generator)
+        spread = self._price_head(final, shares, variances)
+        for index in track(reversed(range(n_layers)), "Sensitivity", n_layers):
+            layer = self.floats.layer(index).folded()
+            gradients, inputs, outputs = self._through_layer(layer, streams.pop(), gradients)
+            moments: dict[str, Tensor] = {}
+            for sublayer in layer.sublayers:
+                moments |= self._price_sublayer(f"layers.{index}.", sublayer, inputs, outputs)
+            keep(index, moments)
+        at_embedding = self._price_embedding(embedded, gradients)
+        return Sensitivity(self.costs, self.first_token, shares, spread, at_embedding)
 
-def _through_head(
-    floats: FloatWeights, rotation: Rotation, states: list[Tensor], generator: torch.Generator
-) -> tuple[list[Tensor], Sensitivity]:
-    reference, head = floats.reference, moved(read_head(floats.checkpoint), floats.device)
-    assert head.gain is not None
-    gradients, (shares, doubts) = (
-        [],
-        torch.zeros(2, reference.config.vocab_size, device=floats.device),
-    )
-    for x in states:
-        logits = reference.logits(head, x)
-        probs = logits.softmax(-1)
-        shares += probs.sum((0, 1))
-        doubts += (probs * (1 - probs)).sum((0, 1))
-        # Cross-entropy's gradient: the probabilities, less 1 at the label.
-        probs.scatter_add_(2, draw(logits, generator)[..., None], -torch.ones_like(x[..., :1]))
-        gradient = torch.zeros_like(x)
-        for part, block in zip(probs.split(BLOCK_ROWS, -1), head.blocks, strict=True):
-            gradient += part @ block.dense()
-        with torch.enable_grad():
-            gradients.append(
-                torch.autograd.grad(reference.norm(x.requires_grad_(), head.gain), x, gradient)[0]
-            )
+    def _through_head(
+        self, stream: list[Tensor], generator: torch.Generator
+    ) -> tuple[list[Tensor], Tensor, Tensor]:
+        """The gradient at the stream, each token's share, and the variance of its being chosen."""
+        head = moved(read_head(self.floats.checkpoint), self.floats.device)
+        shares, variances = torch.zeros(2, self.config.vocab_size, device=self.floats.device)
+        gradients = []
+        for x in stream:
+            logits = self.reference.logits(head, x)
+            probs = logits.softmax(-1)
+            shares += probs.sum((0, 1))
+            variances += (probs * (1 - probs)).sum((0, 1))
+            # Cross-entropy's gradient: the probabilities, less 1 at the label.
+            labels = sample_ids(logits, generator)[..., None]
+            probs.scatter_add_(2, labels, -torch.ones_like(x[..., :1]))
+            at_norm = torch.zeros_like(x)
+            for part, block in zip(probs.split(BLOCK_ROWS, -1), head.blocks, strict=True):
+                at_norm += part @ block.dense()
+            with torch.enable_grad():
+                normed = self.reference.norm(x.requires_grad_(), head.gain)
+            gradients.append(torch.autograd.grad(normed, x, at_norm)[0])
+        return gradients, shares / shares.sum(), variances
 
-    shares = shares / shares.sum()
-    centre, dim = head_centre(floats.head_blocks(), shares), len(head.gain)
-    spread, stride, sizes = centre.new_zeros(dim, dim), max(len(shares) // (16 * dim), 1), []
-    for block, share in zip(floats.head_blocks(), shares.split(BLOCK_ROWS), strict=True):
-        sizes.append((rows := block.values - centre).square().mean(1))
-        spread += (rows[::stride].T * (share[::stride].sqrt() + 1e-3)) @ rows[::stride]
-    inputs = _unabsorbed(
-        rotation.rotate(reference.norm(torch.cat(states), None)[:, 1:].flatten(0, 1))
-    )
-    if is_whitened(
-        reference.config
-    ):  # which leaves the geometric mean of the rows' variances for the arithmetic one
-        variances = HessianFactor.damped(spread, 0.02)
-        inputs *= (
-            variances.costs.log().mean().exp() / spread.diagonal().mean().clamp(min=1e-20)
-        ).item()
-    rows_cost = (doubts * torch.cat(sizes)).split(BLOCK_ROWS)
-    costs = {
-        f"head.{number}": inputs * block.sum().item() for number, block in enumerate(rows_cost)
-    }
-    return gradients, Sensitivity(costs, {}, shares, spread, torch.empty(0))
+    def _price_head(self, stream: list[Tensor], shares: Tensor, variances: Tensor) -> Tensor:
+        """Returns the rows' spread."""
+        centre, dim = head_centre(self.floats.head_blocks(), shares), self.config.dim
+        stride = max(len(shares) // (_SPREAD_ROWS_PER_CHANNEL * dim), 1)
+        spread, row_sizes = centre.new_zeros(dim, dim), []
+        for block, share in zip(self.floats.head_blocks(), shares.split(BLOCK_ROWS), strict=True):
+            rows = block.values - centre
+            row_sizes.append(rows.square().mean(1))
+            spread += (rows[::stride].T * (share[::stride].sqrt() + 1e-3)) @ rows[::stride]
 
+        normed = self.reference.norm(torch.cat(stream), None)
+        unabsorbed = _unabsorbed(self.rotation.rotate(normed[:, 1:].flatten(0, 1)))
+        if is_whitened(self.config):
+            # Whitening leaves the geometric mean of the rows' variances for the arithmetic one.
+            geometric = HessianFactor.damped(spread, 0.02).costs.log().mean().exp()
+            unabsorbed *= (geometric / spread.diagonal().mean().clamp(min=1e-20)).item()
+        for number, block_costs in enumerate((variances * torch.cat(row_sizes)).split(BLOCK_ROWS)):
+            self.costs[f"head.{number}"] = unabsorbed * block_costs.sum().item()
+        return spread
 
-def _through_layer(
-    floats: FloatWeights,
-    rotation: Rotation,
-    index: int,
-    states: list[Tensor],
-    gradients: list[Tensor],
-    found: Sensitivity,
-) -> tuple[list[Tensor], dict[str, Tensor]]:
-    layer, earlier, prefix = floats.layer(index).folded(), [], f"layers.{index}."
-    inputs: dict[str, list[Tensor]] = defaultdict(list)
-    outputs: dict[str, list[Tensor]] = defaultdict(list)
-    for x, gradient in zip(states, gradients, strict=True):
-        seen: dict[str, Tensor] = {}
-        with torch.enable_grad():
-            y = floats.reference.layer(layer, x.requires_grad_(), watch=seen.__setitem__)
-        at_input, *at_linears = torch.autograd.grad(
-            y, [x, *(seen[name] for name in LINEARS)], gradient
-        )
-        earlier.append(at_input)
-        weights = {
-            "o": token_weights(x + seen["o"]),
-            "down": token_weights(y),
-        }  # as calibration weighs them
-        for name, at_linear in zip(LINEARS, at_linears, strict=True):
-            own = seen[f"{name}.in"].detach()
-            inputs[name].append(own * weights[name] if name in weights else own)
-            outputs[name].append(at_linear / weights[name] if name in weights else at_linear)
+    def _through_layer(
+        self, layer: Layer, stream: list[Tensor], gradients: list[Tensor]
+    ) -> tuple[list[Tensor], ByLinear, ByLinear]:
+        """The gradient before the layer, each linear's inputs, and the gradient at its outputs."""
+        earlier, names = [], list(layer.matrices)
+        inputs: ByLinear = defaultdict(list)
+        outputs: ByLinear = defaultdict(list)
+        for x, gradient in zip(stream, gradients, strict=True):
+            seen: dict[str, Tensor] = {}
+            y, weights = x.requires_grad_(), {}
+            for sublayer in layer.sublayers:
+                with torch.enable_grad():
+                    y = self.reference.sublayer(sublayer, y, seen.__setitem__)
+                weights[sublayer.mixer.writer] = token_weights(y)  # as calibration has them
+            at_x, *at_linears = torch.autograd.grad(y, [x, *map(seen.__getitem__, names)], gradient)
+            earlier.append(at_x)
+            for name, at_linear in zip(names, at_linears, strict=True):
+                own_inputs = seen[f"{name}.in"].detach()
+                if name in weights:
+                    own_inputs, at_linear = own_inputs * weights[name], at_linear / weights[name]
+                inputs[name].append(own_inputs)
+                outputs[name].append(at_linear)
+        return earlier, inputs, outputs
 
-    moments: dict[str, Tensor] = {}
-    for names in _SHARED_INPUTS:
-        for name in names:
-            at_linear = torch.cat(outputs.pop(name))
-            by_position = at_linear.square().sum((0, 2))
-            found.first_token[prefix + name] = (
-                by_position[0] / by_position[1:].mean().clamp(min=1e-30)
-            ).item()
-            later = rotation.outputs(name, at_linear[:, 1:].flatten(0, 1))
-            sizes, energy = getattr(layer, name).values.square().mean(1), later.square().sum(0)
-            sizes = (
-                sizes.mean().expand_as(sizes) if name in TURNED_OUTPUTS else sizes
-            )  # turned, rows are alike
-            # The hidden units' gradients are nearly independent, and too few samples would mislead.
-            if name not in ("gate", "up") and len(later) >= 2 * later.shape[1]:
-                moments[name] = later.T @ later
-                between = HessianFactor.damped(moments[name], OUTPUT_DAMPING)
-                energy = energy.minimum(between.costs[between.order.argsort()])
-            found.costs[prefix + name] = (energy @ sizes).item()
-        rows = torch.cat(inputs.pop(names[0]))
-        rows[:, 0] *= (
-            max(FIRST_TOKEN_FLOOR, *(found.first_token[prefix + name] for name in names)) ** 0.5
-        )
-        unabsorbed = _unabsorbed(rotation.inputs(names[0], rows.flatten(0, 1)))
-        for name in names:
-            found.costs[prefix + name] *= unabsorbed
-    return earlier, moments
+    def _price_sublayer(
+        self, prefix: str, sublayer: Sublayer, inputs: ByLinear, outputs: ByLinear
+    ) -> dict[str, Tensor]:
+        """Returns the second moments of the gradients, where they are of use."""
+        mixer, moments = sublayer.mixer, {}
+        for group in (*mixer.reader_groups(), (mixer.writer,)):
+            for name in group:
+                moment = self._price_outputs(prefix, sublayer, name, torch.cat(outputs.pop(name)))
+                if moment is not None:
+                    moments[name] = moment
+            rows = torch.cat(inputs.pop(group[0]))
+            first = max(FIRST_TOKEN_FLOOR, *(self.first_token[prefix + name] for name in group))
+            rows[:, 0] *= first**0.5
+            unabsorbed = _unabsorbed(self.rotation.inputs(mixer, group[0], rows.flatten(0, 1)))
+            for name in group:
+                self.costs[prefix + name] *= unabsorbed
+        return moments
+
+    def _price_outputs(
+        self, prefix: str, sublayer: Sublayer, name: str, gradient: Tensor
+    ) -> Tensor | None:
+        mixer, by_position = sublayer.mixer, gradient.square().sum((0, 2))
+        first_share = by_position[0] / by_position[1:].mean().clamp(min=1e-30)
+        self.first_token[prefix + name] = first_share.item()
+
+        later = self.rotation.outputs(mixer, name, gradient[:, 1:].flatten(0, 1))
+        row_sizes = sublayer.matrices[name].values.square().mean(1)
+        if has_rotated_outputs(mixer, name):  # which makes the rows alike
+            row_sizes = row_sizes.mean().expand_as(row_sizes)
+        energy, moment = later.square().sum(0), None
+        independent = mixer.independent_readers and name != mixer.writer
+        enough_samples = len(later) >= 2 * later.shape[1]
+        if enough_samples and not independent:
+            moment = later.T @ later
+            factor = HessianFactor.damped(moment, OUTPUT_DAMPING)
+            energy = energy.minimum(factor.costs[factor.order.argsort()])
+        self.costs[prefix + name] = (energy @ row_sizes).item()
+        return moment
+
+    def _price_embedding(self, embedded: Tensor, gradients: list[Tensor]) -> Tensor:
+        """Returns the gradient's second moment."""
+        rows = self.rotation.rotate(torch.cat(gradients).flatten(0, 1))
+        row_sizes = embedded.square().mean(2).view(-1, 1).sqrt()
+        self.costs["embedding"] = _unabsorbed(rows * row_sizes) * len(rows)
+        rows /= rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)  # or a few would decide
+        moment = rows.T @ rows
+        scarcity = (self.config.dim / len(rows)) ** 0.5
+        moment.diagonal().add_(moment.diagonal().median() * 0.5 * scarcity)
+        return moment

@@ -1,42 +1,29 @@
-"""Quantized weights as the files of a weights folder, and back."""
+"""Reading a weights folder."""
 
-import logging
 import os
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from ane_llama.checkpoints import LINEARS, Checkpoint, check_params, open_checkpoint
+from ane_llama.checkpoints import Checkpoint, check_params, open_checkpoint, read_weights
 from ane_llama.checkpoints.named_tokenizer import choose_tokenizer
-from ane_llama.config import ModelConfig
+from ane_llama.checkpoints.probing import resolved
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_bytes
-from ane_llama.model.weights import (
-    BLOCK_ROWS,
-    Head,
-    Layer,
-    LayersOnDisk,
-    Matrix,
-    Weights,
-    read_weights,
-)
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.spec import ModelConfig
+from ane_llama.model.weights import Layer, LayersOnDisk, Weights
 from ane_llama.pte.signature import Quality, Quantization
 from ane_llama.quantization.folder import LOCK, MANIFEST, Folder, is_weights_folder
+from ane_llama.quantization.packing import unpack_embedding, unpack_head, unpack_layer
 from ane_llama.quantization.recipe import Recipe
-from ane_llama.records import frozen
+from ane_llama.records import record
 from ane_llama.tokenizers import Tokenizer, unpack_tokenizer
-
-log = logging.getLogger(__name__)
 
 TOKENIZER, NGRAM_TABLE = "tokenizer.zip", "ngram_table.npz"
 EMBEDDING, HEAD = "embedding.safetensors", "head.safetensors"
-_GAINS = ("attention_gain", "ffn_gain", "qk_gain")
+_FIRST_WITH_PRIVATE_TEXT = 3  # before this format, the table also held the user's calibration text
 
 
 def layer_file(index: int) -> str:
@@ -54,9 +41,9 @@ class Quantized:
     quality: Quality | None
     fp16_loss: Quality | None
     fingerprint: tuple[float, ...]
-    warning: str | None  # about the checkpoint; every export repeats it
+    fault: str | None  # that was found in the checkpoint's settings
     tokenizer: Tokenizer | None
-    ngram_table: bytes
+    ngram_table: bytes | None
 
     @property
     def config(self) -> ModelConfig:
@@ -74,94 +61,28 @@ class Quantized:
         return self.tokenizer
 
 
-def pack(matrices: Mapping[str, Matrix], **others: Tensor | None) -> dict[str, Tensor]:
-    tensors = dict(others)
-    for name, matrix in matrices.items():
-        values = matrix.values
-        if matrix.bits == 4:  # two to a byte, in one run, since a row may have an odd length
-            codes = torch.nn.functional.pad(values.cpu().flatten() + 8, (0, values.numel() % 2)).to(
-                torch.uint8
-            )
-            tensors[f"{name}.shape"], values = (
-                torch.tensor(values.shape),
-                codes[::2] + codes[1::2] * 16,
-            )
-        table = (
-            None if matrix.table is None else matrix.table.clone()
-        )  # safetensors refuses shared memory
-        parts = {
-            "values": values,
-            "scales": matrix.scales,
-            "bias": matrix.bias,
-            "zeros": matrix.zeros,
-            "table": table,
-        }
-        tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
-
-
-def pack_layer(layer: Layer) -> dict[str, Tensor]:
-    return pack(
-        {name: getattr(layer, name) for name in LINEARS},
-        **{name: getattr(layer, name) for name in _GAINS},
-    )
-
-
-def pack_head(head: Head) -> dict[str, Tensor]:
-    whitening = {"whitening": head.whitening} if head.whitening else {}
-    return pack({str(i): block for i, block in enumerate(head.blocks)} | whitening, gain=head.gain)
-
-
-def _matrix(tensors: Mapping[str, Tensor], name: str) -> Matrix:
-    scales, bias, zeros, table = (
-        tensors.get(f"{name}.{part}") for part in ("scales", "bias", "zeros", "table")
-    )
-    values, bits = tensors[f"{name}.values"], 8 if table is None else len(table).bit_length() - 1
-    if (shape := tensors.get(f"{name}.shape")) is not None:
-        codes = torch.stack([values & 15, values >> 4], 1).view(torch.int8).sub_(8)
-        values, bits = codes.flatten()[: int(shape.prod())].view(shape.tolist()), 4
-    return Matrix(values, bias, scales, None if scales is None else bits, zeros, table)
+def _config(folder: Folder) -> ModelConfig:
+    return ModelConfig.from_json(folder.manifest["made_from"]["config"])
 
 
 def stored_embedding(folder: Folder) -> Matrix:
-    return _matrix(folder.read(EMBEDDING), "table")
+    return unpack_embedding(folder.read(EMBEDDING))
 
 
-def stored_layer(folder: Folder, index: int) -> Layer:
-    tensors = folder.read(layer_file(index))
-    parts: dict[str, Any] = {name: _matrix(tensors, name) for name in LINEARS}
-    parts |= {name: tensors.get(name) for name in _GAINS}
-    return Layer(
-        **parts,
-        rope=index not in folder.manifest["made_from"]["config"].get("layers_without_rope", ()),
-    )
+def stored_layer(folder: Folder, config: ModelConfig, index: int) -> Layer:
+    return unpack_layer(folder.read(layer_file(index)), config, index)
 
 
 def stored_weights(folder: Folder, config: ModelConfig, residual_scale: float) -> Weights:
-    tensors, layers = (
-        folder.read(HEAD),
-        LayersOnDisk(config.n_layers, partial(stored_layer, folder)),
-    )
-    blocks = tuple(_matrix(tensors, str(i)) for i in range(-(-config.vocab_size // BLOCK_ROWS)))
-    head = Head(
-        blocks,
-        tensors.get("gain"),
-        _matrix(tensors, "whitening") if "whitening.values" in tensors else None,
-    )
+    layers = LayersOnDisk(config.n_layers, partial(stored_layer, folder, config))
+    head = unpack_head(folder.read(HEAD), config)
     return Weights(config, stored_embedding(folder), layers, head, residual_scale)
 
 
 def missing_files(folder: Folder) -> list[str]:
     """Of those that lowering needs, the ones not yet made or since damaged."""
-    made_from = folder.manifest["made_from"]
-    layers = map(layer_file, range(made_from["config"]["n_layers"]))
-    names = [
-        *([TOKENIZER] if made_from["tokenizer"] else []),
-        NGRAM_TABLE,
-        EMBEDDING,
-        *layers,
-        HEAD,
-    ]
+    names = [TOKENIZER] if folder.manifest["made_from"]["tokenizer"] else []
+    names += [NGRAM_TABLE, EMBEDDING, *map(layer_file, range(_config(folder).n_layers)), HEAD]
     return [name for name in names if not folder.has(name)]
 
 
@@ -169,21 +90,47 @@ def is_complete(folder: Folder) -> bool:
     return bool(folder.manifest.get("result")) and not missing_files(folder)
 
 
+def _ngram_table(folder: Folder) -> bytes | None:
+    is_old = folder.manifest["format_version"] < _FIRST_WITH_PRIVATE_TEXT
+    if is_old and folder.manifest["made_from"]["calibration"]:
+        return None
+    return read_bytes(folder.path / NGRAM_TABLE)
+
+
 def read_quantized(folder: Folder, tokenizer: Tokenizer | None) -> Quantized:
-    made_from, result = (frozen(folder.manifest[key]) for key in ("made_from", "result"))
-    config = ModelConfig.from_json(made_from["config"])
+    result = folder.manifest["result"]
     return Quantized(
-        folder,
-        stored_weights(folder, config, result["residual_scale"]),
-        Recipe(**made_from["recipe"]),
-        Quantization(**result["quantization"]),
-        result["quality"] and Quality(**result["quality"]),
-        result["fp16_loss"] and Quality(**result["fp16_loss"]),
-        result["fingerprint"],
-        result["warning"],
-        tokenizer,
-        read_bytes(folder.path / NGRAM_TABLE),
+        folder=folder,
+        weights=stored_weights(folder, _config(folder), result["residual_scale"]),
+        recipe=Recipe.from_json(folder.manifest["made_from"]["recipe"]),
+        quantization=record(Quantization, result["quantization"]),
+        quality=Quality.from_json(result["quality"]),
+        fp16_loss=Quality.from_json(result["fp16_loss"]),
+        fingerprint=tuple(result["fingerprint"]),
+        fault=result["warning"],
+        tokenizer=tokenizer,
+        ngram_table=_ngram_table(folder),
     )
+
+
+def _open_finished(path: Path) -> Folder:
+    folder = Folder(path)
+    if (path / LOCK).exists():
+        # A folder that we cannot write is not in our cache, so nothing will drop it.
+        with suppress(OSError):
+            folder.lock(alone=False)
+            os.utime(path / LOCK)
+    again = "Run the export that made it again, which will go on from what is there."
+    with ExitStack() as on_failure:
+        on_failure.callback(folder.close)  # that export will need the lock
+        folder.load()
+        if not folder.manifest["result"]:
+            raise AneLlamaError(f"the weights folder {path} is not finished. {again}")
+        missing = missing_files(folder)
+        if missing:
+            raise AneLlamaError(f"{path / missing[0]} is missing or damaged. {again}")
+        on_failure.pop_all()
+    return folder
 
 
 def open_source(
@@ -193,47 +140,39 @@ def open_source(
     tokenizer: str | Path | None = None,
     rope_scale_factor: float | None = None,
     adapter: str | Path | None = None,
+    resolve: bool = True,
 ) -> Checkpoint | Quantized:
-    """What `checkpoint` names: a float checkpoint, or a finished weights folder."""
-    if not is_weights_folder(path := Path(source)):
-        return open_checkpoint(
+    """What `checkpoint` names: a float checkpoint, or a finished weights folder.
+
+    To resolve what a checkpoint's settings leave open, its weights may have to be read.
+    """
+    path = Path(source)
+    if not is_weights_folder(path):
+        checkpoint = open_checkpoint(
             source,
             params,
             tokenizer=tokenizer,
             rope_scale_factor=rope_scale_factor,
             adapter=adapter,
         )
+        return resolved(checkpoint) if resolve else checkpoint
     if adapter is not None:
         raise AneLlamaError(
-            "`adapter` is merged before quantizing, and this is a weights folder. Give the float base."
+            "`adapter` is merged before quantizing, and this is a weights folder. "
+            "Give the float base."
         )
     if rope_scale_factor is not None:
         raise AneLlamaError(
-            "`rope_scale_factor` has no effect on a weights folder, whose RoPE is settled. Leave it out."
+            "`rope_scale_factor` has no effect on a weights folder, whose RoPE is fixed. "
+            "Leave it out."
         )
-    folder = Folder(path)
-    if (path / LOCK).exists():
-        with suppress(
-            OSError
-        ):  # a folder that we cannot write is not in our cache, so nothing will drop it
-            folder.lock(alone=False)
-            os.utime(path / LOCK)
-    again = "Run the export that made it again, which will go on from what is there."
-    with ExitStack() as on_failure:
-        on_failure.callback(folder.close)  # that export will need the lock
-        folder.load()
-        if not folder.manifest["result"]:
-            raise AneLlamaError(f"the weights folder {path} is not finished. {again}")
-        if missing := missing_files(folder):
-            raise AneLlamaError(f"{path / missing[0]} is missing or damaged. {again}")
-        on_failure.pop_all()
+    folder = _open_finished(path)
     stored = unpack_tokenizer(read_bytes(path / TOKENIZER)) if folder.has(TOKENIZER) else None
     quantized = read_quantized(folder, None)
     if params:
         check_params(params, quantized.config)
-    return replace(
-        quantized, tokenizer=choose_tokenizer(tokenizer, stored, path, quantized.config.vocab_size)
-    )
+    used = choose_tokenizer(tokenizer, stored, path, quantized.config.vocab_size)
+    return replace(quantized, tokenizer=used)
 
 
 def weights_of(source: Checkpoint | Quantized) -> Weights:

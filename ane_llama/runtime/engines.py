@@ -10,24 +10,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ane_llama.config import Splitting
 from ane_llama.coreml.emulator import Emulator, check_inputs
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU
-from ane_llama.model.interface import BODY, HEAD
-from ane_llama.model.static import (
-    Block,
-    Body,
-    Embedding,
-    Layers,
-    Logits,
-    Run,
-    WideProducts,
-    describe,
-)
-from ane_llama.model.weights import DTYPES, Weights
+from ane_llama.model.linear import WideProducts
+from ane_llama.model.matrix import DTYPES
+from ane_llama.model.static import eager_network
+from ane_llama.model.weights import Weights
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.native_log import call_quietly, captured_output
 
@@ -49,16 +40,10 @@ class EagerEngine:
     name = "eager"
 
     def __init__(self, weights: Weights, signature: Signature, device: torch.device = CPU):
-        build = (weights, signature.seq_length, Splitting(), DTYPES[signature.dtype])
-        layers = Layers(
-            {i: Block(layer, *build) for i, layer in enumerate(weights.layers)}, weights.config
-        )
-        logits = Logits(weights.head, *build)
-        body = Body(Embedding(weights.embedding, build[-1]), [Run(layers, len(weights.layers))])
-        self._methods = nn.ModuleDict({BODY: body, HEAD: logits}).to(device)
-        self._device = device
         shapes = (signature.seq_length, signature.cache_size, signature.dtype)
-        self.signature = replace(signature, interface=describe(weights, *shapes, logits.widths))
+        methods, interface = eager_network(weights, *shapes)
+        self._methods, self._device = methods.to(device), device
+        self.signature = replace(signature, interface=interface)
 
     def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), WideProducts() if self.signature.dtype == "fp16" else nullcontext():

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.weights import DTYPES
+from ane_llama.model.matrix import DTYPES
 from ane_llama.options import optional
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.state import GroupSpec, StepRows

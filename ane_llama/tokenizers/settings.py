@@ -68,7 +68,6 @@ class TokenizerSettings:
         templates = _templates(values.get("chat_template"), files, path.parent)
         self.chat_template: str | None = templates.get("default")
         self.tool_template: str | None = templates.get("tool_use")
-        self.template = templates or values.get("chat_template")
 
     def _specials(self) -> list[AddedToken]:
         return [*self.named.values(), *self._extra]

@@ -75,11 +75,3 @@ def windows(path: Path, tokenizer: Tokenizer, size: int) -> Iterator[list[int]]:
             f"{path} has {len(window)} tokens, and {size} are needed. Give a longer text, or ask "
             "for fewer."
         )
-
-
-def tokenizer_difference(a: Tokenizer, b: Tokenizer) -> str | None:
-    if a.bos_id != b.bos_id:
-        return f"one starts prompts with id {a.bos_id}, the other with {b.bos_id}"
-    if a.encode(PASSAGE) != b.encode(PASSAGE):
-        return f"they encode a test passage differently (vocabularies of {a.vocab_size} and {b.vocab_size})"
-    return None

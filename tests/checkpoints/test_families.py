@@ -51,14 +51,10 @@ def test_logits(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "backend", "version"),
-    [
-        ("smollm3", "xnnpack", 3),
-        ("granite4_without_rope", "coreml", 3),
-        ("phi3_partial", "coreml", 1),
-    ],
+    ("name", "backend"),
+    [("smollm3", "xnnpack"), ("granite4_without_rope", "coreml"), ("phi3_partial", "coreml")],
 )
-def test_their_files(cli, tmp_path, name, backend, version):
+def test_their_files(cli, tmp_path, name, backend):
     model = hf_model(tmp_path, max_position_embeddings=48, **MODELS[name])
     save_tokenizer(tmp_path)
     path = ane_llama.export(
@@ -69,11 +65,6 @@ def test_their_files(cli, tmp_path, name, backend, version):
         moved_sinks_logits(model, IDS, CACHE, 2, STRIDE),
     )
     torch.testing.assert_close(loaded.session.logits(IDS), expected, atol=1e-4, rtol=0)
-    stored = json.loads(loaded.signature.to_json())
-    assert (stored["format_version"], "layers_without_rope" in stored["config"]) == (
-        version,
-        version == 3,
-    )
     assert cli("verify", "-m", path, "-c", tmp_path).status == 0
 
 

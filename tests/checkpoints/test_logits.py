@@ -59,7 +59,7 @@ def test_hugging_face(tmp_path, name):
     model = hf_model(tmp_path, **(MODELS | SCALINGS)[name])
     checkpoint = open_checkpoint(tmp_path)
     assert error(checkpoint, model) < 1e-4
-    assert (checkpoint.hf_folder, checkpoint.qk_layout_fix) == (tmp_path, None)
+    assert (checkpoint.hf_folder, checkpoint.order_from) == (tmp_path, "format")
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -78,14 +78,9 @@ def test_qk_layouts(tmp_path):
     model = hf_model(tmp_path / "hf", "qwen3")
     wrong = open_checkpoint(*save_meta(model, tmp_path / "meta", interleave=False))
     assert error(wrong, model) > 0.1
-    assert error(wrong.other_qk_layout(), model) < 1e-4
-    fix = json.loads(f"{{{wrong.qk_layout_fix}}}")
-    assert (
-        error(
-            open_checkpoint(*save_meta(model, tmp_path / "fixed", interleave=False, **fix)), model
-        )
-        < 1e-4
-    )
+    assert error(wrong.in_other_order(), model) < 1e-4
+    stated = save_meta(model, tmp_path / "fixed", interleave=False, use_hf_rope=True)
+    assert error(open_checkpoint(*stated), model) < 1e-4
 
 
 def test_meta_scaled_rope(tmp_path):

@@ -7,11 +7,10 @@ import shutil
 import pytest
 import tokenizers
 import torch
+from conftest import all_pieces
 from tiny_models import save_meta, save_tokenizer
 
 from ane_llama.checkpoints import Checkpoint
-from ane_llama.coreml.program import read_program
-from ane_llama.exporting import pipeline
 from ane_llama.pte.container import read_contents
 
 C4W = ("--coreml-quantize", "c4w", "--calibration_tokens", 256)
@@ -26,7 +25,7 @@ def plan(cli, tiny, tmp_path, unlowered):
         assert result.status == 0, result.err
         unlowered[-1].err, unlowered[-1].codes = (
             result.err,
-            unlowered[-1].weights.layers[1].down.values,
+            unlowered[-1].weights.layers[1].matrices["down"].values,
         )
         return unlowered[-1]
 
@@ -35,7 +34,11 @@ def plan(cli, tiny, tmp_path, unlowered):
 
 def test_defaults(plan):
     made = plan()
-    assert (made.seq_length, made.cache_size, made.max_seq_length) == (32, 992, 1024)
+    assert (made.seq_length, made.cache_size, made.max_seq_length) == (
+        32,
+        480,
+        1024,
+    )  # trained on 512
     assert (made.backend, made.dtype, made.compute_units, made.quality) == (
         "coreml",
         "fp16",
@@ -76,7 +79,7 @@ def test_shape_flags_in_either_spelling(plan):
 )
 def test_weight_formats(plan, flags, linear, embedding):
     made = plan(*flags.split())
-    matrices = (made.weights.layers[0].down, made.weights.embedding)
+    matrices = (made.weights.layers[0].matrices["down"], made.weights.embedding)
     assert [(m.bits, m.scales.shape[1]) for m in matrices] == [linear, embedding]
     assert made.err.splitlines()[-1] == f"Against the float model: {made.quality}."
 
@@ -92,8 +95,8 @@ def test_a_short_calibration_text_is_made_up_with_a_warning(plan, text):
     assert "has only" in plan(*C4W, "--calibration", text, "--calibration_tokens", 4096).err
 
 
-def test_a_poor_export_warns_with_advice(plan, monkeypatch):
-    monkeypatch.setattr(pipeline, "POOR_KL", 0.001)
+def test_a_loss_that_was_asked_for_warns_with_advice(plan, monkeypatch):
+    monkeypatch.setattr("ane_llama.exporting.judging.POOR_KL", 0.001)
     assert "--rounding calibrated" in plan("--coreml-quantize", "c4w", "--rounding", "nearest").err
 
 
@@ -122,7 +125,7 @@ def test_max_size_is_kept_and_an_impossible_one_names_the_smallest(cli, refused,
     result = cli(*flags, smallest + 0.02, "--json").json
     assert result["bytes"] == (tmp_path / "m.pte").stat().st_size <= (smallest + 0.02) * 1e6
     assert read_contents(tmp_path / "m.pte").signature.quantization.eight_bit
-    pieces = read_program(tmp_path / "m.pte").pieces
+    pieces = all_pieces(tmp_path / "m.pte")
     assert {
         op.inputs["data"][0].dtype for piece in pieces[1:] for op in piece.ops if op.is_weight
     } == {"int4", "int8"}

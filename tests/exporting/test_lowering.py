@@ -1,4 +1,4 @@
-"""The program in the file, op by op, and its results on the emulator and on ExecuTorch's runtime."""
+"""The program in the file, op by op, and its results on the emulator and on ExecuTorch."""
 
 import shutil
 import tempfile
@@ -6,14 +6,15 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from conftest import SMALL
+from conftest import SMALL, all_pieces
 from references import hf_logits, kl, random_ids
 from tiny_models import hf_model
 
 import ane_llama
-from ane_llama.coreml.lint import lint
-from ane_llama.coreml.program import read_program
-from ane_llama.exporting import lowering, pipeline
+from ane_llama.coreml.lint import lint_file
+from ane_llama.coreml.program import read_programs
+from ane_llama.exporting import pipeline
+from ane_llama.files import replacing
 from ane_llama.model.reference import reference_logits
 from ane_llama.pte.container import read_contents
 from ane_llama.runtime.engines import open_engine
@@ -34,9 +35,13 @@ def ops(piece, kind):
 
 
 def test_the_graph_keeps_the_neural_engines_rules(c4w_pte):
-    program = read_program(c4w_pte)
-    embedding, layers, head = program.pieces
-    assert not program.host_ops
+    embedding, layers, head = all_pieces(c4w_pte)
+    methods = {program.method: program for program in read_programs(c4w_pte)}
+    assert [(name, len(m.pieces), m.host_ops) for name, m in methods.items()] == [
+        ("body", 2, ()),
+        ("head", 1, ()),
+    ]
+    assert {piece.function for piece in (embedding, layers, head)} == {"main"}
     assert ops(embedding, "gather") and not ops(layers, "gather")
     for op in (*layers.ops, *head.ops):
         assert all(len(out.shape) <= 4 and out.dtype == "fp16" for out in op.outputs), op.name
@@ -46,7 +51,7 @@ def test_the_graph_keeps_the_neural_engines_rules(c4w_pte):
         (user,) = [op for op in layers.ops if cache.name in (value.name for value in op.operands)]
         assert user.type == "concat"
         assert [value.shape for value in user.inputs["values"]] == [(1, 2, 56, 16), (1, 2, 8, 16)]
-    assert [finding for finding in lint(program) if finding.severity != "note"] == []
+    assert [finding for finding in lint_file(c4w_pte) if finding.severity != "note"] == []
 
 
 @pytest.mark.parametrize(
@@ -68,10 +73,12 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(
     path = ane_llama.export(
         tiny.folder, tmp_path / "m.pte", calibration_tokens=256, **options, **SMALL
     ).path
-    program, stored, found = read_program(path), [], set()
-    for piece in program.pieces[1:]:
+    stored, found = [], set()
+    for piece in all_pieces(path)[1:]:
         weights = {op.name: op for op in piece.ops if op.is_weight}
         for linear in ops(piece, "linear"):
+            if linear.outputs[0].shape[-1] == 1:  # the head's centre, in floats
+                continue
             inputs = weights[linear.inputs["weight"][0].name].inputs
             (data,) = inputs.get("data") or inputs["indices"]
             assert data.dtype != "int4" or ("offset" in inputs) == ("zero_points" in options)
@@ -81,7 +88,7 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(
             ).tolist()
             found.add(data.dtype)
     (weights,) = computed
-    matrices = [getattr(layer, name) for layer in weights.layers for name in lowering.LINEARS]
+    matrices = [matrix for layer in weights.layers for matrix in layer.matrices.values()]
     matrices += [*weights.head.blocks, weights.head.whitening]
     assert found == kinds and sorted(stored) == sorted(
         row for m in matrices for row in m.values.tolist()
@@ -89,7 +96,7 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(
     ids = random_ids(40)
     assert kl(reference_logits(weights, ids), logits := session(path).logits(ids)) < 1e-4
     assert kl(hf_logits(tiny.model, ids), logits) < 0.1
-    assert [finding for finding in lint(program) if finding.severity != "note"] == []
+    assert [finding for finding in lint_file(path) if finding.severity != "note"] == []
     assert cli("verify", "-m", path, "-c", tiny.folder).status == 0
 
 
@@ -102,15 +109,15 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(
         ("--zero_points", "no effect"),
     ],
 )
-def test_a_grid_that_a_backend_cannot_run_is_refused(refused, tiny, flags, words):
+def test_a_scheme_that_a_backend_cannot_run_is_refused(refused, tiny, flags, words):
     assert words in refused("export", "-c", tiny.folder, *flags.split())
 
 
 def test_twelve_layers_in_several_pieces_meet_their_own_caches(tmp_path, monkeypatch):
     model = hf_model(tmp_path, num_hidden_layers=12, hidden_size=32, intermediate_size=32)
-    monkeypatch.setattr(lowering, "PIECE_BYTES", 290_000)
+    monkeypatch.setattr("ane_llama.exporting.coreml.PIECE_BYTES", 290_000)
     path = ane_llama.export(tmp_path, tmp_path / "m.pte", dtype="fp32", cache_size=10, **SMALL).path
-    assert [len(piece.inputs) for piece in read_program(path).pieces] == [1, 16, 16, 1]
+    assert [len(piece.inputs) for piece in all_pieces(path)] == [1, 16, 16, 1]
     ids = random_ids(40)
     torch.testing.assert_close(
         session(path).logits(ids), hf_logits(model, ids, 10, 2), atol=2e-4, rtol=0
@@ -128,7 +135,7 @@ def test_no_activation_exceeds_the_axis_limit(tmp_path):
     path = ane_llama.export(tmp_path, tmp_path / "m.pte", max_splits=1, **SMALL).path
     results = [
         out
-        for piece in read_program(path).pieces
+        for piece in all_pieces(path)
         for op in piece.ops
         for out in op.outputs
         if not op.is_weight
@@ -187,7 +194,7 @@ def test_a_failed_write_leaves_the_earlier_file_whole(tmp_path, failure):
     path.write_bytes(b"earlier")
     with (
         pytest.raises((KeyboardInterrupt, ane_llama.AneLlamaError)),
-        lowering.replacing(path) as partial,
+        replacing(path) as partial,
     ):
         partial.write_bytes(b"half")
         raise failure

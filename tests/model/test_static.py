@@ -6,9 +6,10 @@ from references import eager_session, hf_logits, random_ids
 from tiny_models import hf_model
 
 from ane_llama.checkpoints import open_checkpoint
-from ane_llama.config import MAX_AXIS, Splitting
-from ane_llama.model.static import Norm, SplitLinear
-from ane_llama.model.weights import Matrix
+from ane_llama.config import MAX_AXIS
+from ane_llama.model.builder import Builder
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.norm import Norm
 
 
 @pytest.mark.parametrize("size", [0, 1e-3, 0.03, 1, 300, 30000])
@@ -32,7 +33,7 @@ def test_the_norm_is_accurate_in_fp16(size, shape):
 )
 def test_splits_may_be_uneven_and_respect_the_axis_limit(size, parts):
     weight, bias, x = torch.randn(size, 4), torch.randn(size), torch.randn(1, 3, 4)
-    split = SplitLinear([Matrix(weight, bias)], Splitting(), torch.float32)
+    split = Builder(None, 3, 0, "fp32").split_linear(Matrix(weight, bias))
     assert len(split.parts) == parts
     assert all(0 < len(part.bias) <= MAX_AXIS for part in split.parts)
     torch.testing.assert_close(split(x), x @ weight.T + bias)
@@ -60,17 +61,17 @@ def test_logits_ignore_what_the_padding_holds(tiny):
     session = eager_session(open_checkpoint(tiny.folder), 8, 16)
     session.logits(random_ids(5))
     inputs = session.manager.prepare([7, 8, 9])
-    before = session.engine(inputs)[0]
+    before = session.engine.run("body", inputs)[0]
     inputs[0][0, 3:] = torch.tensor(random_ids(5, seed=1))
     for cache in inputs[4:]:
         cache[:, :, 5:] = 9
-    after = session.engine(inputs)[0]
+    after = session.engine.run("body", inputs)[0]
     assert torch.equal(before[0, :3], after[0, :3])
     assert not torch.equal(before[0, 3:], after[0, 3:])
 
 
 def test_moved_sinks_equal_a_window_placed_right_behind_them(tmp_path):
-    """With one layer a key depends on its own token alone, so transformers can give the exact answer."""
+    """With one layer a key depends on its own token alone, so transformers has the exact answer."""
     model, ids = (
         hf_model(tmp_path, num_hidden_layers=1, max_position_embeddings=48),
         random_ids(2200),

@@ -102,11 +102,8 @@ def test_eval_on_a_gpu(cli, gpu, tiny, text):
         "--verbose",
     )
     with gpu:
-        assert (
-            cli(*flags, "--device", gpu.device.type).json
-            == cli(*flags, "--device", "cpu").json
-            != None
-        )  # noqa: E711
+        on_gpu = cli(*flags, "--device", gpu.device.type).json
+        assert on_gpu and on_gpu == cli(*flags, "--device", "cpu").json
     assert gpu.products
 
 

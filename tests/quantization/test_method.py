@@ -4,17 +4,23 @@ from references import eager_session, hf_logits, random_ids
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
-from ane_llama.checkpoints import LINEARS, open_checkpoint
-from ane_llama.model.weights import Matrix, Weights, read_weights
+from ane_llama.checkpoints import open_checkpoint, read_weights
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.weights import Weights
 from ane_llama.quantization.budget import choose, listed
-from ane_llama.quantization.calibration import _Moments
 from ane_llama.quantization.gptq import HessianFactor, _sweep, round_matrix
-from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.quantize import embedding_table, uncalibrated_head, uncalibrated_layer
+from ane_llama.quantization.moments import Moments
 from ane_llama.quantization.recipe import Recipe
+from ane_llama.quantization.rounding import nearest
 from ane_llama.quantization.samples import fixed, openings, sample
+from ane_llama.quantization.scheme import Scheme
 from ane_llama.quantization.sensitivity import measure_sensitivity
 from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
+from ane_llama.quantization.uncalibrated import (
+    uncalibrated_embedding,
+    uncalibrated_head,
+    uncalibrated_layer,
+)
 from ane_llama.tokenizers import load_tokenizer
 
 
@@ -36,10 +42,12 @@ def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, se
     model, ids = hf_model(tmp_path, family, **settings), random_ids(30)
     checkpoint = open_checkpoint(tmp_path)
     peaks = {(i, name): 1e5 for i in range(2) for name in ("v", "up", "down.in", "residual")}
-    source = FloatWeights(checkpoint, Headroom(peaks), Rotation.random(checkpoint.config, 0))
+    source = FloatWeights(
+        checkpoint, Headroom.of(checkpoint.config, peaks), Rotation.random(checkpoint.config, 0)
+    )
     recipe = Recipe(dtype="fp32")
     layers = [uncalibrated_layer(source, recipe, i) for i in range(2)]
-    parts = (embedding_table(source, recipe), layers, uncalibrated_head(source, recipe))
+    parts = (uncalibrated_embedding(source, recipe), layers, uncalibrated_head(source, recipe))
     weights = Weights(checkpoint.config, *parts, source.reference.residual_scale)
     assert weights.residual_scale == 1 / 16
     torch.testing.assert_close(
@@ -55,7 +63,7 @@ def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding(
         torch.randn(40, 5, generator=torch.Generator().manual_seed(1)),
     )
     hessian = HessianFactor.of(moment)
-    codes, losses = _sweep(weight, hessian, Grid(4), torch.full((40, 5), 0.3))
+    codes, losses = _sweep(weight, hessian, Scheme(4), torch.full((40, 5), 0.3), None)
     h, expected = moment[hessian.order][:, hessian.order].double(), torch.zeros(40, 5).double()
     for j in range(40):
         best = weight[j:] + torch.linalg.solve(
@@ -68,30 +76,30 @@ def test_the_sweep_equals_solving_for_the_remaining_weights_after_each_rounding(
 
 
 @pytest.mark.parametrize(
-    "grid", [Grid(4), Grid(4, 32), Grid(8), Grid(4, 32, True), Grid(4, tabled=True)]
+    "scheme", [Scheme(4), Scheme(4, 32), Scheme(8), Scheme(4, 32, True), Scheme(4, tabled=True)]
 )
-def test_each_kind_of_feedback_lowers_the_loss(grid):
+def test_each_kind_of_feedback_lowers_the_loss(scheme):
     matrix = Matrix(torch.randn(96, 64, generator=torch.Generator().manual_seed(0)))
     inputs, outputs = correlated(64, 1), correlated(96, 2)
 
     def loss(rounded):
         assert torch.equal(rounded.scales, rounded.scales.half().float())
-        assert -grid.top <= int(rounded.values.min()) < int(rounded.values.max()) < grid.top
+        assert -scheme.top <= int(rounded.values.min()) < int(rounded.values.max()) < scheme.top
         error = rounded.dense() - matrix.values
         return torch.trace(outputs @ error @ inputs @ error.T)
 
     one_side, two_sides = (
-        round_matrix(matrix, HessianFactor.of(inputs), grid, 4, g)
+        round_matrix(matrix, HessianFactor.of(inputs), scheme, 4, g)
         for g in (None, HessianFactor.of(outputs))
     )
-    assert loss(two_sides) < 0.8 * loss(one_side) < 0.4 * loss(grid.nearest(matrix))
+    assert loss(two_sides) < 0.8 * loss(one_side) < 0.4 * loss(nearest(matrix, scheme))
 
 
 def test_a_row_of_zeros_stays_zero():
     matrix = Matrix(torch.zeros(2, 8))
     for rounded in (
-        Grid(4).nearest(matrix),
-        round_matrix(matrix, HessianFactor.of(torch.eye(8)), Grid(4), 2),
+        nearest(matrix, Scheme(4)),
+        round_matrix(matrix, HessianFactor.of(torch.eye(8)), Scheme(4), 2),
     ):
         assert torch.equal(rounded.dense(), matrix.values)
 
@@ -123,7 +131,7 @@ def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
     costs = measure_sensitivity(
         source, torch.tensor(random_ids(256)).view(8, 32), 0, lambda *_: None
     ).costs
-    assert len(costs) == 2 * len(LINEARS) + 2  # the head and the embedding
+    assert len(costs) == 2 * 7 + 2  # the head and the embedding
     assert set(sorted(costs, key=costs.get)[:3]) == {
         f"layers.0.{name}" for name in ("gate", "up", "down")
     }
@@ -137,11 +145,11 @@ def test_the_budget_buys_the_most_per_byte_and_fills_up():
     assert listed(names) == "down of layers 2-3, 11; v of layer 3; block 0 of the head"
 
 
-def test_each_grid_suits_its_own_weights():
-    def error(grid, weight):
+def test_each_scheme_suits_its_own_weights():
+    def error(scheme, weight):
         return (
             (
-                round_matrix(Matrix(weight), HessianFactor.of(torch.eye(2048)), grid, 4).dense()
+                round_matrix(Matrix(weight), HessianFactor.of(torch.eye(2048)), scheme, 4).dense()
                 - weight
             )
             .square()
@@ -150,13 +158,13 @@ def test_each_grid_suits_its_own_weights():
 
     normal = torch.randn(8, 2048, generator=torch.Generator().manual_seed(0))
     # Max's 1960 figures for 16 levels on a normal distribution: free, and evenly spaced.
-    assert error(Grid(4, tabled=True), normal) == pytest.approx(0.009497, rel=0.06)
-    assert error(Grid(4), normal) == pytest.approx(0.01154, rel=0.08)
-    assert error(Grid(4, zero_points=True), normal + 3) < 0.4 * error(Grid(4), normal + 3)
+    assert error(Scheme(4, tabled=True), normal) == pytest.approx(0.009497, rel=0.06)
+    assert error(Scheme(4), normal) == pytest.approx(0.01154, rel=0.08)
+    assert error(Scheme(4, zero_points=True), normal + 3) < 0.4 * error(Scheme(4), normal + 3)
 
 
 def test_a_massive_activation_does_not_drown_out_the_other_tokens(tmp_path, unlowered, monkeypatch):
-    """As in Granite: on a few tokens one hidden unit is enormous, and it writes to the residual stream."""
+    """As in Granite: on a few tokens one hidden unit is enormous, and it writes to the stream."""
     save_tokenizer(tmp_path)
     model = hf_model(tmp_path, num_hidden_layers=3)
     table, mlp = model.model.embed_tokens.weight, model.model.layers[0].mlp
@@ -172,6 +180,7 @@ def test_a_massive_activation_does_not_drown_out_the_other_tokens(tmp_path, unlo
             "calibration_tokens": 2048,
             "embedding_quantize": "8,0",
             "no_cache": True,
+            "force": True,
         }
         return ane_llama.export(
             tmp_path, tmp_path / "m.pte", dtype="fp32", **options
@@ -203,7 +212,7 @@ def test_the_moments_and_the_regression_equal_their_definitions():
     x, y, prior = (
         torch.randn(*shape, generator=generator) for shape in ((6, 150, 600), (6, 150, 5), (5, 600))
     )
-    moments = _Moments.of(zip(x.split(4), y.split(4), strict=True))
+    moments = Moments.of(zip(x.split(4), y.split(4), strict=True))
     moments.count_first(0.5)
     moments.count_first(3)
     weights = torch.tensor([3.0] + [1.0] * 149).double()

@@ -1,4 +1,4 @@
-"""Weights are made once, reused only for the same inputs, and survive whatever stops their making."""
+"""Weights are made once, reused only for the same inputs, and survive whatever stops them."""
 
 import errno
 import hashlib
@@ -15,12 +15,11 @@ from types import SimpleNamespace
 import pytest
 import safetensors.numpy
 import torch
-from conftest import COMMAND, SMALL
+from conftest import COMMAND, SMALL, all_pieces
 from tiny_models import hf_model, save_meta, save_tokenizer
 
 import ane_llama
 from ane_llama.checkpoints import Checkpoint
-from ane_llama.coreml.program import read_program
 from ane_llama.quantization import cache, plan, quantize
 from ane_llama.quantization.calibration import Calibration
 from ane_llama.quantization.folder import folder_bytes
@@ -69,15 +68,21 @@ def export(cli, deep, tmp_path, unlowered):
 @pytest.fixture
 def rounded(monkeypatch):
     """The layers that were calibrated, in order. Set `fail` to a layer and an exception."""
-    layer, done = Calibration.layer, SimpleNamespace(layers=[], replayed=[], fail=(None, None))
+    layer, replay = Calibration.layer, Calibration.replay
+    done = SimpleNamespace(layers=[], replayed=[], fail=(None, None))
 
-    def counted(self, index, outputs, known=None):
+    def counted(self, index, gradients):
         if index == done.fail[0]:
             raise done.fail[1]
-        (done.replayed if known else done.layers).append(index)
-        return layer(self, index, outputs, known)
+        done.layers.append(index)
+        return layer(self, index, gradients)
+
+    def replayed(self, index, known):
+        done.replayed.append(index)
+        replay(self, index, known)
 
     monkeypatch.setattr(Calibration, "layer", counted)
+    monkeypatch.setattr(Calibration, "replay", replayed)
     return done
 
 
@@ -94,7 +99,7 @@ def test_a_second_shape_reuses_the_weights_and_says_so(export, user_cache, round
     folder = first.json["weights_dir"]
     assert folder == second.json["weights_dir"] and Path(folder).is_relative_to(user_cache)
     assert re.search(
-        r"Estimate: about \d+ s on cpu, [\d.]+ GB of memory and \d+ MB of disk", first.err
+        r"Estimate: at least \d+ s on cpu, [\d.]+ GB of memory and \d+ MB of disk", first.err
     )
     assert f"Reusing the weights in {folder} (0.5 MB)" in second.err and folder in first.err
 
@@ -230,7 +235,8 @@ def test_a_killed_process_frees_its_folder(export, deep, tmp_path):
     kill = (
         "import os, torch, ane_llama.quantization.calibration as c; torch.set_num_threads(1);"
         "layer = c.Calibration.layer;"
-        "c.Calibration.layer = lambda s, i, *a: os.kill(os.getpid(), 9) if i == 2 else layer(s, i, *a);"
+        "c.Calibration.layer = lambda s, i, *a: "
+        "os.kill(os.getpid(), 9) if i == 2 else layer(s, i, *a);"
     )
     flags = (*C4W, "--weights_dir", tmp_path / "w", "--device", "cpu")
     command = [
@@ -273,7 +279,7 @@ def test_a_layer_that_comes_out_otherwise_takes_the_later_ones_with_it(
     folder = shutil.copytree(deep.weights, tmp_path / "w")
     (folder / "layer-001.safetensors").unlink()
     monkeypatch.setattr(
-        "ane_llama.quantization.calibration._RIDGE", 1.0
+        "ane_llama.quantization.moments._RIDGE", 1.0
     )  # as another machine's rounding would
     export(*C4W, "--weights_dir", folder)
     assert rounded.layers == [1, 2, 3] and export("-c", folder).json["reused"]
@@ -283,7 +289,7 @@ def test_an_edited_manifest_is_not_believed(export, deep):
     folder = Path(export(*C4W).json["weights_dir"])
     manifest = (folder / "manifest.json").read_text()
     (folder / "manifest.json").write_text(
-        manifest.replace('"format_version": 2', '"format_version": 3')
+        manifest.replace('"format_version": 3', '"format_version": 4')
     )
     assert "Upgrade" in export("-c", folder, status=2).err
     (folder / "manifest.json").write_text(
@@ -357,7 +363,7 @@ def test_every_command_takes_the_folder_with_the_checkpoint_gone(cli, deep, tmp_
     stored = [
         [
             op.inputs["data"][0].load().tolist() + op.inputs["scale"][0].load().tolist()
-            for piece in read_program(path).pieces
+            for piece in all_pieces(path)
             for op in piece.ops
             if op.is_weight
         ]
@@ -414,5 +420,5 @@ def test_the_files_read_as_documented(deep):
     layer = open_source(deep.weights).weights.layers[1]
     assert torch.equal(
         torch.tensor(codes).view(*tensors["up.shape"]) * torch.tensor(tensors["up.scales"]),
-        layer.up.dense(),
+        layer.matrices["up"].dense(),
     )

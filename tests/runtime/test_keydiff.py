@@ -8,8 +8,7 @@ import torch
 from references import eager_session, hf_step, random_ids
 
 import ane_llama
-from ane_llama.checkpoints import open_checkpoint
-from ane_llama.model.weights import read_weights
+from ane_llama.checkpoints import open_checkpoint, read_weights
 
 
 def session(tiny, rows, cache_size, n_sinks, trained_length=512):

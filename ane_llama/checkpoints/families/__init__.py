@@ -7,37 +7,55 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from ane_llama.checkpoints.settings import Keys, Settings
+from ane_llama.model.spec import LayerSpec
 
 
 class Role(NamedTuple):
-    """What a tensor is for."""
+    """What a tensor is for. Its key is the name that the layer's spec has for it."""
 
     spellings: tuple[str, ...]  # in Hugging Face's, Meta's and torchtune's files
-    axes: tuple[str, ...]  # each a product of ModelConfig's sizes, such as n_heads*head_dim
+    axes: tuple[str, ...]  # for messages: the sizes that each is made of, such as n_heads*head_dim
     follows_rope: bool = False  # its rows lie in the order in which RoPE pairs them
 
 
+class Measure(NamedTuple):
+    """A size that the settings may leave out: a tensor's rows, over another size if it names one."""
+
+    tensor: str
+    per: str | None = None
+
+
 @dataclass(frozen=True)
+class GgufForm:
+    """How llama.cpp's converter writes the family, where it does."""
+
+    interleaved: bool  # it pairs Q and K rows 2i and 2i + 1
+    modules: Mapping[str, str] = field(default_factory=dict)  # Hugging Face's names for its own
+    # From the file's own keys, without their prefix, and the head size: more keys of config.json.
+    config: Callable[[Mapping[str, Any], int], dict[str, Any]] = lambda own, head_dim: {}
+    has_rope: Callable[[Mapping[str, Any]], bool] = lambda own: True
+
+
+@dataclass(frozen=True, kw_only=True)
 class Family:
-    keys: tuple[str, ...]  # of config.json, beyond those that every family has
-    optional: Callable[[Keys], dict[str, bool]]  # which biases and roles of its own its layers have
-    sliding_window: Callable[[Keys], int | None]
-    roles: Mapping[str, Role] = field(default_factory=dict)  # a layer's tensors, beyond Llama's
-    adjust: Callable[[Keys, Settings], Settings] = lambda _, settings: (
-        settings
-    )  # what its own keys change
-    # Hugging Face's modules that hold the rows of several roles, or that have another name than Llama's.
+    # Its layers, and its names for their tensors.
+    layer: Callable[[Mapping[str, int], Settings, int], LayerSpec]  # from the sizes, by number
+    roles: Mapping[str, Role]
+    measures: Mapping[str, Measure]
+    # Hugging Face's modules that have another name than their role's, or hold several roles' rows.
     modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    defaults: Mapping[str, Any] = field(
-        default_factory=dict
-    )  # transformers', where they are not Llama's
-    only: Mapping[str, tuple] = field(
-        default_factory=dict
-    )  # the values of its own keys that are implemented
-    scalings: Mapping[str, str] = field(
-        default_factory=dict
-    )  # names of RoPE scalings that it reads as others
+
+    # Its config.json.
+    keys: tuple[str, ...]  # beyond those that every family has
+    optional: Callable[[Keys], dict[str, bool]]  # which optional roles its layers have
+    sliding_window: Callable[[Keys], int | None]
+    adjust: Callable[[Keys, Settings], Settings] = lambda _, settings: settings
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own
+    only: Mapping[str, tuple] = field(default_factory=dict)  # the values that are implemented
+    scalings: Mapping[str, str] = field(default_factory=dict)  # RoPE scalings read as others
     partial_rope: bool = False
+
+    gguf: GgufForm | None = None
 
 
 # By "model_type", which is the module's name.
@@ -45,3 +63,9 @@ FAMILIES: dict[str, Family] = {
     module.name: import_module(f"{__name__}.{module.name}").FAMILY
     for module in pkgutil.iter_modules(__path__)
 }
+# For settings that name no family, such as a params.json.
+DEFAULT_FAMILY = FAMILIES["llama"]
+
+
+def family_of(settings: Settings) -> Family:
+    return FAMILIES[settings.model_type] if settings.model_type else DEFAULT_FAMILY

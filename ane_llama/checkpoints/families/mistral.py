@@ -1,6 +1,8 @@
 """Mistral: a Llama with no biases, and a sliding window."""
 
-from ane_llama.checkpoints.families import Family
+from dataclasses import replace
+
+from ane_llama.checkpoints.families import llama
 from ane_llama.checkpoints.settings import Keys
 
 
@@ -9,4 +11,10 @@ def sliding_window(keys: Keys) -> int | None:
     return keys.optional_size("sliding_window") if "sliding_window" in keys.values else 4096
 
 
-FAMILY = Family(keys=(), optional=lambda _: {}, sliding_window=sliding_window)
+FAMILY = replace(
+    llama.FAMILY,
+    keys=(),
+    optional=lambda _: llama.biases(),
+    sliding_window=sliding_window,
+    gguf=None,  # the converter writes it as a Llama
+)

@@ -1,23 +1,27 @@
-"""Qwen2 and Qwen2.5: biases on Q, K and V, and a sliding window in the later layers if it is switched on."""
+"""Qwen2 and Qwen2.5: biases on Q, K and V, and perhaps a sliding window in the later layers."""
 
-from ane_llama.checkpoints.families import Family, llama, mistral
+from dataclasses import replace
+
+from ane_llama.checkpoints.families import GgufForm, llama, mistral
 from ane_llama.checkpoints.settings import Keys
 
 
 def _sliding_window(keys: Keys) -> int | None:
-    first = keys.values.get("max_window_layers", 28)
-    unreached = (
+    first_windowed = keys.values.get("max_window_layers", 28)
+    never_reached = (
         not keys.values.get("layer_types")
-        and type(first) is int
-        and first >= keys.size("num_hidden_layers")
+        and type(first_windowed) is int
+        and first_windowed >= keys.size("num_hidden_layers")
     )
-    return (
-        mistral.sliding_window(keys) if keys.flag("use_sliding_window") and not unreached else None
-    )
+    if never_reached or not keys.flag("use_sliding_window"):
+        return None
+    return mistral.sliding_window(keys)
 
 
-FAMILY = Family(
+FAMILY = replace(
+    llama.FAMILY,
     keys=("use_sliding_window", "max_window_layers"),
     optional=lambda _: llama.biases("q k v"),
     sliding_window=_sliding_window,
+    gguf=GgufForm(interleaved=False),
 )

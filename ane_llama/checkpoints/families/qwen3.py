@@ -1,21 +1,13 @@
 """Qwen3: a norm on each head of Q and K, before RoPE."""
 
-from ane_llama.checkpoints.families import Family, Role, llama, qwen2
+from dataclasses import replace
 
-_NORMS = {
-    name: Role(
-        (f"self_attn.{name}.weight", f"attention.{name}_fn.weight", f"attn.{name}.scale"),
-        ("head_dim",),
-        True,
-    )
-    for name in ("q_norm", "k_norm")
-}
+from ane_llama.checkpoints.families import llama, qwen2
+from ane_llama.checkpoints.settings import Keys
 
-FAMILY = Family(
-    keys=("attention_bias", *qwen2.FAMILY.keys),
-    optional=lambda keys: (
-        dict.fromkeys(_NORMS, True) | llama.biases("q k v o", keys.flag("attention_bias"))
-    ),
-    sliding_window=qwen2.FAMILY.sliding_window,
-    roles=_NORMS,
-)
+
+def _optional(keys: Keys) -> dict[str, bool]:
+    return llama.biases(llama.attention_biases(keys)) | {"q_norm": True, "k_norm": True}
+
+
+FAMILY = replace(qwen2.FAMILY, keys=("attention_bias", *qwen2.FAMILY.keys), optional=_optional)

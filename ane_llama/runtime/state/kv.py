@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ane_llama.config import Rope
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.interface import MASKED
+from ane_llama.model.matrix import DTYPES
 from ane_llama.model.rope import rope_tables
-from ane_llama.model.weights import DTYPES
-from ane_llama.pte.signature import MASKED
 from ane_llama.runtime.state.base import GroupSpec, GroupState, StepRows
 from ane_llama.runtime.state.keydiff import KeyDiff
 from ane_llama.runtime.state.policy import Policy

@@ -5,13 +5,14 @@ import torch
 from references import eager_session, hf_logits, kl, random_ids
 from tiny_models import hf_model
 
-from ane_llama.model.weights import Matrix
-from ane_llama.quantization.grid import Grid
-from ane_llama.quantization.trained_grid import on_grid
+from ane_llama.model.matrix import Matrix
+from ane_llama.quantization.rounding import nearest
+from ane_llama.quantization.scheme import Scheme
+from ane_llama.quantization.trained import with_own_integers
 
 
 def train(model, spared=()):
-    """Put the matrices on the grid as torchao does, and return their integers."""
+    """Round the matrices as torchao does, and return their integers."""
     integers = {}
     for name, weight in model.named_parameters():
         if weight.ndim == 2 and not any(word in name for word in spared):
@@ -45,20 +46,22 @@ def test_the_integers_are_kept(cli, tmp_path, unlowered, settings, spared, raise
     made, ids = unlowered[-1], random_ids(40)
     for name, module in {"q": "self_attn.q_proj", "down": "mlp.down_proj"}.items():
         assert torch.equal(
-            getattr(made.weights.layers[1], name).values.float(),
+            made.weights.layers[1].matrices[name].values.float(),
             integers[f"model.layers.1.{module}.weight"],
         )
     assert (made.quantization.rounding, made.quantization.eight_bit) == ("kept", raised)
-    assert (
-        kl(hf_logits(model, ids), eager_session(made.weights.resident(), 8, 40).logits(ids)) < 1e-3
+    logits, expected = (
+        eager_session(made.weights.resident(), 8, 40).logits(ids),
+        hf_logits(model, ids),
     )
+    assert kl(expected, logits) < 1e-3
+    torch.testing.assert_close(logits, expected, atol=0.15, rtol=0)
 
 
-def test_what_only_looks_like_a_grid_is_not_taken_for_one():
+def test_what_only_looks_like_integers_is_not_taken_for_them():
     weight = torch.randn(16, 64, generator=torch.Generator().manual_seed(0))
     outlier = weight.clone().index_fill_(1, torch.tensor([3]), 300)
-    five_bit, groups = (
-        Grid(5).nearest(Matrix(weight)).dense(),
-        Grid(4, 32).nearest(Matrix(weight)).dense(),
-    )
-    assert [on_grid(Matrix(w), Grid(4)) for w in (weight, outlier, five_bit, groups)] == [None] * 4
+    five_bit = nearest(Matrix(weight), Scheme(5)).dense()
+    groups = nearest(Matrix(weight), Scheme(4, 32)).dense()
+    for other in (weight, outlier, five_bit, groups):
+        assert with_own_integers(Matrix(other), Scheme(4)) is None

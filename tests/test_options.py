@@ -1,4 +1,4 @@
-"""Python arguments: NumPy's numbers work, and anything else that is not what it should be names its option."""
+"""Python arguments: NumPy's numbers work, and a wrong value's message names its option."""
 
 import json
 import math
@@ -29,8 +29,8 @@ def test_numpy_numbers_work(model):
     ) == model.generate("a", **plain)
     manager = ane_llama.InputManager(model.signature, cache_size=np.int64(9))
     assert manager.prepare(np.array([5, 6]), np.array([-1, 0]))[0][0, :2].tolist() == [5, 6]
-    recipe, shapes = ExportOptions(seq_length=np.int64(8), seed=np.uint8(3), backend=None).settled()
-    assert json.dumps([shapes.seq_length, recipe.seed, shapes.backend]) == '[8, 3, "coreml"]'
+    options = ExportOptions(seq_length=np.int64(8), seed=np.uint8(3), backend=None)
+    assert json.dumps([options.seq_length, options.seed, options.backend]) == '[8, 3, "coreml"]'
 
 
 @pytest.mark.parametrize("value", [2.5, "3", True, [1], math.nan, math.inf])

@@ -1,0 +1,67 @@
+"""The shapes of a static network, and the parts that it is built from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from ane_llama.config import Splitting
+from ane_llama.model.interface import TensorSpec
+from ane_llama.model.linear import Linear, SplitLinear
+from ane_llama.model.matrix import DTYPES, Matrix, stacked_runs
+from ane_llama.model.norm import Norm
+
+if TYPE_CHECKING:
+    from ane_llama.model.spec import ModelConfig
+
+
+@dataclass(frozen=True)
+class Builder:
+    """A backend that needs another linear or norm overrides that method."""
+
+    config: "ModelConfig"
+    rows: int  # of a step
+    slots: int  # of the cache
+    dtype: str
+    residual_scale: float = 1.0
+    splitting: Splitting = field(default_factory=Splitting)
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        return DTYPES[self.dtype]
+
+    def tensor(
+        self, name: str, shape: Sequence[int], role: str, group: str | None = None
+    ) -> TensorSpec:
+        return TensorSpec(name, tuple(shape), self.dtype, role, group)
+
+    @property
+    def tokens(self) -> TensorSpec:
+        return TensorSpec("tokens", (1, self.rows), "int32", "tokens")
+
+    @property
+    def hidden(self) -> TensorSpec:
+        return self.tensor("hidden", (1, self.rows, self.config.dim), "hidden")
+
+    def linear(self, matrix: Matrix) -> nn.Module:
+        return Linear(matrix, self.torch_dtype)
+
+    def norm(self, shape: Sequence[int], eps: float, gain: Tensor | None) -> nn.Module:
+        return Norm(shape, eps, gain, self.torch_dtype)
+
+    def residual_norm(self, gain: Tensor | None) -> nn.Module:
+        return self.norm(self.hidden.shape, self.config.norm_eps * self.residual_scale**2, gain)
+
+    def parts(self, matrices: Sequence[Matrix]) -> list[Matrix]:
+        """Neighbours of one format are fused, then split."""
+        return [
+            run[start:end]
+            for run in stacked_runs(matrices)
+            for start, end in pairwise(self.splitting.edges(len(run)))
+        ]
+
+    def split_linear(self, *matrices: Matrix) -> nn.Module:
+        return SplitLinear(self.linear(part) for part in self.parts(matrices))

@@ -1,0 +1,100 @@
+"""Weights as the named tensors of a weights folder's files, and back."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from ane_llama.model.matrix import Matrix
+from ane_llama.model.spec import ModelConfig, SublayerSpec
+from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Sublayer
+
+Tensors = Mapping[str, Tensor]
+_NIBBLE_OFFSET = 8  # makes a 4-bit code unsigned
+
+
+def _to_nibbles(codes: Tensor) -> Tensor:
+    """Two to a byte, in one run, since a row may have an odd length."""
+    unsigned = codes.cpu().flatten() + _NIBBLE_OFFSET
+    even = torch.nn.functional.pad(unsigned, (0, codes.numel() % 2)).to(torch.uint8)
+    return even[::2] + even[1::2] * 16
+
+
+def _from_nibbles(data: Tensor, shape: Tensor) -> Tensor:
+    codes = torch.stack([data & 15, data >> 4], 1).view(torch.int8).sub_(_NIBBLE_OFFSET)
+    return codes.flatten()[: int(shape.prod())].view(shape.tolist())
+
+
+def _pack(matrices: Mapping[str, Matrix | None], vectors: Mapping[str, Tensor | None]) -> Tensors:
+    tensors = dict(vectors)
+    for name, matrix in matrices.items():
+        if matrix is None:
+            continue
+        tensors[f"{name}.values"] = matrix.values
+        if matrix.bits == 4:
+            tensors[f"{name}.values"] = _to_nibbles(matrix.values)
+            tensors[f"{name}.shape"] = torch.tensor(matrix.values.shape)
+        tensors[f"{name}.scales"] = matrix.scales
+        tensors[f"{name}.bias"] = matrix.bias
+        tensors[f"{name}.zeros"] = matrix.zeros
+        if matrix.table is not None:
+            tensors[f"{name}.table"] = matrix.table.clone()  # safetensors refuses shared memory
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _matrix(tensors: Tensors, name: str) -> Matrix:
+    values = tensors[f"{name}.values"]
+    scales, table = tensors.get(f"{name}.scales"), tensors.get(f"{name}.table")
+    bits = None
+    if f"{name}.shape" in tensors:
+        values, bits = _from_nibbles(values, tensors[f"{name}.shape"]), 4
+    elif table is not None:
+        bits = len(table).bit_length() - 1
+    elif scales is not None:
+        bits = 8
+    bias, zeros = tensors.get(f"{name}.bias"), tensors.get(f"{name}.zeros")
+    return Matrix(values, bias, scales, bits, zeros, table)
+
+
+def _optional_matrix(tensors: Tensors, name: str) -> Matrix | None:
+    return _matrix(tensors, name) if f"{name}.values" in tensors else None
+
+
+def pack_embedding(table: Matrix) -> Tensors:
+    return _pack({"table": table}, {})
+
+
+def unpack_embedding(tensors: Tensors) -> Matrix:
+    return _matrix(tensors, "table")
+
+
+def pack_layer(layer: Layer) -> Tensors:
+    vectors: dict[str, Tensor | None] = {}
+    for sublayer in layer.sublayers:
+        vectors |= {f"{sublayer.spec.name}_gain": sublayer.gain, **sublayer.vectors}
+    return _pack(layer.matrices, vectors)
+
+
+def unpack_layer(tensors: Tensors, config: ModelConfig, index: int) -> Layer:
+    def sublayer(spec: SublayerSpec) -> Sublayer:
+        matrices = {name: _matrix(tensors, name) for name in spec.mixer.matrix_shapes(config.dim)}
+        vectors = {name: tensors[name] for name in spec.mixer.vector_names if name in tensors}
+        return Sublayer(spec, matrices, vectors, tensors.get(f"{spec.name}_gain"))
+
+    return Layer(tuple(map(sublayer, config.layers[index].sublayers)))
+
+
+def pack_head(head: Head) -> Tensors:
+    blocks = {str(number): block for number, block in enumerate(head.blocks)}
+    others = {"whitening": head.whitening, "centre": head.centre}
+    return _pack({**blocks, **others}, {"gain": head.gain})
+
+
+def unpack_head(tensors: Tensors, config: ModelConfig) -> Head:
+    count = -(-config.vocab_size // BLOCK_ROWS)
+    return Head(
+        tuple(_matrix(tensors, str(number)) for number in range(count)),
+        tensors.get("gain"),
+        _optional_matrix(tensors, "whitening"),
+        _optional_matrix(tensors, "centre"),
+    )
