@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 
 from ane_llama.cli import main
-from ane_llama.model.weights import DTYPES
+from ane_llama.model.matrix import DTYPES
 
 BUILD = Path(__file__).resolve().parents[2] / "native" / "build"
 CALL = c.CFUNCTYPE(None, c.c_char_p, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p))

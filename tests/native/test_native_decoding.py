@@ -9,7 +9,7 @@ from conftest import RELEASED
 from native.probe import NativeModel, Refusal, upgraded
 
 import ane_llama
-from ane_llama.model.weights import DTYPES
+from ane_llama.model.matrix import DTYPES
 
 SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "reused_tokens", "evicted_tokens")
 

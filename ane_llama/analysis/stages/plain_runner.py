@@ -11,9 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ane_llama.model.interface import State, TensorSpec
-from ane_llama.model.weights import DTYPES
-from ane_llama.pte.signature import MASKED
+from ane_llama.model.interface import MASKED, State, TensorSpec
+from ane_llama.model.matrix import DTYPES
 from ane_llama.runtime.engines import Engine
 from ane_llama.runtime.session import Step
 

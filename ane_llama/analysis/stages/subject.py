@@ -6,16 +6,16 @@ from torch import Tensor
 
 from ane_llama.analysis.source import FILE, Inputs
 from ane_llama.checkpoints import Checkpoint, open_tokenizer
+from ane_llama.checkpoints.probing import wrong_qk_order
 from ane_llama.model.reference import reference_logits
-from ane_llama.model.scoring import wrong_qk_order
 from ane_llama.model.weights import Weights
 from ane_llama.pte.container import read_contents
-from ane_llama.quantization.prose import PROSE
 from ane_llama.quantization.samples import openings, sample
 from ane_llama.quantization.store import weights_of
 from ane_llama.runtime.engines import Engine
 from ane_llama.runtime.session import Session
 from ane_llama.tokenizers import Tokenizer, unpack_tokenizer
+from ane_llama.tokenizers.prose import PROSE
 from ane_llama.tokenizers.text import PASSAGE
 
 Text = list[int]
@@ -98,8 +98,8 @@ class Subject:
     @cached_property
     def qk_advice(self) -> str | None:
         if not isinstance(self.source, Checkpoint):
-            return self.source.warning
-        return wrong_qk_order(self.source, self.passage) if self.passage else None
+            return self.source.fault
+        return wrong_qk_order(self.source)
 
     def logits_on(self, engine: Engine, texts: slice = slice(None)) -> list[Tensor]:
         session = Session(engine)
