@@ -41,7 +41,7 @@ def interleaved(checkpoint: Any, name: str) -> Any:
     tensor = checkpoint.read(name)
     if not name.endswith((".q", ".k")):
         return tensor
-    halves = tensor.unflatten(0, (-1, 2, checkpoint.config.head_dim // 2))
+    halves = tensor.unflatten(0, (-1, 2, len(checkpoint.config.rope.frequencies)))
     return halves.transpose(1, 2).flatten(0, 2)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from harness import ane_llama, exported, hub, remembered, revision, scratch, table
 
-from ane_llama.checkpoints import LINEARS, open_checkpoint, open_tokenizer, read_head, read_weights
+from ane_llama.checkpoints import open_checkpoint, open_tokenizer, read_head, read_weights
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.scoring import Score
@@ -89,9 +89,10 @@ def coremltools_gptq(text: Path) -> dict:
     layers = []
     x = embed(weights.embedding, tokens)
     for layer in weights.layers:
-        seen = {}
-        reference.layer(layer, x, watch=seen.__setitem__)
-        rounded = {name: compress(getattr(layer, name), seen[f"{name}.in"]) for name in LINEARS}
+        seen, stream = {}, x
+        for sublayer in layer.sublayers:
+            stream = reference.sublayer(sublayer, stream, watch=seen.__setitem__)
+        rounded = {name: compress(m, seen[f"{name}.in"]) for name, m in layer.matrices.items()}
         layers.append(layer.map(lambda name, _, rounded=rounded: rounded[name]))
         x = reference.layer(layers[-1], x)
     gain = weights.head.gain

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from ane_llama.analysis.eager import from_checkpoint
-from ane_llama.analysis.source import FILE, Several, Source, with_source
+from ane_llama.analysis.source import FILE, Inputs, Several, Source, with_source
+from ane_llama.checkpoints import Checkpoint
+from ane_llama.checkpoints.probing import resolved
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU, choose_device
 from ane_llama.model.scoring import Score
 from ane_llama.options import TEXT, Rule
 from ane_llama.progress import track
-from ane_llama.quantization.store import open_source
 from ane_llama.runtime.model import Model
 from ane_llama.runtime.session import Session
 from ane_llama.tokenizers.text import windows
@@ -104,13 +105,19 @@ def _open_reference(given: EvalOptions, model: Model, device: torch.device) -> M
     if given.reference is None:
         return None
     if given.model:  # a .pte needs no options for reading, so they are the reference's
-        source = replace(
-            given, model=None, engine=None, checkpoint=given.reference
-        ).open_checkpoint()
+        inputs: Inputs = replace(given, model=None, engine=None, checkpoint=given.reference)
     elif given.reference == given.checkpoint:  # the base of an adapter
-        source = replace(given, adapter=None).open_checkpoint()
+        inputs = replace(given, adapter=None)
     else:
-        source = open_source(given.reference)
+        inputs = Inputs(checkpoint=given.reference)
+    source = inputs.open_checkpoint(resolve=False)
+    if source.config.vocab_size != model.signature.vocab_size:
+        raise AneLlamaError(
+            f"the model has a vocabulary of {model.signature.vocab_size} and the reference has "
+            f"{source.config.vocab_size}. Give `reference` the checkpoint that the model came from."
+        )
+    if isinstance(source, Checkpoint):  # probing what its settings leave open needs a tokenizer
+        source = resolved(replace(source, named_tokenizer=model.tokenizer))
     return from_checkpoint(source, tokenizer=model.tokenizer, device=device)
 
 
@@ -138,12 +145,6 @@ def _session(model: Model, size: int) -> Session:
 
 def _score_text(model: Model, reference: Model | None, text: Path, count: int, size: int) -> Score:
     """The second half of each window, every window from an empty cache."""
-    if reference and reference.signature.vocab_size != model.signature.vocab_size:
-        raise AneLlamaError(
-            f"the model has a vocabulary of {model.signature.vocab_size} and the reference has "
-            f"{reference.signature.vocab_size}. "
-            "Give `reference` the checkpoint that the model came from."
-        )
     later = islice(windows(text, model.tokenizer, size), count)
     first = next(later)  # refuse a bad text before loading weights
     session = _session(model, size)

@@ -57,13 +57,16 @@ class Inputs:
             if getattr(self, name) is not None:
                 raise AneLlamaError(f"`{name}` has no effect {reason}. Leave it out.")
 
-    def open_checkpoint(self, tokenizer: str | None = None) -> Checkpoint | Quantized:
+    def open_checkpoint(
+        self, tokenizer: str | None = None, resolve: bool = True
+    ) -> Checkpoint | Quantized:
         return open_source(
             checked("checkpoint", self.checkpoint),
             self.params,
             tokenizer=tokenizer,
             rope_scale_factor=self.rope_scale_factor,
             adapter=self.adapter,
+            resolve=resolve,
         )
 
 

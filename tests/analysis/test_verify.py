@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
+import torch
 from conftest import RELEASED, SMALL
 from tiny_models import hf_model, save_meta, save_tokenizer
 
@@ -122,6 +123,25 @@ def test_another_checkpoint(failure, c4w_pte, tmp_path, other, words):
     assert stage == "checkpoint" and words in detail
 
 
+def test_settings_that_export_had_to_probe_are_probed_alike(failure, shared, tmp_path, text):
+    """A trained model with Q and K in Hugging Face's order, and no tokenizer beside it."""
+    stories = shared / "stories260K"
+    state = torch.load(stories / "stories260K.pt", weights_only=True)["model"]
+    for name, weight in state.items():
+        if name.endswith(("wq.weight", "wk.weight")):
+            state[name] = weight.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 2)
+    weights, path = tmp_path / "model.pth", tmp_path / "m.pte"
+    torch.save(state, weights)
+    params = json.loads(shutil.copy(stories / "params.json", tmp_path / "params.json").read_text())
+    ane_llama.export(weights, path, tokenizer=stories / "tok512.model", **SMALL)
+    assert ane_llama.verify(path, weights).ok
+    assert ane_llama.evaluate(path, reference=weights, text=text, window_size=32).kl < 1e-3
+
+    (tmp_path / "wrong.json").write_text(json.dumps(params | {"use_hf_rope": False}))
+    stage, detail = failure(path, weights, "-p", tmp_path / "wrong.json")
+    assert stage == "checkpoint" and '"use_hf_rope": true' in detail
+
+
 def test_damaged_weights_under_the_global_limit(failure, c4w_pte, tiny, tmp_path, monkeypatch):
     """As if they were damaged before the checksum was taken."""
     (head,) = read_program(c4w_pte, "head").pieces
@@ -156,7 +176,7 @@ def test_an_fp16_overflow_with_its_op_and_layer(failure, tmp_path, monkeypatch):
     model.model.layers[1].mlp.down_proj.weight *= 100
     model.save_pretrained(tmp_path)
     monkeypatch.setattr(transforms, "_LIMIT", 1e30)
-    path = ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL).path
+    path = ane_llama.export(tmp_path, tmp_path / "m.pte", force=True, **SMALL).path
     stage, detail = failure(path, tmp_path)
     assert stage == "lowered_program"
     assert detail.startswith("Overflow in linear") and "layer 1" in detail

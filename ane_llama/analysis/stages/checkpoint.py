@@ -23,11 +23,11 @@ _Q_AND_K = [1, 2]  # their places in a fingerprint
 
 def checkpoint(subject: Subject) -> str:
     source, signature = subject.source, subject.signature
+    if source.fault:
+        raise Failed(source.fault)
     difference = source.config.difference(signature.config)
     if difference:
         raise Failed(f"the checkpoint differs from the .pte: {difference}. {_FIX}")
-    if subject.qk_advice:
-        raise Failed(subject.qk_advice)
     if not isinstance(source, Checkpoint):
         _check_fingerprint(source.fingerprint, signature.fingerprint)
         raise Skipped(

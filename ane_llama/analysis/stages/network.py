@@ -9,7 +9,7 @@ from ane_llama.analysis.stages.outcome import EXACT_KL, REPORT, Failed, Skipped,
 from ane_llama.analysis.stages.plain_runner import PlainRunner, visible
 from ane_llama.analysis.stages.subject import FEW_TEXTS, Subject
 from ane_llama.checkpoints import Checkpoint
-from ane_llama.model.reference import reference_logits
+from ane_llama.model.reference import Reference, final_states, reference_logits
 from ane_llama.pte.signature import Signature
 from ane_llama.quantization.quality import FP16_ADVICE, FP16_KL, FP16_UPSETS, POOR_KL, advice
 from ane_llama.runtime.engines import EagerEngine, EmulatorEngine, Engine, ExecuTorchEngine
@@ -115,7 +115,10 @@ def _against_source(subject: Subject, run: LongRun) -> str:
     positions = list(run.unmoved)
     length = positions[-1] + 1
     mask = visible(length, run.cache_size, run.n_sinks)
-    expected = reference_logits(subject.weights, run.ids[:length], mask=mask)[positions]
+    weights = subject.weights
+    # Logits for every token of so long a text could take gigabytes.
+    states = final_states(weights, torch.tensor([run.ids[:length]]), mask)[0, positions]
+    expected = Reference(weights.config, weights.residual_scale).logits(weights.head, states)
     ours = torch.stack(list(run.unmoved.values()))
     limit = _LONG_TEXT_MARGIN * _weights_limit(subject, len(positions))
     fix = "The file diverges on a long text. Export with a smaller `cache_size`, and report this."

@@ -1,12 +1,13 @@
 """What the stages examine: a .pte, its source, the texts to run them on, and earlier results."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
 
 from ane_llama.analysis.source import FILE, Inputs
 from ane_llama.checkpoints import Checkpoint, open_tokenizer
-from ane_llama.checkpoints.probing import wrong_qk_order
+from ane_llama.checkpoints.probing import checked_order, resolved
 from ane_llama.model.reference import reference_logits
 from ane_llama.model.weights import Weights
 from ane_llama.pte.container import read_contents
@@ -37,16 +38,24 @@ class Subject:
         self.path = FILE.check("model", inputs.model)
         contents = read_contents(self.path)
         self.signature = contents.signature
-        self.source = inputs.open_checkpoint()
-        self.carries_tokenizer = bool(contents.tokenizer)
+        source = inputs.open_checkpoint(resolve=False)
+        carried = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else None
+        self.carries_tokenizer = carried is not None
 
         self.tokenizers: dict[str, Tokenizer] = {}  # by origin; a run would use the first
         if inputs.tokenizer:
             self.tokenizers["`tokenizer`"] = open_tokenizer(inputs.tokenizer)
-        if contents.tokenizer:
-            self.tokenizers["the .pte"] = unpack_tokenizer(contents.tokenizer)
-        if self.source.tokenizer:
-            self.tokenizers["the checkpoint's folder"] = self.source.tokenizer
+        if carried:
+            self.tokenizers["the .pte"] = carried
+        if source.tokenizer:
+            self.tokenizers["the checkpoint's folder"] = source.tokenizer
+
+        if isinstance(source, Checkpoint):
+            # Probe the settings as export did, with its tokenizer. A stage reports any fault.
+            if source.config.vocab_size == self.signature.vocab_size:
+                source = replace(source, named_tokenizer=carried)
+            source = resolved(checked_order(source, force=True), force=True)
+        self.source = source
 
     @cached_property
     def weights(self) -> Weights:
@@ -94,12 +103,6 @@ class Subject:
     @cached_property
     def source_logits(self) -> list[Tensor]:
         return [reference_logits(self.weights, text) for text in self.texts]
-
-    @cached_property
-    def qk_advice(self) -> str | None:
-        if not isinstance(self.source, Checkpoint):
-            return self.source.fault
-        return wrong_qk_order(self.source)
 
     def logits_on(self, engine: Engine, texts: slice = slice(None)) -> list[Tensor]:
         session = Session(engine)

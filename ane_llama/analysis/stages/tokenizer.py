@@ -42,9 +42,10 @@ def tokenizer(subject: Subject) -> str:
         f"{own.perplexity:.1f} on the model's own text"
     )
     # A trained model is sure of its own text. If plain English is noise to it, the ids are not its
-    # ids, unless its Q and K are misread, which the next stage reports.
+    # ids, unless its settings have a fault, which the next stage reports.
     chance = math.log(used.vocab_size)
-    if english.loss > _NOISE * chance and own.loss < _FAMILIAR * chance and not subject.qk_advice:
+    is_illiterate = english.loss > _NOISE * chance and own.loss < _FAMILIAR * chance
+    if is_illiterate and not subject.source.fault:
         raise Failed(
             f"the model cannot read the ids of the tokenizer from {origin}: {figures}. {_FIX}"
         )
