@@ -12,7 +12,7 @@ from harness import hub, table
 
 from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.analysis.recall import Quiz, plant, recall
-from ane_llama.analysis.sweep import Case, measure
+from ane_llama.analysis.sweep_rows import Case, measure
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.runtime.model import Model
 from ane_llama.tokenizers.text import windows

@@ -15,6 +15,8 @@ from ane_llama.progress import owns_process
 
 log = logging.getLogger(__name__)
 
+_STDERR_LOCK = threading.Lock()  # or two threads could put the streams back in the wrong order
+
 # Waits for a word from us. If our process dies first, it is the only one left to say so.
 _WITNESS = """trap '' INT TERM HUP
 read -r word || { printf 'error: %s\\n' "$1"; tail -n 20 "$2"; } |
@@ -84,8 +86,9 @@ def call_quietly(function: Callable[[], object]) -> None:
     """For one short call of ExecuTorch's bindings, which always log to `sys.stderr`."""
     if sys.stderr is None:
         return
-    stream: Any = _OtherThreadsOnly(sys.stderr)
-    with redirect_stderr(stream):
-        function()
+    with _STDERR_LOCK:
+        stream: Any = _OtherThreadsOnly(sys.stderr)
+        with redirect_stderr(stream):
+            function()
     for line in "".join(stream.held).splitlines():
         log.debug("%s", line)

@@ -3,6 +3,7 @@
 import ctypes as c
 import json
 import math
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 
 from ane_llama.cli import main
 from ane_llama.model.matrix import DTYPES
+from ane_llama.pte.container import write_checksums
 
 BUILD = Path(__file__).resolve().parents[2] / "native" / "build"
 CALL = c.CFUNCTYPE(None, c.c_char_p, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p))
@@ -56,6 +58,16 @@ def upgraded(path, folder):
     """A released file in the format that the C++ runner reads."""
     assert main(["upgrade", "-m", str(path), "-n", str(folder / path.name)]) == 0
     return folder / path.name
+
+
+def rewritten(path, old, new, folder):
+    """A copy with some bytes replaced by as many or fewer, under a checksum that fits."""
+    data = re.sub(rb"file-crc32:\w{8}", b"file-crc32:--------", path.read_bytes())
+    assert old in data and len(new) <= len(old)
+    copy = folder / path.name
+    copy.write_bytes(data.replace(old, new.ljust(len(old))))
+    write_checksums(copy)
+    return copy
 
 
 class Refusal(Exception):

@@ -6,10 +6,11 @@ import random
 import pytest
 import torch
 from conftest import RELEASED
-from native.probe import NativeModel, Refusal, upgraded
+from native.probe import NativeModel, Refusal, rewritten, upgraded
 
 import ane_llama
 from ane_llama.model.matrix import DTYPES
+from ane_llama.pte.container import read_contents
 
 SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "reused_tokens", "evicted_tokens")
 
@@ -105,6 +106,23 @@ def test_the_upgraded_core_ml_file_of_a_trained_model(probe, shared, tmp_path):
     _, native = pair(probe, upgraded(old, tmp_path))
     result = native.generate(expected["prompt"], temperature=0, n_steps=60)
     assert result.token_ids == expected["token_ids"]
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_the_penalty_sees_the_logit_offset(probe, fp32_pte, tmp_path, has_head):
+    text = read_contents(fp32_pte).signature.to_json()
+    stored = json.loads(text)
+    methods = stored["methods"]
+    offset = {"name": "offset", "shape": [1, 8, 1], "dtype": "fp32", "role": "logit_offset"}
+    methods["head"]["outputs"].insert(0, offset)
+    if not has_head:
+        methods["body"]["outputs"] += methods.pop("head")["outputs"]
+    changed = json.dumps(stored, separators=(",", ":"))
+    path = rewritten(fp32_pte, text.encode(), changed.encode(), tmp_path)
+    options = {"temperature": 0, "repetition_penalty": 1.3, "n_steps": 40}
+    result = assert_same(*pair(probe, path, CheapEngine), "the tin", **options)
+    _, without_offset = pair(probe, fp32_pte, CheapEngine)
+    assert result.token_ids != without_offset.generate("the tin", **options).token_ids
 
 
 def test_only_the_last_chunk_of_a_prompt_runs_the_head(probe, fp32_pte):

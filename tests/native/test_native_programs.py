@@ -7,11 +7,10 @@ import sys
 
 import pytest
 from conftest import ROOT
-from native.probe import BUILD, upgraded
+from native.probe import BUILD, rewritten, upgraded
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
-from ane_llama.pte.container import write_checksums
 
 pytestmark = pytest.mark.usefixtures("probe")
 
@@ -119,10 +118,7 @@ def test_a_damaged_or_newer_file_is_one_message(chat_pte, tmp_path, change, word
     ids=["body", "head"],
 )
 def test_a_signature_that_does_not_fit_its_network(chat_pte, tmp_path, old, new):
-    data = re.sub(rb"file-crc32:\w{8}", b"file-crc32:--------", chat_pte.read_bytes())
-    path = tmp_path / "m.pte"
-    path.write_bytes(data.replace(old, new))
-    write_checksums(path)
+    path = rewritten(chat_pte, old, new, tmp_path)
     assert "does not describe its network" in runner("-m", path).stderr
 
 
