@@ -58,7 +58,7 @@ def test_the_shift_stays_out_far_into_a_text(tmp_path, size, channel):
 
 def test_the_file_gives_transformers_logits_and_passes_verify(cli, tmp_path):
     model, ids = biased(tmp_path, 512, 7), random_ids(50)
-    result = ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL)
+    result = ane_llama.export(tmp_path, tmp_path / "m.pte", **SMALL | {"cache_size": 56})
     assert kl(hf_logits(model, ids), ane_llama.load(result.path).session.logits(ids)) < 1e-4
     assert result.signature.interface.states[0].key_offset and not result.signature.fp16_loss
     assert cli("verify", "-m", result.path, "-c", tmp_path).status == 0
@@ -66,17 +66,18 @@ def test_the_file_gives_transformers_logits_and_passes_verify(cli, tmp_path):
     assert [finding.rule for finding in findings if finding.severity != "note"] == []
 
 
-def test_a_shift_that_must_stay_is_measured_by_export_and_fails_verify(cli, tmp_path):
+def test_a_shift_that_must_stay_fails_the_export_and_verify(cli, tmp_path):
     model = biased(tmp_path, 300, 4)  # this channel turns too quickly for its bias to be a constant
     for linear in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
         linear.weight *= 3
     model.save_pretrained(tmp_path)
-    assert "fp16 loses this model" in cli("export", "-c", tmp_path, "-n", tmp_path / "m.pte").err
-    failed = cli("verify", "-m", tmp_path / "m.pte", "-c", tmp_path, "--json").json["stages"][-1]
-    assert (failed["name"], failed["ok"]) == (
-        "lowered_program",
-        False,
-    ) and "--dtype fp32" in failed["detail"]
+    path = tmp_path / "m.pte"
+    refusal = cli("export", "-c", tmp_path, "-n", path)
+    assert refusal.status == 1 and "--dtype fp32" in refusal.err and not path.exists()
+    cli("export", "-c", tmp_path, "-n", path, "--force")
+    stages = cli("verify", "-m", path, "-c", tmp_path, "--json").json["stages"]
+    failed = next(stage for stage in stages if stage["status"] == "failed")
+    assert failed["name"] == "lowered_program" and "--dtype fp32" in failed["detail"]
 
 
 def test_a_flat_model_cannot_hide_changed_favourites_behind_a_small_kl():

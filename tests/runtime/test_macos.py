@@ -113,7 +113,7 @@ def device_check(cli, tiny, tmp_path, monkeypatch):
 
 def test_the_device_check_writes_its_report(device_check):
     status, report, commands = device_check("--shapes 8,24 --compute_units cpu_only --chip M4")
-    assert status == 0 and report.count("Every stage passed") == 2 and "Not a device run" in report
+    assert status == 0 and report.count("Skipped: device.") == 2 and "Not a device run" in report
     for form in ("c4w", "lut4"):
         assert re.search(rf"\| 8 \| 24 \| {form} \|.* \d+ to \d+ \|", report)
     assert commands[:2] == ["export", "speed"]  # so the first load is cold
