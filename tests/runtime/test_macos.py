@@ -14,6 +14,10 @@ from ane_llama.coreml.emulator import Emulator
 from ane_llama.runtime import engines
 
 
+def placed_on(device, piece):
+    return tuple(("linear" if op.is_product else "add", device) for op in piece.ops)
+
+
 @pytest.fixture
 def mac(monkeypatch, no_core_ml):
     state = SimpleNamespace(
@@ -57,7 +61,7 @@ def mac(monkeypatch, no_core_ml):
     monkeypatch.setattr(engines, "platform", fake)
     monkeypatch.setattr(engines, "has_backend", lambda name: True)
     monkeypatch.setattr(engines, "open_program", open_program)
-    monkeypatch.setattr(placement, "_place", lambda piece: {state.device: 9})
+    monkeypatch.setattr(placement, "_place", lambda piece: placed_on(state.device, piece))
     return state
 
 
@@ -122,14 +126,14 @@ def test_the_device_check_writes_its_report(device_check):
 def test_the_device_check_fails_when_a_later_shape_is_off_the_neural_engine(
     mac, device_check, monkeypatch
 ):
-    monkeypatch.setattr(
-        placement,
-        "_place",
-        lambda piece: {"CPU" if 16 in piece.inputs[0].shape else "Neural Engine": 9},
-    )
+    def place(piece):
+        return placed_on("CPU" if 16 in piece.inputs[0].shape else "Neural Engine", piece)
+
+    monkeypatch.setattr(placement, "_place", place)
     status, report, _ = device_check("--shapes 8,24 16,16 --forms c4w")
     assert status == 1 and report.count("Every stage passed") == 1
-    assert "piece 1 asks for the Neural Engine" in report and "error: off-neural-engine" in report
+    assert "piece 1 of body asks for the Neural Engine" in report
+    assert "error: off-neural-engine" in report
 
 
 def test_a_failed_compile_is_a_warning_of_run_and_fails_verify(cli, mac, c4w_pte, tiny):
