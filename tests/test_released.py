@@ -44,6 +44,7 @@ def test_the_public_names():
         "export",
         "load",
         "sweep",
+        "upgrade",
         "verify",
     ]
     assert all(callable(getattr(ane_llama, name)) for name in ane_llama.__all__)

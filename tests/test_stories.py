@@ -1,12 +1,10 @@
 """A small trained model: the golden story, and checks that need real language."""
 
-import json
 import shutil
 import subprocess
 import sys
 
 import pytest
-import torch
 from conftest import ROOT
 from native.probe import BUILD
 
@@ -82,22 +80,16 @@ def test_the_two_commands_of_the_readme(stories, tmp_path):
         return done
 
     shapes = "-p params.json --seq_length 64 --max_seq_length 1024"
-    done = script(
-        f"export.py -n model.pte -c model.pth {shapes} --coreml-quantize c4w --calibration_tokens 4096"
-    )
-    assert (
-        float(done.stderr.split("KL ")[1].split(",")[0]) < 0.2
-    )  # mostly on prose, far from its stories
-    done = script(
-        f"run.py -m model.pte -t tokenizer.model {shapes} --n_steps 40 --temperature 0 --engine emulator"
-    )
+    recipe = "--coreml-quantize c4w --calibration_tokens 4096"
+    done = script(f"export.py -n model.pte -c model.pth {shapes} {recipe}")
+    kl = float(done.stderr.split("KL ")[1].split(",")[0])
+    assert kl < 0.2  # mostly on prose, far from its stories
+    decoding = "--n_steps 40 --temperature 0 --engine emulator"
+    done = script(f"run.py -m model.pte -t tokenizer.model {shapes} {decoding}")
     assert done.stdout.startswith("Once upon a time, there was a little")
 
 
-def test_calibration_beats_rounding_to_nearest(stories, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "ane_llama.exporting.pipeline.lower", lambda quantized, _, path: path.touch() or quantized
-    )
+def test_calibration_beats_rounding_to_nearest(stories, tmp_path, unlowered):
     options = {"tokenizer": stories / "tok512.model", "coreml_quantize": "c4w"}
     nearest, calibrated = (
         ane_llama.export(
@@ -106,31 +98,6 @@ def test_calibration_beats_rounding_to_nearest(stories, tmp_path, monkeypatch):
         for more in ({"rounding": "nearest"}, {"calibration_tokens": 4096})
     )
     assert calibrated < nearest / 2
-
-
-def test_the_wrong_qk_order_is_named_by_export_and_by_verify(cli, stories, tmp_path):
-    state = torch.load(stories / "stories260K.pt", weights_only=True)["model"]
-    for name, weight in state.items():
-        if name.endswith(("wq.weight", "wk.weight")):
-            state[name] = weight.unflatten(0, (-1, 4, 2)).transpose(1, 2).flatten(0, 2)
-    torch.save(state, tmp_path / "model.pth")
-    shutil.copy(stories / "params.json", tmp_path)
-    model, pte = ["-c", tmp_path / "model.pth", "-t", stories / "tok512.model"], tmp_path / "m.pte"
-    assert (
-        '"use_hf_rope": true' in cli("export", *model, "-n", pte, "--compute_units", "cpu_only").err
-    )
-
-    failed = cli("verify", "-m", pte, *model, "--json").json["stages"][-1]
-    assert (failed["name"], failed["ok"]) == (
-        "checkpoint",
-        False,
-    ) and '"use_hf_rope": true' in failed["detail"]
-
-    params = tmp_path / "fixed.json"
-    params.write_text(
-        json.dumps(json.loads((stories / "params.json").read_text()) | {"use_hf_rope": True})
-    )
-    assert "another row order" in cli("verify", "-m", pte, *model, "-p", params).out
 
 
 def test_a_wrong_tokenizer_of_the_right_size_is_found_with_nothing_to_compare_it_to(

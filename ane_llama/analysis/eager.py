@@ -5,6 +5,7 @@ from functools import cache
 import torch
 
 from ane_llama.checkpoints import Checkpoint
+from ane_llama.checkpoints.probing import checked_order
 from ane_llama.model.devices import CPU
 from ane_llama.pte.limits import resolve_lengths
 from ane_llama.pte.ngram_table import NgramTable
@@ -23,7 +24,9 @@ def from_checkpoint(
 ) -> Model:
     """On the eager engine, in the default shapes until it is resized."""
     quantization, table = Quantization(), None
-    if isinstance(source, Quantized):
+    if isinstance(source, Checkpoint):
+        checked_order(source)
+    else:
         quantization = source.quantization
         table = NgramTable.unpack(source.ngram_table) if source.ngram_table else None
     lengths = resolve_lengths(reach=source.config.reach, rope_limit=source.config.rope_limit)

@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import chain
 from pathlib import Path
 
@@ -167,5 +167,5 @@ def _checkpoint(files: list[Path], tensors: Tensors, settings: Settings, style: 
         tensors=tensors,
         folding=Folding.of(settings, config),
         rope=settings.rope,
-        own_tokenizer=partial(find_tokenizer, files[0].parent),
+        own_tokenizer=cache(partial(find_tokenizer, files[0].parent)),
     )

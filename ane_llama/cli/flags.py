@@ -74,13 +74,6 @@ def add_chip(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def check_source(args: argparse.Namespace) -> None:
-    if (args.model is None) == (args.checkpoint is None):
-        raise AneLlamaError("give either -m with a .pte or -c with a checkpoint.")
-    if args.engine and (args.engine == "eager") != (args.model is None):
-        raise AneLlamaError(f"--engine {args.engine} needs {'-c' if args.model else '-m'}.")
-
-
 def refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
     for name in names:
         if getattr(args, name) is not None:

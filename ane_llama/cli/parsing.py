@@ -12,6 +12,7 @@ from ane_llama.cli import streams
 
 COMMANDS = {
     "export": "write a .pte from a checkpoint",
+    "upgrade": "rewrite a .pte of an earlier release in the current format",
     "run": "continue a prompt",
     "chat": "talk to an instruct model",
     "serve": "answer OpenAI's clients over HTTP",

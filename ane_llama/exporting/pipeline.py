@@ -69,8 +69,10 @@ def export(
         adapter=given.adapter,
         resolve=False,
     )
-    job = _Export(source, given, path)
     with ExitStack() as held:
+        if isinstance(source, Quantized):
+            held.callback(source.folder.close)
+        job = _Export(source, given, path)
         if isinstance(source, Quantized):
             quantized, reused = job.reuse(source), True
         else:

@@ -26,6 +26,7 @@ class Quality:
     kl: float
     top1: float
     tokens: int
+    on_prose: bool | None = None  # or on the model's own samples alone. Older files do not say.
 
     def __str__(self) -> str:
         return f"KL {self.kl:.3f}, top-1 agreement {self.top1:.0%} on {self.tokens} held-out tokens"
@@ -79,6 +80,7 @@ class Signature:
     fp16_loss: Quality | None = None  # against the same weights in fp32, where fp16 diverges
     fingerprint: tuple[float, ...] = ()  # of the checkpoint's weights, for `verify`
     format_version: int = FORMAT_VERSION
+    upgraded_from: int | None = None  # the format that it was exported in
 
     @staticmethod
     def of(config: ModelConfig, seq_length: int, cache_size: int, **others: Any) -> "Signature":

@@ -61,7 +61,7 @@ def measure_quality(
     for ours, exact in zip(*states, strict=True):
         logits = Reference(weights.config, weights.residual_scale).logits(weights.head, ours)
         score.add(logits, reference=Reference(floats.config).logits(floats.head, exact))
-    return _quality(score)
+    return _quality(score, on_prose=tokenizer is not None)
 
 
 @torch.no_grad()
@@ -90,12 +90,16 @@ def measure_fp16_loss(weights: Weights, tokens: Tensor) -> Quality | None:
     logits = reference.logits(weights.head, ours[0].float().nan_to_num(0, 0, 0))
     expected = reference.logits(weights.head, exact[0].nan_to_num(0, 0, 0))
     score = Score().add(logits, reference=expected)
-    return None if score.kl <= FP16_KL and score.upsets <= FP16_UPSETS else _quality(score)
+    return (
+        None
+        if score.kl <= FP16_KL and score.upsets <= FP16_UPSETS
+        else _quality(score, on_prose=False)
+    )
 
 
-def _quality(score: Score) -> Quality:
+def _quality(score: Score, on_prose: bool) -> Quality:
     kl = min(score.kl, DIVERGED_KL) if math.isfinite(score.kl) else DIVERGED_KL
-    return Quality(round(kl, 5), round(score.top1, 4), score.tokens)
+    return Quality(round(kl, 5), round(score.top1, 4), score.tokens, on_prose)
 
 
 def advice(quantization: Quantization) -> str:

@@ -83,10 +83,12 @@ class Subject:
     def prose(self) -> list[Text]:
         """Empty where export measured the file's KL on the model's own samples alone."""
         tokenizer, quality = self.tokenizer, self.signature.quality
-        is_early = (
-            self.signature.format_version == 1 and quality and quality.tokens == _EARLY_TOKENS
-        )
-        if tokenizer is None or not self.carries_tokenizer or is_early:
+        on_prose = quality.on_prose if quality else None
+        if on_prose is None:
+            exported_as = self.signature.upgraded_from or self.signature.format_version
+            is_early = exported_as == 1 and quality and quality.tokens == _EARLY_TOKENS
+            on_prose = self.carries_tokenizer and not is_early
+        if tokenizer is None or not on_prose:
             return []
         return [tokenizer.with_bos(tokenizer.encode(text)) for text in PROSE]
 
