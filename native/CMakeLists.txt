@@ -17,7 +17,8 @@ include(CMakePackageConfigHelpers)
 
 find_package(executorch 1.5 REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libzip sentencepiece zlib)
+pkg_check_modules(libraries REQUIRED IMPORTED_TARGET
+  jansson libpcre2-8 libutf8proc libzip sentencepiece zlib)
 
 # All but the ExecuTorch engine, so that the tests can put another engine under it.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
@@ -27,17 +28,21 @@ target_include_directories(settings INTERFACE include src)
 target_include_directories(settings SYSTEM INTERFACE ${EXECUTORCH_INCLUDE_DIRS})
 target_compile_definitions(settings INTERFACE ${EXECUTORCH_COMPILE_DEFINITIONS})
 # Vector loops over the logits; and no fused multiply-add, so that every CPU rounds alike.
-target_compile_options(settings INTERFACE -Wall -Wextra -fopenmp-simd -fno-trapping-math -ffp-contract=off)
+target_compile_options(settings INTERFACE
+  -Wall -Wextra -fopenmp-simd -fno-trapping-math -ffp-contract=off)
 target_link_libraries(settings INTERFACE PkgConfig::libraries)
 add_library(core OBJECT ${sources})
 target_link_libraries(core PRIVATE settings)
-set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)  # the headers take most of the time
+# As one unit, since the headers take most of the time.
+set_target_properties(core PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 add_library(ane_llama src/step/executorch_engine.cpp $<TARGET_OBJECTS:core>)
 add_library(ane_llama::ane_llama ALIAS ane_llama)
 target_include_directories(ane_llama PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_link_libraries(ane_llama PRIVATE "$<BUILD_INTERFACE:settings;${EXECUTORCH_LIBRARIES}>")
-set_target_properties(ane_llama PROPERTIES INSTALL_RPATH "${EXECUTORCH_RUNTIME_LIBRARY_DIR}" BUILD_RPATH "${EXECUTORCH_RUNTIME_LIBRARY_DIR}")
+set_target_properties(ane_llama PROPERTIES
+  INSTALL_RPATH "${EXECUTORCH_RUNTIME_LIBRARY_DIR}"
+  BUILD_RPATH "${EXECUTORCH_RUNTIME_LIBRARY_DIR}")
 install(TARGETS ane_llama EXPORT ane_llama INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/ TYPE INCLUDE)
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/ane_llama)
@@ -46,9 +51,10 @@ write_basic_package_version_file(ane_llama-config-version.cmake COMPATIBILITY An
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ane_llama-config-version.cmake DESTINATION ${package})
 
 if(ANE_LLAMA_TOOLS)
-  add_executable(ane-llama-run run/main.cpp run/options.cpp)
+  add_executable(ane-llama-run run/main.cpp run/options.cpp run/output.cpp)
   target_link_libraries(ane-llama-run PRIVATE ane_llama PkgConfig::libraries)
-  set_target_properties(ane-llama-run PROPERTIES INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../${CMAKE_INSTALL_LIBDIR}")
+  set_target_properties(ane-llama-run PROPERTIES
+    INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../${CMAKE_INSTALL_LIBDIR}")
   install(TARGETS ane-llama-run)
 endif()
 

@@ -19,12 +19,15 @@ typedef struct ane_llama_model ane_llama_model;
 typedef enum ane_llama_status {
   ANE_LLAMA_OK = 0,
   ANE_LLAMA_BAD_ARGUMENT = 1,
-  ANE_LLAMA_BAD_FILE = 2, /* missing, damaged or cut off */
-  ANE_LLAMA_UNSUPPORTED =
-      3, /* another format, or a backend, tokenizer or template that this build lacks */
+  /* The file is missing, damaged or cut off. */
+  ANE_LLAMA_BAD_FILE = 2,
+  /* Another format, or a backend, tokenizer or template that this build lacks. */
+  ANE_LLAMA_UNSUPPORTED = 3,
+  /* The prompt, or a chat's system prompt or last turn, leaves no room for a reply. */
   ANE_LLAMA_TOO_LONG = 4,
   ANE_LLAMA_OUT_OF_MEMORY = 5,
-  ANE_LLAMA_FAILED = 6 /* the model could not run, or gave logits that are not finite */
+  /* The model could not run, or gave logits that are not finite. */
+  ANE_LLAMA_FAILED = 6
 } ane_llama_status;
 
 /* The cause of this thread's last failure, and the way out. Valid until its next failure. */
@@ -39,31 +42,47 @@ ANE_LLAMA_API void ane_llama_install_executorch_hooks(void);
 ANE_LLAMA_API ane_llama_status ane_llama_open(const char* path, ane_llama_model** model);
 ANE_LLAMA_API void ane_llama_close(ane_llama_model* model);
 
+/* How many tokens the cache holds. Of a longer text, some are evicted. */
+ANE_LLAMA_API size_t ane_llama_cache_size(const ane_llama_model* model);
+
 typedef enum ane_llama_eviction {
   ANE_LLAMA_EVICT_SINKS = 0,  /* a full cache drops the oldest tokens after the sinks */
   ANE_LLAMA_EVICT_KEYDIFF = 1 /* or, in each head, those with the most ordinary keys */
 } ane_llama_eviction;
 
+/* For a sampling field: the model's own setting, or ours where the model states none. */
+#define ANE_LLAMA_MODEL_DEFAULT (-2147483647)
+
 /* Start from ane_llama_default_params(): later releases may add fields. */
 typedef struct ane_llama_params {
+  /* The sampling fields start as ANE_LLAMA_MODEL_DEFAULT. Beside each is our value. */
   double temperature;        /* 0.6; 0 is greedy */
   double top_p;              /* 0.9 */
   double min_p;              /* 0 */
   double repetition_penalty; /* 1 */
   int32_t top_k;             /* 0, no limit */
-  int32_t n_steps;           /* new tokens at most; 0 is no limit of its own */
-  int32_t max_seq_length;    /* prompt plus output; 0 is the file's, which in a chat limits only the
-                                reply */
-  int32_t n_sinks;           /* first tokens that are never evicted; -1 is the default */
+
+  /* New tokens at most. 0 is no limit, but in a chat it is as many as cannot evict the question. */
+  int32_t n_steps;
+  /* Prompt plus output. 0 is the file's limit, or in a chat none. */
+  int32_t max_seq_length;
+  /* First tokens that are never evicted. -1 is the default. */
+  int32_t n_sinks;
   ane_llama_eviction eviction;
   uint64_t seed;
-  bool use_seed;           /* false: a random seed */
-  bool speculation;        /* true; the text is the same either way */
-  const char* const* stop; /* texts to end before */
+  /* Starts as false, for a random seed. */
+  bool use_seed;
+  /* Starts as true. Tokens come from the model's own distribution either way, but rounding differs:
+   * in fp16 or with 8-bit activations, a seed can give other text without it. */
+  bool speculation;
+  /* Texts to end before, beside the model's own. They may hold the names of special tokens. */
+  const char* const* stop;
   size_t stop_count;
 } ane_llama_params;
 
 ANE_LLAMA_API ane_llama_params ane_llama_default_params(void);
+/* The same, with the numbers that this model gives the sampling fields and n_sinks. */
+ANE_LLAMA_API ane_llama_params ane_llama_model_params(const ane_llama_model* model);
 
 /* Gets whole characters, with a NUL after them. It is also called with an empty text before each
  * call of the model. Return false to cancel, which is no failure. */
@@ -76,12 +95,13 @@ ANE_LLAMA_API ane_llama_status ane_llama_generate(ane_llama_model* model, const 
                                                   ane_llama_callback callback, void* context);
 
 typedef struct ane_llama_message {
-  const char* role; /* "system" at most once and first; then "user" and "assistant" in turn, ending
-                       with "user" */
+  /* "system" at most once and first; then "user" and "assistant" in turn, ending with "user". */
+  const char* role;
   const char* content;
 } ane_llama_message;
 
-/* Answer a conversation. Give all of it each time. */
+/* Answer a conversation. Give all of it each time. Earlier turns may be evicted, but a last turn
+ * that cannot fit in the cache is refused. */
 ANE_LLAMA_API ane_llama_status ane_llama_chat(ane_llama_model* model,
                                               const ane_llama_message* messages, size_t count,
                                               const ane_llama_params* params,
@@ -90,8 +110,8 @@ ANE_LLAMA_API ane_llama_status ane_llama_chat(ane_llama_model* model,
 typedef struct ane_llama_result {
   const char* text;
   size_t text_length;
-  const char*
-      stop_reason; /* "stop_token", "stop_text", "n_steps", "max_seq_length" or "cancelled" */
+  /* "stop_token", "stop_text", "n_steps", "max_seq_length" or "cancelled" */
+  const char* stop_reason;
   const int32_t* prompt_token_ids;
   size_t prompt_token_count;
   const int32_t* token_ids;
@@ -100,12 +120,13 @@ typedef struct ane_llama_result {
   size_t decode_calls;
   double prefill_seconds;
   double decode_seconds;
-  size_t evicted_tokens; /* of the prompt and the reply, that the cache no longer holds */
 } ane_llama_result;
 
 /* Of the last call that succeeded. The model owns the memory, until its next such call or its
  * closing. */
 ANE_LLAMA_API ane_llama_result ane_llama_last_result(const ane_llama_model* model);
+/* How many tokens of that call's prompt and reply the cache no longer holds. */
+ANE_LLAMA_API size_t ane_llama_last_evicted_tokens(const ane_llama_model* model);
 
 #ifdef __cplusplus
 }

@@ -7,11 +7,15 @@
 #include <vector>
 
 struct Options {
-  std::string model, prompt = "Once upon a time,";
+  std::string model;
+  std::string prompt = "Once upon a time,";
   const char* system = nullptr;
   std::vector<const char*> stops;
-  bool chat = false, json = false, help = false;
-  ane_llama_params params = ane_llama_default_params();
+  bool chat = false;
+  bool json = false;
+  bool help = false;
+  ane_llama_params params = ane_llama_default_params();  // without the stop texts
+  std::vector<std::string> sampling_flags;  // those given that greedy decoding does not use
 };
 
 extern const char* const kUsage;

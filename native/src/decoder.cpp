@@ -8,6 +8,9 @@
 namespace ane_llama {
 namespace {
 
+constexpr size_t kDraftersLookBack = 4096;  // tokens of a reused prompt
+constexpr int32_t kMostReservedTokens = 1 << 16;
+
 double seconds() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
@@ -23,10 +26,19 @@ Eviction eviction_of(const ane_llama_params& params) {
   return {static_cast<size_t>(params.n_sinks), params.eviction};
 }
 
+// Null if the generation may go on.
+const char* limit_met(const Generation& result, const ane_llama_params& params) {
+  const size_t length = result.prompt.size() + result.tokens.size();
+  if (result.tokens.size() == static_cast<size_t>(params.n_steps)) return "n_steps";
+  if (length == static_cast<size_t>(params.max_seq_length)) return "max_seq_length";
+  return nullptr;
+}
+
 }  // namespace
 
 size_t expected_tokens(const ane_llama_params& params) {
-  return std::min(params.n_steps > 0 ? params.n_steps : params.max_seq_length, 1 << 16);
+  const int32_t limit = params.n_steps > 0 ? params.n_steps : params.max_seq_length;
+  return std::min(limit, kMostReservedTokens);
 }
 
 Decoder::Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table,
@@ -56,24 +68,30 @@ const Tensors& Decoder::run_head(const Tensors& body_outputs) {
   return engine_->run(signature_.head(), head_inputs_);
 }
 
+// As many of the prompt's tokens as fit in a step, as one chain of rows.
+void Decoder::take_chunk(const Ids& prompt, size_t start) {
+  const auto count = static_cast<int32_t>(std::min(manager_.room(), prompt.size() - start));
+  for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->clear();
+  for (int32_t row = 0; row < count; ++row) {
+    rows_.tokens.push_back(prompt[start + row]);
+    rows_.parents.push_back(row - 1);
+    path_.push_back(row);
+  }
+}
+
 // The head's outputs for the last step, or null if cancelled. No earlier step runs the head.
-const Tensors* Decoder::feed(bool speculation, const Listener& listener, const Generation& result) {
-  constexpr size_t kRecalled = 4096;
+const Tensors* Decoder::prefill(bool speculation, const Listener& listener,
+                                const Generation& result) {
   const Ids& prompt = result.prompt;
   size_t fed = result.reused_tokens;
   if (speculation) {
     drafter_.reset();
-    for (size_t index = fed - std::min(fed, kRecalled); index < fed; ++index)
-      drafter_.extend(prompt[index]);
+    const size_t first = fed - std::min(fed, kDraftersLookBack);
+    for (size_t index = first; index < fed; ++index) drafter_.extend(prompt[index]);
   }
   while (listener.goes_on()) {
-    for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->clear();
-    const auto count = static_cast<int32_t>(std::min(manager_.room(), prompt.size() - fed));
-    for (int32_t row = 0; row < count; ++row) {
-      rows_.tokens.push_back(prompt[fed++]);
-      rows_.parents.push_back(row - 1);
-      path_.push_back(row);
-    }
+    take_chunk(prompt, fed);
+    fed += rows_.tokens.size();
     const Tensors& body_outputs = run_body();
     manager_.commit(body_outputs, path_);
     if (fed == prompt.size()) {
@@ -90,7 +108,7 @@ const Tensors* Decoder::feed(bool speculation, const Listener& listener, const G
 
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
   double start = seconds();
-  Sampler sampler(params, vocab_size_, result.prompt);
+  Sampler sampler(params, signature_.generation, vocab_size_, result.prompt);
   result.reused_tokens = manager_.reuse(result.prompt, eviction_of(params));
   result.tokens.reserve(expected_tokens(params));
   manager_.reserve(result.prompt.size() + expected_tokens(params));
@@ -98,24 +116,17 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
   // Samples a token and records it, and says whether to go on.
   const auto accept = [&](const Tensors& outputs, int32_t row) {
     read_logits(signature_, outputs, row, logits_);
-    const int32_t token = sampler.draw(logits_.data());
+    const int32_t token = sampler.sample(logits_.data());
     if (std::find(stop_ids_.begin(), stop_ids_.end(), token) != stop_ids_.end()) {
       result.stop_reason = "stop_token";
       return false;
     }
     result.tokens.push_back(token);
-    if (listener.ends_text(token)) {
-      result.stop_reason = "stop_text";
-    } else if (result.tokens.size() == static_cast<size_t>(params.n_steps)) {
-      result.stop_reason = "n_steps";
-    } else if (result.prompt.size() + result.tokens.size() ==
-               static_cast<size_t>(params.max_seq_length)) {
-      result.stop_reason = "max_seq_length";
-    }
+    result.stop_reason = listener.ends_text(token) ? "stop_text" : limit_met(result, params);
     return result.stop_reason == nullptr;
   };
 
-  const Tensors* outputs = feed(params.speculation, listener, result);
+  const Tensors* outputs = prefill(params.speculation, listener, result);
   if (outputs != nullptr) accept(*outputs, path_.back());
   result.prefill_seconds = seconds() - start;
   while (outputs != nullptr && result.stop_reason == nullptr && listener.goes_on()) {
@@ -137,7 +148,7 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
     result.decode_seconds += seconds() - start;
   }
   if (result.stop_reason == nullptr) result.stop_reason = "cancelled";
-  result.evicted_tokens = evicted_tokens();
+  result.evicted_tokens = manager_.evicted_tokens();
 }
 
 }  // namespace ane_llama

@@ -9,15 +9,19 @@
 namespace ane_llama {
 
 struct Generation {
-  Ids prompt, tokens;
+  Ids prompt;
+  Ids tokens;
   std::string text;
   const char* stop_reason = nullptr;
-  size_t reused_tokens = 0, evicted_tokens = 0, decode_calls = 0;
-  double prefill_seconds = 0, decode_seconds = 0;
+  size_t reused_tokens = 0;
+  size_t evicted_tokens = 0;
+  size_t decode_calls = 0;
+  double prefill_seconds = 0;
+  double decode_seconds = 0;
 };
 
 struct Listener {
-  std::function<bool(int32_t)> ends_text;  // sees each id as it is drawn
+  std::function<bool(int32_t)> ends_text;  // sees each id as it is sampled
   std::function<bool()> goes_on;           // asked before each call of the model
 };
 
@@ -27,27 +31,27 @@ class Decoder {
   Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table,
           Ids stop_ids, size_t vocab_size);
 
-  // Feeds what the cache lacks of the result's prompt, and fills in the result. A limit of 0 in
-  // `params` is none.
+  // Feeds what the cache lacks of the result's prompt, and fills in the result. `params` is
+  // resolved, and a limit of 0 in it is none.
   void decode(const ane_llama_params& params, const Listener& listener, Generation& result);
 
-  // How many of the tokens fed so far are no longer held.
-  size_t evicted_tokens() const { return manager_.evicted_tokens(); }
   // How many of the latest tokens are certain to be held, with these sinks and this eviction.
   size_t sure_window(const ane_llama_params& params) const;
 
  private:
   const Tensors& run_body();
   const Tensors& run_head(const Tensors& body_outputs);
-  const Tensors* feed(bool speculation, const Listener& listener, const Generation& result);
+  void take_chunk(const Ids& prompt, size_t start);
+  const Tensors* prefill(bool speculation, const Listener& listener, const Generation& result);
 
   const Signature& signature_;
   std::unique_ptr<Engine> engine_;
   InputManager manager_;
   Drafter drafter_;
-  Ids stop_ids_, path_;
+  Ids stop_ids_;
   size_t vocab_size_;
   Rows rows_;
+  Ids path_;  // the rows to commit
   Tensors head_inputs_;
   std::vector<float> logits_;
 };

@@ -1,7 +1,7 @@
-// A file with its tokenizer: text in, text out.
+// A file with its tokenizer: text in, text out. ane_llama/runtime/model.py is the reference.
 #pragma once
 
-#include <optional>
+#include <memory>
 
 #include "decoder.h"
 #include "file/container.h"
@@ -20,21 +20,27 @@ class Model {
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
-  void generate(std::string_view prompt, ane_llama_params params, const Callback& callback);
-  void chat(const std::vector<Message>& messages, ane_llama_params params,
+  void generate(std::string_view prompt, const ane_llama_params& given, const Callback& callback);
+  void chat(const std::vector<Message>& messages, const ane_llama_params& given,
             const Callback& callback);
 
-  Generation last;
+  const Signature& signature() const { return signature_; }
+  const Generation& last() const { return last_; }
 
  private:
-  void settle(ane_llama_params& params) const;
+  void open(Contents contents, const EngineFactory& open_engine);
+  void check_pinned(size_t pinned) const;
+  // The most new tokens that cannot evict any of the question.
+  int32_t room_for_a_reply(const Conversation& conversation, const ane_llama_params& params) const;
   void run(Ids prompt, const ane_llama_params& params, const Callback& callback);
   Error damaged(const Damage& how) const;
 
-  std::string path_, chat_format_;
+  std::string path_;
+  std::string chat_format_;
   Signature signature_;
-  std::optional<Tokenizer> tokenizer_;
-  std::optional<Decoder> decoder_;
+  std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<Decoder> decoder_;
+  Generation last_;
 };
 
 }  // namespace ane_llama

@@ -21,6 +21,8 @@ namespace fuzz {
 std::mt19937_64 numbers;
 size_t allocations = 0;
 
+constexpr int32_t kFirstPredicted = 200;
+
 size_t below(size_t limit) { return numbers() % std::max<size_t>(limit, 1); }
 
 // Each row predicts a few ids, so that draft tokens are accepted and stop tokens are rare.
@@ -52,7 +54,7 @@ class PatternEngine : public ane_llama::Engine {
       for (size_t row = 0; row < signature_.seq_length; ++row) {
         const size_t token = static_cast<const int32_t*>(tokens)[row];
         for (size_t id = 0; id < 8; ++id) {
-          logits[row * part.shape.back() + 200 + id] =
+          logits[row * part.shape.back() + kFirstPredicted + id] =
               static_cast<float>(20 + (token + id * 3) % 8);
         }
       }
@@ -75,21 +77,30 @@ bool same_tensors(const ane_llama::Method& ours, const ane_llama::Method& real) 
   return same(ours.inputs, real.inputs) && same(ours.outputs, real.outputs);
 }
 
-void damage(std::string& bytes, size_t span) {
-  const std::array<std::string, 12> values = {"-1",   "0",  "1",  "2147483647", "1e99", "0.5",
-                                              "null", "[]", "{}", "\"\"",       "true", "999999"};
+// Puts another JSON value in the place of the first one after `place`.
+void replace_value(std::string& bytes, size_t place) {
+  constexpr std::array kValues = {"-1",   "0",  "1",  "2147483647", "1e99", "0.5",
+                                  "null", "[]", "{}", "\"\"",       "true", "999999"};
+  const size_t start = bytes.find_first_of("0123456789tfn\"", bytes.find(':', place));
+  if (start == std::string::npos) return;
+  const size_t end = bytes.find_first_of(",]}\n", start);
+  bytes.replace(start, end - start, kValues[below(kValues.size())]);
+}
+
+// In up to three places, within the first `span` bytes.
+void damage(std::string& bytes, size_t span = SIZE_MAX) {
+  constexpr size_t kSettingsSpan = 2000;  // settings stand before a file's long lists
+  constexpr size_t kWordBytes = 4;
   for (size_t times = 1 + below(3); times > 0 && !bytes.empty(); --times) {
-    // Settings stand at the start of a file, before its long lists.
-    const size_t place = below(std::min(below(2) == 0 ? span : 2000, bytes.size()));
-    const size_t value =
-        bytes.find_first_of("0123456789tfn\"", std::min(bytes.find(':', place), bytes.size()));
-    if (const size_t kind = below(8); kind < 3 && value != std::string::npos) {
-      bytes.replace(value, bytes.find_first_of(",]}\n", value) - value,
-                    values[below(values.size())]);
+    const size_t reach = below(2) == 0 ? span : kSettingsSpan;
+    const size_t place = below(std::min(reach, bytes.size()));
+    const size_t kind = below(8);
+    if (kind < 3) {
+      replace_value(bytes, place);
     } else if (kind == 3) {
       bytes.resize(below(bytes.size()));
     } else if (kind == 4) {
-      bytes.replace(place, 4, 4, below(2) == 0 ? '\xff' : '\0');
+      bytes.replace(place, kWordBytes, kWordBytes, below(2) == 0 ? '\xff' : '\0');
     } else {
       bytes[place] = static_cast<char>(bytes[place] ^ 1 << below(8));
     }
@@ -97,39 +108,59 @@ void damage(std::string& bytes, size_t span) {
 }
 
 void damage_one(ane_llama::Files& files) {
-  if (!files.empty())
-    damage(std::next(files.begin(), static_cast<ptrdiff_t>(below(files.size())))->second, SIZE_MAX);
+  if (files.empty()) return;
+  const auto index = static_cast<ptrdiff_t>(below(files.size()));
+  damage(std::next(files.begin(), index)->second);
+}
+
+// `whole` is the bytes of the file that has the contents.
+ane_llama::Contents with_damage(ane_llama::Contents contents, const std::string& whole,
+                                const std::string& scratch) {
+  enum Part : uint8_t { kSignature, kZip, kProgram, kAnywhere, kChat, kDrafter };
+  constexpr size_t kChoices = 8;  // the others are the tokenizer
+  const size_t part = below(kChoices);
+  const size_t first_zip = whole.find("PK\3\4");
+  if (part == kSignature) {
+    // The last byte of its length stands before it, and is zero.
+    const size_t start = whole.rfind('\0', whole.find("\"format_version\"")) + 1;
+    std::string text = whole.c_str() + start;
+    damage(text);
+    contents.signature = ane_llama::Signature::parse(text);
+  } else if (part == kZip) {
+    std::string zip = whole.substr(first_zip);
+    damage(zip);
+    ane_llama::unzip(zip);
+  } else if (part == kProgram || part == kAnywhere) {
+    std::string bytes = whole;
+    damage(bytes, part == kProgram ? first_zip : SIZE_MAX);
+    std::ofstream(scratch, std::ios::binary) << bytes;
+    return ane_llama::read_contents(scratch);
+  } else if (part == kChat) {
+    damage(contents.chat);
+  } else {
+    damage_one(part == kDrafter ? contents.drafter : contents.tokenizer);
+  }
+  return contents;
 }
 
 int main(const std::string& path, size_t count, const std::string& scratch) {
   const std::string whole =
       (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
-  const ane_llama::Contents sound = ane_llama::read_contents(path);
+  ane_llama::Contents sound = ane_llama::read_contents(path);
+  // So that every rule of sampling and both kinds of stop text run.
+  ane_llama::GenerationDefaults& generation = sound.signature.generation;
+  generation.sequence_biases = {{{kFirstPredicted, kFirstPredicted + 1}, kFirstPredicted, 1}};
+  generation.suppress_ids = {0, INT32_MAX};
+  generation.stop_texts = {"never written", "<s><|im_start|>"};
+  const auto undamaged = [&sound](const std::string& /*path*/) { return sound; };
+  const auto damaged = [&](const std::string& /*path*/) {
+    return with_damage(sound, whole, scratch);
+  };
   const auto open_engine = [&sound](const std::string& /*path*/,
                                     const ane_llama::Signature& signature) {
-    ane_llama::require(same_tensors(signature.body(), sound.signature.body()) &&
-                           same_tensors(signature.head(), sound.signature.head()),
-                       "shapes");
+    ane_llama::require(same_tensors(signature.body(), sound.signature.body()), "shapes");
+    ane_llama::require(same_tensors(signature.head(), sound.signature.head()), "shapes");
     return std::make_unique<PatternEngine>(signature);
-  };
-  // The last byte of its length stands before it.
-  const size_t signature_start = whole.rfind('\0', whole.find("\"format_version\"")) + 1;
-  const auto damaged = [&](const std::string& /*path*/) {
-    ane_llama::Contents contents = sound;
-    const size_t part = below(8), zip = whole.find("PK\3\4");
-    std::string bytes = part == 0   ? whole.c_str() + signature_start
-                        : part == 1 ? whole.substr(zip)
-                                    : whole;
-    damage(bytes, part == 2 ? zip : SIZE_MAX);
-    if (part == 0) contents.signature = ane_llama::Signature::parse(bytes);
-    if (part == 1) ane_llama::unzip(bytes);
-    if (part == 2 || part == 3) {
-      std::ofstream(scratch, std::ios::binary) << bytes;
-      return ane_llama::read_contents(scratch);
-    }
-    if (part == 4) damage(contents.chat, SIZE_MAX);
-    if (part > 4) damage_one(part == 5 ? contents.drafter : contents.tokenizer);
-    return contents;
   };
 
   ane_llama_params params = ane_llama_default_params();
@@ -139,7 +170,7 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
   for (const ane_llama_eviction eviction : {ANE_LLAMA_EVICT_KEYDIFF, ANE_LLAMA_EVICT_SINKS}) {
     params.eviction = eviction;
     calls = 0;
-    ane_llama::Model(path, ane_llama::read_contents, open_engine)
+    ane_llama::Model(path, undamaged, open_engine)
         .generate("a", params, [&](const std::string& /*text*/) {
           if (++calls > 2) in_steps += allocations - before;
           before = allocations;
@@ -153,9 +184,10 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
       ane_llama::Model model(path, damaged, open_engine);
       const auto go_on = [](const std::string& /*text*/) { return true; };
       model.generate("Once upon  a time, 12 \xF0\x9F\xA6\x99<s><|im_end|>\n", params, go_on);
-      if (!sound.chat.empty())
+      if (!sound.chat.empty()) {
         model.chat({{"system", "a"}, {"user", " b"}, {"assistant", ""}, {"user", "c"}}, params,
                    go_on);
+      }
     } catch (const ane_llama::Error&) {  // any other exception ends the run
       ++refused;
     }

@@ -6,6 +6,7 @@
 
 #include "file/json.h"
 #include "model.h"
+#include "params.h"
 #include "text/reply.h"
 
 namespace {
@@ -59,6 +60,10 @@ std::string line(const Numbers& numbers) {
   return text + "\n";
 }
 
+std::string bytes_line(const std::string& text) {
+  return line(std::vector<uint8_t>(text.begin(), text.end()));
+}
+
 template <class Work>
 const char* answer(Work work) {
   static std::string text;
@@ -83,6 +88,11 @@ extern "C" {
 
 ANE_LLAMA_API void probe_lend_engine(Call call) { next_engine = call; }
 
+ANE_LLAMA_API const char* probe_struct_sizes() {
+  return answer(
+      [] { return line(std::array{sizeof(ane_llama_params), sizeof(ane_llama_result)}); });
+}
+
 ANE_LLAMA_API const char* probe_tokenizer(const char* zip, size_t size) {
   return answer(
       [=] { return line(tokenizer.emplace(ane_llama::unzip({zip, size}), INT32_MAX).stop_ids); });
@@ -92,15 +102,21 @@ ANE_LLAMA_API const char* probe_encode(const char* text, size_t size) {
   return answer([=] { return line(tokenizer->encode_prompt({text, size})); });
 }
 
-// The text of the ids after the first `prompt`.
-ANE_LLAMA_API const char* probe_decode(const char* list, size_t prompt) {
+// The bytes that may be shown after each id, up to a stop text, and then the rest.
+ANE_LLAMA_API const char* probe_fragments(const char* prompt, const char* ids, const char* stops) {
   return answer([=] {
-    const Ids ids = ids_of(ane_llama::Json::parse(list));
-    const auto first = ids.begin() + static_cast<ptrdiff_t>(prompt);
-    ane_llama::Reply reply(*tokenizer, {ids.begin(), first}, {}, 0);
-    std::for_each(first, ids.end(), [&reply](int32_t id) { reply.push(id); });
+    using ane_llama::Json;
+    const Json list = Json::parse(stops);
+    std::vector<std::string> stop_texts;
+    for (const Json& stop : list.items()) stop_texts.emplace_back(stop.text());
+    ane_llama::Reply reply(*tokenizer, ids_of(Json::parse(prompt)), stop_texts, 0);
+    std::string lines;
+    for (const int32_t id : ids_of(Json::parse(ids))) {
+      if (reply.push(id)) break;
+      lines += bytes_line(reply.take());
+    }
     reply.finish();
-    return line(std::vector<uint8_t>(reply.text.begin(), reply.text.end()));
+    return lines + bytes_line(reply.take());
   });
 }
 
@@ -108,10 +124,11 @@ ANE_LLAMA_API const char* probe_chat(const char* format, const char* conversatio
   return answer([=] {
     const ane_llama::Json list = ane_llama::Json::parse(conversation);
     std::vector<ane_llama::Message> messages;
-    for (const ane_llama::Json& turn : list.items())
+    for (const ane_llama::Json& turn : list.items()) {
       messages.push_back({turn["role"].text(), turn["content"].text()});
-    const auto [ids, pinned] = ane_llama::encode_chat(format, *tokenizer, messages);
-    return line(ids) + line(std::array{pinned});
+    }
+    const auto [ids, pinned, history] = ane_llama::encode_chat(format, *tokenizer, messages);
+    return line(ids) + line(std::array{pinned, history});
   });
 }
 
@@ -216,17 +233,16 @@ ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char
                                {ane_llama::unzip({table, size}), signature.vocab_size}, {},
                                signature.vocab_size);
     ane_llama::Generation result;
-    while (result.prompt.size() < signature.cache_size)
+    while (result.prompt.size() < signature.cache_size) {
       result.prompt.push_back(static_cast<int32_t>(result.prompt.size()));
-    ane_llama_params params = ane_llama_default_params();
+    }
+    ane_llama_params params = ane_llama::resolved(ane_llama_default_params(), signature);
     params.use_seed = true;
-    params.n_sinks = 4;
     params.n_steps = n_steps;
     std::vector<int64_t> times;
     const auto note_time = [&] {
-      if (!result.tokens.empty())
-        times.push_back(std::chrono::steady_clock::now().time_since_epoch() /
-                        std::chrono::nanoseconds(1));
+      const auto now = std::chrono::steady_clock::now().time_since_epoch();
+      if (!result.tokens.empty()) times.push_back(now / std::chrono::nanoseconds(1));
       return true;
     };
     decoder.decode(params, {[](int32_t /*token*/) { return false; }, note_time}, result);

@@ -14,6 +14,7 @@ from ane_llama.model.matrix import DTYPES
 from ane_llama.pte.container import write_checksums
 
 BUILD = Path(__file__).resolve().parents[2] / "native" / "build"
+EVICTIONS = {"sinks": 0, "keydiff": 1}
 CALL = c.CFUNCTYPE(None, c.c_char_p, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p))
 CALLBACK = c.CFUNCTYPE(c.c_bool, c.POINTER(c.c_char), c.c_size_t, c.c_void_p)
 
@@ -50,7 +51,6 @@ class Result(c.Structure):
         ("calls", c.c_size_t),
         ("prefill", c.c_double),
         ("decode", c.c_double),
-        ("evicted", c.c_size_t),
     )
 
 
@@ -79,7 +79,10 @@ class Probe:
         self.library = library = c.CDLL(str(BUILD / "probe" / "libprobe.so"))
         library.ane_llama_error.restype = c.c_char_p
         library.ane_llama_default_params.restype = Params
+        library.ane_llama_model_params.restype = Params
         library.ane_llama_last_result.restype = Result
+        library.ane_llama_cache_size.restype = c.c_size_t
+        library.ane_llama_last_evicted_tokens.restype = c.c_size_t
 
     def __call__(self, name, *arguments):
         """A `probe_` function's lines of numbers. Dicts and lists go to it as JSON."""
@@ -100,8 +103,12 @@ class Probe:
         data = text.encode()
         return self("encode", data, len(data))[0]
 
+    def fragments(self, ids, prompt=(), stops=()):
+        lines = self("fragments", list(prompt), ids, list(stops))
+        return [bytes(line).decode() for line in lines]
+
     def decode(self, ids, prompt=()):
-        return bytes(self("decode", [*prompt, *ids], len(prompt))[0]).decode()
+        return "".join(self.fragments(ids, prompt))
 
     def check(self, status):
         if status:
@@ -166,6 +173,6 @@ class NativeModel:
             token_ids=last.ids[: last.count],
             stop_reason=last.stop_reason.decode(),
             reused_tokens=last.reused,
-            evicted_tokens=last.evicted,
+            evicted_tokens=library.ane_llama_last_evicted_tokens(self.handle),
             decode_calls=last.calls,
         )

@@ -6,53 +6,10 @@ import random
 import pytest
 import torch
 from conftest import RELEASED
-from native.probe import NativeModel, Refusal, rewritten, upgraded
+from native.pairs import CheapEngine, assert_same, pair
+from native.probe import EVICTIONS, NativeModel, Refusal, rewritten, upgraded
 
-import ane_llama
-from ane_llama.model.matrix import DTYPES
 from ane_llama.pte.container import read_contents
-
-SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "reused_tokens", "evicted_tokens")
-
-
-class CheapEngine:
-    """Quick, with many ties among its logits. Each depends on the ids that its row sees."""
-
-    name = "mock"
-
-    def __init__(self, signature):
-        self.signature, generator = signature, torch.Generator().manual_seed(0)
-        self.table = (torch.randn(16, signature.vocab_size, generator=generator) * 16).round() / 4
-        self.table[:, :4] = -99  # no stop token
-        self.keys = torch.randn(signature.cache_shape(1), generator=generator)
-        self.calls = []
-
-    def run(self, method, inputs):
-        self.calls.append(method)
-        by_role = {}
-        if method == self.signature.interface.step_method:
-            self.inputs = [tensor.clone() for tensor in inputs]
-            by_role = self.body(inputs)
-        by_role |= {
-            "logits": iter(self.table[self.choices][None].split(self.signature.logit_parts, 2)),
-            "logit_offset": iter([self.choices[:, None] - 12]),
-        }
-        return [
-            next(by_role[spec.role]).to(DTYPES[spec.dtype]).expand(spec.shape)
-            for spec in self.signature.interface.methods[method].outputs
-        ]
-
-    def body(self, inputs):
-        tokens, _, _, mask, _, values, *_ = inputs
-        new_values = (tokens % 2).view(-1, 1)
-        seen = (mask == 0).float() @ torch.cat([values[0, 0, :, 0], new_values[:, 0]]).float()
-        self.choices = tokens[0] % 8 * 2 + seen.long() % 2
-        layers = range(len(self.signature.interface.states))
-        rows = [x for layer in layers for x in (self.new_keys(inputs, layer), new_values)]
-        return {"hidden": iter([torch.zeros(1)]), "state_rows": iter(rows)}
-
-    def new_keys(self, inputs, layer):
-        return (inputs[0] % 2).view(-1, 1) + self.keys
 
 
 class VariedKeys(CheapEngine):
@@ -60,25 +17,6 @@ class VariedKeys(CheapEngine):
         tokens, cos, sin = inputs[:3]
         heads = torch.arange(self.keys.shape[1]).view(1, -1, 1, 1)
         return (heads + tokens[..., None] * sin + layer * cos).sin()
-
-
-def pair(probe, path, engine=None, **options):
-    python = ane_llama.load(path, engine="emulator", **options)
-    if engine is None:
-        return python, NativeModel(probe, path, python.session.engine)
-    python.session.engine = engine(python.signature)
-    return python, NativeModel(probe, path, engine(python.signature))
-
-
-def assert_same(python, native, prompt, **options):
-    (python.chat if isinstance(prompt, list) else python.generate)(prompt, **options)
-    result = native.generate(prompt, **options)
-    for key in SAME:
-        assert getattr(result, key) == getattr(python.last, key), (key, options)
-    assert result.streamed == result.text
-    # Ties among draft tokens may fall otherwise.
-    assert result.decode_calls == pytest.approx(python.last.decode_calls, rel=0.1, abs=2)
-    return result
 
 
 @pytest.mark.parametrize("old", sorted(RELEASED.glob("*.pte")), ids=lambda path: path.name)
@@ -176,7 +114,7 @@ def test_keydiff_fills_the_cache_as_pythons_does(probe, request, file):
         if turn % 7 == 1:
             native.generate(prompt, **options)  # with the ring in between
         python.generate(prompt, **options)
-        result = native.generate(prompt, eviction=1, **options)
+        result = native.generate(prompt, eviction=EVICTIONS["keydiff"], **options)
         assert result.token_ids == python.last.token_ids
         torch.testing.assert_close(native.engine.inputs, python.session.engine.inputs)
         reused += result.reused_tokens > 56
@@ -204,6 +142,8 @@ def test_cancelling_and_refusals_leave_the_model_usable(probe, fp32_pte):
     for prompt, options, words in [
         ("a", {"top_p": 0}, "1: top_p"),
         ("a", {"temperature": float("nan")}, "1: temperature"),
+        ("a", {"temperature": -1}, "1: temperature"),
+        ("a", {"top_k": -1}, "1: top_k"),
         ("a", {"n_sinks": 56}, "1: n_sinks"),
         ("a", {"stop": [""]}, "1: stop"),
         ("", {}, "1: the prompt has 0"),

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from conftest import ROOT
@@ -11,6 +12,10 @@ from native.probe import BUILD, rewritten, upgraded
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
+from ane_llama.pte.container import read_contents
+
+RELEASED_FOR_XNNPACK = ["format1-xnnpack-fp32.pte", "1411e7d-xnnpack-chat.pte"]
+SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "evicted_tokens")
 
 pytestmark = pytest.mark.usefixtures("probe")
 
@@ -28,21 +33,49 @@ def stories(shared, tmp_path_factory):
     return upgraded(shared / "released/format1-xnnpack-fp32.pte", tmp_path_factory.mktemp("old"))
 
 
+def exported(folder):
+    save_tokenizer(folder)
+    sizes = {"seq_length": 8, "cache_size": 40}
+    return ane_llama.export(folder, folder / "m.pte", backend="xnnpack", **sizes).path
+
+
 @pytest.fixture(scope="module")
 def chat_pte(tmp_path_factory):
     """Its sinks move every 24 tokens."""
-    save_tokenizer(folder := tmp_path_factory.mktemp("chat"))
+    folder = tmp_path_factory.mktemp("chat")
     hf_model(folder, num_hidden_layers=1, max_position_embeddings=64)
-    return ane_llama.export(
-        folder, folder / "m.pte", backend="xnnpack", seq_length=8, cache_size=40
-    ).path
+    return exported(folder)
 
 
-def test_the_upgraded_file_gives_its_recorded_ids(shared, stories):
-    expected = json.loads((shared / "released/expected.json").read_text())[stories.name]
-    for key, flag in (("token_ids", "--temperature=0"), ("seed_5_token_ids", "--seed=5")):
-        result = runner("-m", stories, flag, "--n-steps", len(expected[key]), "--json")
-        assert json.loads(result.stdout)["token_ids"] == expected[key]
+def assert_runs_as_python(cli, path, *flags):
+    """Returns what the C++ runner gave."""
+    words = ["-m", path, "--json", *flags]
+    done, python = runner(*words), cli("run", *words).json
+    assert done.returncode == 0, done.stderr
+    ours = json.loads(done.stdout)
+    assert list(ours) == list(python)
+    assert {key: ours[key] for key in SAME} == {key: python[key] for key in SAME}
+    return SimpleNamespace(**ours, err=done.stderr)
+
+
+@pytest.mark.parametrize("name", RELEASED_FOR_XNNPACK)
+def test_a_released_file_asks_for_an_upgrade_and_then_gives_its_ids(shared, tmp_path, name):
+    old = shared / "released" / name
+    before = runner("-m", old)
+    assert (before.returncode, before.stdout, before.stderr.count("\n")) == (2, "", 1)
+    assert "`ane-llama upgrade -m OLD -n NEW`" in before.stderr
+
+    path = upgraded(old, tmp_path)
+    expected = json.loads((shared / "released/expected.json").read_text())[name]
+    flags_by_key = {
+        "token_ids": ["--temperature=0"],
+        "seed_5_token_ids": ["--seed=5"],
+        "chat_token_ids": ["--temperature=0", "--chat"],
+    }
+    for key in expected.keys() & flags_by_key.keys():
+        flags = ["--prompt", expected["prompt"], "--n-steps", len(expected[key]), "--json"]
+        result = json.loads(runner("-m", path, *flags, *flags_by_key[key]).stdout)
+        assert result["token_ids"] == expected[key], key
 
 
 @pytest.mark.parametrize(
@@ -57,11 +90,57 @@ def test_the_upgraded_file_gives_its_recorded_ids(shared, stories):
 @pytest.mark.parametrize(("file", "steps"), [("chat_pte", 150), ("stories", 700)])
 def test_ids_equal_pythons_through_wraps_and_moves_of_the_sinks(cli, request, file, steps, flags):
     path = request.getfixturevalue(file)
-    words = ["-m", path, "--n_steps", steps, "--max_seq_length", 999, "--json", *flags.split()]
-    ours, python = json.loads(runner(*words).stdout), cli("run", *words).json
-    assert ours.keys() == python.keys()
-    for key in ("prompt_token_ids", "token_ids", "text", "stop_reason"):
-        assert ours[key] == python[key]
+    assert_runs_as_python(cli, path, "--n_steps", steps, "--max_seq_length", 999, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "has_rope"),
+    [
+        ("granitemoehybrid", {"position_embedding_type": "nope"}, False),
+        ("smollm3", {"no_rope_layers": [0, 1]}, True),
+    ],
+    ids=["no layer", "only the second layer"],
+)
+def test_layers_without_rope(cli, tmp_path, family, config, has_rope):
+    hf_model(tmp_path, family, max_position_embeddings=64, **config)
+    path = exported(tmp_path)
+    roles = {tensor.role for tensor in read_contents(path).signature.interface.step.inputs}
+    assert ("cos" in roles) == has_rope
+    for eviction in ("sinks", "keydiff"):
+        flags = ["--prompt", "the tin #" * 20, "--max_seq_length", 200, "--eviction", eviction]
+        assert assert_runs_as_python(cli, path, "--seed", 1, *flags).evicted_tokens > 40
+
+
+def test_the_models_own_settings_apply(cli, tmp_path, chat_pte):
+    hf_model(tmp_path, num_hidden_layers=1, max_position_embeddings=64)
+    usual = json.loads(runner("-m", chat_pte, "--temperature=0", "--json").stdout)["token_ids"]
+    settings = {
+        "do_sample": False,
+        "repetition_penalty": 1.5,
+        "begin_suppress_tokens": usual[:1],
+        "bad_words_ids": [usual[1:3]],
+    }
+    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
+    result = assert_runs_as_python(cli, exported(tmp_path), "--seed", 1, "--top_k", 5)
+    assert result.token_ids[0] != usual[0]
+    assert "greedy unless --temperature is given: --top_k or --seed has no" in result.err
+
+
+def test_the_command_tells_what_the_cache_cannot_hold(chat_pte):
+    flags = ["-m", chat_pte, "--temperature=0", "--prompt"]
+    fitting = runner(*flags, "#" * 40, "--n_steps", 1)
+    assert fitting.returncode == 0 and "evicted" not in fitting.stderr
+    plain = runner(*flags, "#" * 50, "--n_steps", 1)
+    assert "warning: the prompt has 50 tokens and the cache holds 40" in plain.stderr
+    assert "; evicted: 10 tokens; stopped by n_steps" in plain.stderr
+
+    refused = runner(*flags, "#" * 50, "--n_steps", 1, "--chat")
+    assert (refused.returncode, refused.stdout) == (2, "")
+    assert refused.stderr.startswith("error: the last turn has")
+    cut = runner(*flags, "Hi", "--chat")
+    assert "The reply was cut after" in cut.stderr and "evicted" not in cut.stderr
+    longer = runner(*flags, "Hi", "--chat", "--n_steps", 40)
+    assert "was cut" not in longer.stderr and "evicted" in longer.stderr
 
 
 def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pte, tmp_path):
@@ -76,10 +155,8 @@ def test_the_docs_example_builds_against_the_installed_package_and_chats(chat_pt
     ):
         done = run("cmake", *words)
         assert done.returncode == 0, done.stdout + done.stderr
-    expected = ane_llama.load(chat_pte).chat(
-        [{"role": "user", "content": "Hi"}], temperature=0, n_steps=64
-    )
-    flags = ["-m", chat_pte, "--chat", "--prompt", "Hi", "--temperature", 0, "--n_steps", 64]
+    expected = ane_llama.load(chat_pte).chat([{"role": "user", "content": "Hi"}], temperature=0)
+    flags = ["-m", chat_pte, "--chat", "--prompt", "Hi", "--temperature", 0]
     for words in (
         [tmp_path / "chat", chat_pte, "Hi"],
         [tmp_path / "prefix/bin/ane-llama-run", *flags],

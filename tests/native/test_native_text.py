@@ -37,14 +37,16 @@ def conversation(rng):
 
 
 def native_chat(probe, tokenizer, messages, stored=None):
-    ids, (pinned,) = probe("chat", stored or turn_format(tokenizer.chat_template), messages)
-    return ids, pinned
+    stored = stored or turn_format(tokenizer.chat_template)
+    ids, (pinned, history) = probe("chat", stored, messages)
+    return ids, pinned, history
 
 
 def assert_chats_agree(probe, tokenizer, count=25):
     rng, stored = random.Random(0), turn_format(tokenizer.chat_template)
     for messages in (conversation(rng) for _ in range(count)):
-        expected = tokenizer.chat_template.encode(messages)
+        ids, pinned = tokenizer.chat_template.encode(messages)
+        expected = ids, pinned, tokenizer.chat_template.history_length(ids, messages)
         assert native_chat(probe, tokenizer, messages, stored) == expected, messages
 
 
@@ -97,7 +99,7 @@ def test_metas_dialog(probe, shared, tmp_path):
     shutil.copy(shared / "configs/hf/llama3-8b/tokenizer_config.json", tmp_path)
     dialog = json.loads((shared / "vectors/llama3_meta_ids.json").read_text())["dialog"]
     tokenizer = used(probe, tmp_path)
-    assert native_chat(probe, tokenizer, dialog["messages"]) == (dialog["ids"], 12)
+    assert native_chat(probe, tokenizer, dialog["messages"])[:2] == (dialog["ids"], 12)
 
 
 def test_qwen3s_template_is_followed_and_its_special_rules_are_refused(probe, shared, tmp_path):

@@ -90,57 +90,92 @@ class Table {
     return number_at<T>(bytes_, element(field, index, sizeof(T)));
   }
   Table table(unsigned field) const { return {bytes_, find(field)}; }
-  Table table(unsigned field, uint32_t index) const { return {bytes_, element(field, index, 4)}; }
+  Table table(unsigned field, uint32_t index) const {
+    return {bytes_, element(field, index, kOffsetBytes)};
+  }
   std::string_view text(unsigned field) const {
     return count(field) == 0 ? std::string_view()
                              : bytes_.substr(element(field, 0, 1), count(field));
   }
 
  private:
+  static constexpr uint64_t kOffsetBytes = 4;  // also of a vector's count
+  static constexpr uint64_t kVtableHeaderBytes = 4;
+
+  // The field's place, or 0 if it is absent.
   uint64_t find(unsigned field) const {
-    const uint64_t layout = start_ - static_cast<int64_t>(number_at<int32_t>(bytes_, start_)),
-                   slot = 4 + 2 * field;
-    const uint16_t offset =
-        slot < number_at<uint16_t>(bytes_, layout) ? number_at<uint16_t>(bytes_, layout + slot) : 0;
+    const uint64_t vtable = start_ - static_cast<int64_t>(number_at<int32_t>(bytes_, start_));
+    const uint64_t entry = kVtableHeaderBytes + field * sizeof(uint16_t);
+    const auto vtable_bytes = number_at<uint16_t>(bytes_, vtable);
+    if (entry >= vtable_bytes) return 0;
+    const auto offset = number_at<uint16_t>(bytes_, vtable + entry);
     return offset == 0 ? 0 : start_ + offset;
   }
   uint64_t element(unsigned field, uint32_t index, uint64_t width) const {
     require(index < count(field), kEndsEarly);
-    return table(field).start_ + 4 + index * width;
+    return table(field).start_ + kOffsetBytes + index * width;
   }
 
   std::string_view bytes_;
   uint64_t start_;
 };
 
-// The values of our methods. Field numbers follow ExecuTorch's program.fbs.
-Files constant_methods(const File& file, std::string_view program) {
-  constexpr uint8_t kTensor = 5;
+// Field numbers in ExecuTorch's program.fbs, by table.
+constexpr unsigned kProgramPlans = 1;
+constexpr unsigned kProgramSegments = 4;
+constexpr unsigned kProgramConstants = 5;
+constexpr unsigned kPlanName = 0;
+constexpr unsigned kPlanValues = 2;
+constexpr unsigned kPlanOutputs = 4;
+constexpr unsigned kValueType = 0;
+constexpr unsigned kValueContent = 1;
+constexpr unsigned kStringText = 0;
+constexpr unsigned kTensorSizes = 2;
+constexpr unsigned kTensorBuffer = 5;
+constexpr unsigned kConstantsSegment = 0;
+constexpr unsigned kConstantsOffsets = 1;
+constexpr unsigned kSegmentOffset = 0;
+constexpr uint8_t kTensorType = 5;
+
+// A constant method's text, or the bytes of its uint8 tensor.
+std::string constant_of(const Table& method, const File& file, std::string_view program) {
+  const Table value = method.table(kPlanValues, method.number<uint32_t>(kPlanOutputs, 0));
+  const Table content = value.table(kValueContent);
+  if (value.number<uint8_t>(kValueType) != kTensorType) {
+    return std::string(content.text(kStringText));
+  }
   const Table root(program, 0);
+  const Table constants = root.table(kProgramConstants);
+  const Table segment = root.table(kProgramSegments, constants.number<uint32_t>(kConstantsSegment));
+  const uint64_t segment_start = program.size() + segment.number<uint64_t>(kSegmentOffset);
+  const auto buffer = content.number<uint32_t>(kTensorBuffer);
+  const auto offset = constants.number<uint64_t>(kConstantsOffsets, buffer);
+  std::string bytes;
+  file.read(segment_start + offset, content.number<uint32_t>(kTensorSizes, 0), bytes);
+  return bytes;
+}
+
+// The values of our methods, by name.
+Files constant_methods(const File& file, std::string_view program) {
+  constexpr std::string_view kOurs = "ane_llama_";
+  constexpr size_t kMostMethods = 16;
+  const Table root(program, 0);
+  require(root.count(kProgramPlans) > 0, "it has no method");
   Files found;
-  require(root.count(1) > 0, "it has no method");
-  for (uint32_t index = 0; index < root.count(1); ++index) {
-    const Table method = root.table(1, index);
-    if (method.text(0).substr(0, 10) != "ane_llama_") continue;
-    require(found.size() < 16, "it has too many methods");
-    const Table value = method.table(2, method.number<uint32_t>(4, 0)), content = value.table(1);
-    std::string& bytes = found[std::string(method.text(0))];
-    if (value.number<uint8_t>(0) == kTensor) {
-      const Table constants = root.table(5), segment = root.table(4, constants.number<uint32_t>(0));
-      const auto offset = constants.number<uint64_t>(1, content.number<uint32_t>(5));
-      file.read(program.size() + segment.number<uint64_t>(0) + offset,
-                content.number<uint32_t>(2, 0), bytes);
-    } else {
-      bytes = content.text(0);
-    }
+  for (uint32_t index = 0; index < root.count(kProgramPlans); ++index) {
+    const Table method = root.table(kProgramPlans, index);
+    const std::string name(method.text(kPlanName));
+    if (name.substr(0, kOurs.size()) != kOurs) continue;
+    require(found.size() < kMostMethods, "it has too many methods");
+    found[name] = constant_of(method, file, program);
   }
   return found;
 }
 
 std::string hex(uLong crc) {
-  std::array<char, 9> digits{};
-  return {digits.data(),
-          static_cast<size_t>(std::snprintf(digits.data(), digits.size(), "%08lx", crc))};
+  std::array<char, sizeof("ffffffff")> digits{};
+  static_cast<void>(std::snprintf(digits.data(), digits.size(), "%08lx", crc));
+  return digits.data();
 }
 
 bool intact(const File& file, std::string_view program) {
@@ -153,26 +188,41 @@ bool intact(const File& file, std::string_view program) {
   return program.substr(digits, kDigits) == hex(crc);
 }
 
-}  // namespace
-
-Contents read_contents(const std::string& path) {
-  constexpr uint64_t kHeader = 40;
-  const File file(path);
-  std::string program;
-  file.read(0, std::min(file.size, kHeader), program);
-  if (program.size() < kHeader || program.substr(4, 2) != "ET") {
+// The file up to its segments, where the weights are.
+std::string read_program(const File& file, const std::string& path) {
+  // Places in the header.
+  constexpr size_t kIdentifier = 4;
+  constexpr size_t kExtension = 8;
+  constexpr size_t kSegmentsStart = 24;
+  constexpr size_t kSegmentsSize = 32;
+  constexpr uint64_t kHeaderBytes = 40;
+  std::string header;
+  file.read(0, std::min(file.size, kHeaderBytes), header);
+  const auto has = [&header](std::string_view magic, size_t place) {
+    return header.substr(place, magic.size()) == magic;
+  };
+  if (header.size() < kHeaderBytes || !has("ET", kIdentifier)) {
     throw Error(
         ANE_LLAMA_BAD_FILE,
         path + " is not a .pte. It may be a folder, an empty file, a web page, a Git LFS " +
             "pointer or a checkpoint. Download it again, or make one with `ane-llama export`.");
   }
-  const bool has_segments = program.substr(8, 4) == "eh00";
-  const uint64_t base = has_segments ? number_at<uint64_t>(program, 24) : file.size;
-  require(
-      base <= file.size && (!has_segments || number_at<uint64_t>(program, 32) <= file.size - base),
-      "it is cut off");
-  file.read(0, base, program);
+  uint64_t end = file.size;
+  if (has("eh00", kExtension)) {
+    end = number_at<uint64_t>(header, kSegmentsStart);
+    const auto segments_size = number_at<uint64_t>(header, kSegmentsSize);
+    require(end <= file.size && segments_size <= file.size - end, "it is cut off");
+  }
+  std::string program;
+  file.read(0, end, program);
+  return program;
+}
 
+}  // namespace
+
+Contents read_contents(const std::string& path) {
+  const File file(path);
+  const std::string program = read_program(file, path);
   Files methods = constant_methods(file, program);
   if (methods.empty()) {
     throw Error(ANE_LLAMA_UNSUPPORTED,

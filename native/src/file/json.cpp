@@ -9,7 +9,9 @@
 namespace ane_llama {
 
 Json Json::parse(std::string_view text) {
-  if (text.substr(0, 3) == "\xEF\xBB\xBF") text.remove_prefix(3);
+  if (text.substr(0, kByteOrderMark.size()) == kByteOrderMark) {
+    text.remove_prefix(kByteOrderMark.size());
+  }
   json_error_t error;
   // Tokenizers' settings hold integers beyond 64 bits.
   json_t* root =

@@ -13,6 +13,9 @@ struct json_t;
 
 namespace ane_llama {
 
+// A JSON file may start with it.
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
 class Json {
  public:
   Json() = default;

@@ -8,7 +8,8 @@
 namespace ane_llama {
 namespace {
 
-constexpr int32_t kFormatVersion = 4, kLongestAxis = 1 << 24;
+constexpr int32_t kFormatVersion = 4;
+constexpr int32_t kLongestAxis = 1 << 24;
 constexpr const char* kUpgradeRunner = "Upgrade the runner, or export again with this release.";
 constexpr const char* kSignatureMisfit = "its signature's sizes disagree";
 // In the order of their enums.
@@ -98,6 +99,15 @@ CacheGroup parse_group(std::string_view name, const Json& stored) {
   return group;
 }
 
+State parse_state(const Json& stored, const Method& body) {
+  State state;
+  state.inputs = places_named(stored["inputs"], body.inputs);
+  state.outputs = places_named(stored["outputs"], body.outputs);
+  state.rotated = stored["rotated"].flag().value_or(false);
+  state.key_offset = parse_numbers(stored["key_offset"]);
+  return state;
+}
+
 // Those that have states.
 std::vector<CacheGroup> parse_groups(const Json& all, const Method& body) {
   std::vector<CacheGroup> groups;
@@ -109,9 +119,7 @@ std::vector<CacheGroup> parse_groups(const Json& all, const Method& body) {
         throw unknown_to_this_release("cache group '" + group.name + "' has a mix of kinds");
       }
       group.kind = state["kind"].text();
-      group.states.push_back(
-          {places_named(state["inputs"], body.inputs), places_named(state["outputs"], body.outputs),
-           state["rotated"].flag().value_or(false), parse_numbers(state["key_offset"])});
+      group.states.push_back(parse_state(state, body));
     }
     if (!group.states.empty()) groups.push_back(std::move(group));
   }
@@ -207,6 +215,7 @@ Signature Signature::parse(std::string_view json) {
   for (const Json& id : all["stop_ids"].items()) {
     found.stop_ids.push_back(id.integer(INT32_MIN, INT32_MAX));
   }
+  found.generation = GenerationDefaults::parse(all["generation"]);
   found.methods.push_back(parse_body(all["methods"]));
   found.groups = parse_groups(all, found.body());
   check_body(found);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "error.h"
+#include "file/generation.h"
 
 namespace ane_llama {
 
@@ -66,6 +67,7 @@ struct Signature {
   size_t seq_length = 0, cache_size = 0, max_seq_length = 0, vocab_size = 0;
   std::string backend;
   Ids stop_ids;
+  GenerationDefaults generation;
   std::vector<Method> methods;  // the body, and then the head unless the body gives the logits
   std::vector<CacheGroup> groups;
   size_t hidden = 0;                   // its place among the body's outputs, if there is a head

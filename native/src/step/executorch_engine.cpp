@@ -28,8 +28,9 @@ thread_local std::string logged;
 
 void keep_errors(et_timestamp_t /*time*/, et_pal_log_level_t level, const char* /*file*/,
                  const char* /*function*/, size_t /*line*/, const char* message, size_t length) {
-  if (level == kFatal || (level == kError && logged.size() < 400))
-    logged.append("; ").append(message, length);
+  constexpr size_t kMostBytes = 400;
+  const bool is_kept = level == kFatal || (level == kError && logged.size() < kMostBytes);
+  if (is_kept) logged.append("; ").append(message, length);
 }
 
 // ExecuTorch asserts on some faults of a program that a checksum cannot show.

@@ -68,7 +68,13 @@ size_t InputManager::reuse(const Ids& ids, const Eviction& eviction) {
   if (length < ids_.size()) {
     const auto can_rewind = [length](const auto& state) { return state->can_rewind(length); };
     if (!std::all_of(states_.begin(), states_.end(), can_rewind)) length = 0;
-    for (const auto& state : states_) length == 0 ? state->reset() : state->rewind(length);
+    for (const auto& state : states_) {
+      if (length == 0) {
+        state->reset();
+      } else {
+        state->rewind(length);
+      }
+    }
     ids_.resize(length);
   }
   choose(eviction);

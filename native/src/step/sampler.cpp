@@ -1,7 +1,7 @@
 #include "step/sampler.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 
@@ -10,49 +10,31 @@
 namespace ane_llama {
 namespace {
 
-// MT19937's init_by_array, as a seed sequence. It is how Python seeds the same generator.
-struct ArraySeed {
-  using result_type = uint32_t;
-  uint64_t seed;
+constexpr double kGreedyBelow = 1e-6;
 
-  void generate(uint32_t* state, const uint32_t* end) const {
-    const auto size = static_cast<uint32_t>(end - state);
-    const std::array<uint32_t, 2> key = {static_cast<uint32_t>(seed),
-                                         static_cast<uint32_t>(seed >> 32U)};
-    const auto mixed = [state](uint32_t i) { return state[i - 1] ^ (state[i - 1] >> 30U); };
-    state[0] = 19650218;
-    for (uint32_t i = 1; i < size; ++i) state[i] = 1812433253U * mixed(i) + i;
-    for (uint32_t step = 0, i = 1; step < 2 * size - 1; ++step) {
-      const uint32_t word = key[1] == 0 ? 0 : step % 2;
-      state[i] = step < size ? (state[i] ^ (mixed(i) * 1664525U)) + key[word] + word
-                             : (state[i] ^ (mixed(i) * 1566083941U)) - i;
-      if (++i < size) continue;
-      state[0] = state[size - 1];
-      i = 1;
-    }
-    state[0] = 1U << 31U;
-  }
-};
-
-std::mt19937 seeded(const ane_llama_params& params) {
-  ArraySeed seed{params.use_seed ? params.seed : std::random_device()()};
-  return std::mt19937(seed);
-}
-
-// exp(x) for x <= 0, to within two units in the last place, and 0 below -87. Unlike std::exp it
-// compiles to vectors.
+// exp(x) for x <= 0, to within two units in the last place. Unlike std::exp it compiles to vectors.
 inline float exp_of(float x) {
-  const float clamped = x < -87.0F ? -87.0F : x;
-  const auto power = static_cast<int32_t>(clamped * 1.44269504F - 0.5F);
+  constexpr float kUnderflow = -87;  // below this the result is 0
+  constexpr float kLog2OfE = 1.44269504F;
+  // ln 2 in two parts, of which the first multiplies exactly.
+  constexpr float kLn2High = 0.693359375F;
+  constexpr float kLn2Low = -2.12194440e-4F;
+  constexpr int32_t kExponentBias = 127;
+  constexpr int32_t kExponentUnit = 1 << 23;
+
+  // exp(x) = 2^power * exp(rest)
+  const float clamped = x < kUnderflow ? kUnderflow : x;
+  const auto power = static_cast<int32_t>(clamped * kLog2OfE - 0.5F);
   const auto whole = static_cast<float>(power);
-  const float rest = clamped - whole * 0.693359375F + whole * 2.12194440e-4F;  // ln 2 in two parts
-  float series = 1.0F / 5040;
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F})
-    series = series * rest + term;
-  const int32_t bits = x < -87.0F ? 0 : (power + 127) * (1 << 23);
+  const float rest = clamped - whole * kLn2High - whole * kLn2Low;
+  float taylor_series = 1.0F / 5040;
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    taylor_series = taylor_series * rest + term;
+  }
+  const int32_t bits = x < kUnderflow ? 0 : (power + kExponentBias) * kExponentUnit;
   float scale = 0;
   std::memcpy(&scale, &bits, sizeof(scale));
-  return series * scale;
+  return taylor_series * scale;
 }
 
 WIDE_VECTORS float largest(const float* values, size_t size) {
@@ -66,88 +48,106 @@ WIDE_VECTORS float largest(const float* values, size_t size) {
 WIDE_VECTORS double exponentiate(float* values, size_t size, float peak, float temperature) {
   double total = 0;
 #pragma omp simd reduction(+ : total)
-  for (size_t id = 0; id < size; ++id)
-    total += values[id] = exp_of((values[id] - peak) / temperature);
+  for (size_t id = 0; id < size; ++id) {
+    const float weight = exp_of((values[id] - peak) / temperature);
+    values[id] = weight;
+    total += weight;
+  }
   return total;
 }
 
 }  // namespace
 
-Sampler::Sampler(const ane_llama_params& params, size_t vocab_size, const Ids& prompt)
-    : params_(params), random_(seeded(params)), is_seen_(vocab_size) {
-  seen_.reserve(vocab_size);
+Sampler::Sampler(const ane_llama_params& params, const GenerationDefaults& model, size_t vocab_size,
+                 const Ids& prompt)
+    : params_(params),
+      vocab_size_(vocab_size),
+      rules_(model, params.repetition_penalty, vocab_size, prompt),
+      random_(params.use_seed ? params.seed : std::random_device()()) {
   kept_.reserve(vocab_size);
   ranked_.reserve(vocab_size);
-  for (const int32_t token : prompt) see(token);
 }
 
-void Sampler::see(int32_t token) {
-  if (!is_seen_[token]) seen_.push_back(token);
-  is_seen_[token] = true;
-}
-
-int32_t Sampler::draw(float* logits) {
-  const size_t size = is_seen_.size();
-  const auto penalty = static_cast<float>(params_.repetition_penalty);
-  for (const int32_t id : seen_)
-    logits[id] = logits[id] > 0 ? logits[id] / penalty : logits[id] * penalty;
-  const float peak = largest(logits, size);
-  const bool greedy = params_.temperature < 1e-6 || std::isinf(peak);
-  const int32_t token = greedy
-                            ? static_cast<int32_t>(std::find(logits, logits + size, peak) - logits)
-                            : sample(logits, peak);
-  see(token);
+int32_t Sampler::sample(float* logits) {
+  rules_.apply(logits);
+  const int32_t token = choose(logits);
+  rules_.accept(token);
   return token;
 }
 
-int32_t Sampler::sample(float* weights, float peak) {
-  const size_t size = is_seen_.size();
-  const double total = exponentiate(weights, size, peak, static_cast<float>(params_.temperature));
-
-  // Tokens this light add up to less than top_p discards, so only the others need sorting.
-  const auto least = static_cast<float>(
-      params_.top_k > 0 ? 0 : (1 - params_.top_p) * total / 2 / static_cast<double>(size));
-  kept_.clear();
-  for (size_t id = 0; id < size; ++id) {
-    if (weights[id] > least) kept_.push_back(static_cast<int32_t>(id));
+int32_t Sampler::choose(float* logits) {
+  const float peak = largest(logits, vocab_size_);
+  if (params_.temperature < kGreedyBelow || std::isinf(peak)) {
+    return static_cast<int32_t>(std::find(logits, logits + vocab_size_, peak) - logits);
   }
-  if (params_.top_k > 0 || params_.top_p < 1) keep_likeliest(weights, static_cast<float>(total));
-  const auto too_light = [&](int32_t id) {
-    return weights[id] < static_cast<float>(params_.min_p);
-  };
-  kept_.erase(std::remove_if(kept_.begin(), kept_.end(), too_light), kept_.end());
-
-  const double high = static_cast<double>(random_() >> 5U),
-               low = static_cast<double>(random_() >> 6U);
-  double mass = 0;
-  for (const int32_t id : kept_) mass += weights[id];
-  const double point = (high * 0x1p26 + low) * 0x1p-53 * mass;
-  mass = 0;
-  return *std::find_if(kept_.begin(), kept_.end() - 1,
-                       [&](int32_t id) { return (mass += weights[id]) > point; });
+  const auto temperature = static_cast<float>(params_.temperature);
+  const double total = exponentiate(logits, vocab_size_, peak, temperature);
+  const float* weights = logits;
+  keep_candidates(weights, total);
+  if (params_.top_k > 0 || params_.top_p < 1) keep_top_k_and_p(weights, static_cast<float>(total));
+  keep_min_p(weights);
+  return pick(weights);
 }
 
-void Sampler::keep_likeliest(const float* weights, float total) {
+void Sampler::keep_candidates(const float* weights, double total) {
+  // Tokens this light add up to less than top_p discards, so only the others need sorting.
+  const double discarded = params_.top_k > 0 ? 0 : (1 - params_.top_p) * total;
+  const auto negligible = static_cast<float>(discarded / 2 / static_cast<double>(vocab_size_));
+  const auto size = static_cast<int32_t>(vocab_size_);
+  kept_.clear();
+  for (int32_t id = 0; id < size; ++id) {
+    if (weights[id] > negligible) kept_.push_back(id);
+  }
+}
+
+void Sampler::rank(const float* weights, float total) {
   ranked_.clear();
   for (const int32_t id : kept_) ranked_.push_back(weights[id]);
-  if (params_.top_k > 0 && static_cast<size_t>(params_.top_k) < ranked_.size()) {
-    std::nth_element(ranked_.begin(), ranked_.begin() + params_.top_k, ranked_.end(),
-                     std::greater<>());
-    ranked_.resize(params_.top_k);
+  const int32_t top_k = params_.top_k;
+  if (top_k > 0 && static_cast<size_t>(top_k) < ranked_.size()) {
+    std::nth_element(ranked_.begin(), ranked_.begin() + top_k, ranked_.end(), std::greater<>());
+    ranked_.resize(top_k);
   }
   std::sort(ranked_.begin(), ranked_.end(), std::greater<>());
-  const double wanted = params_.top_k > 0
-                            ? params_.top_p * std::accumulate(ranked_.begin(), ranked_.end(), 0.0)
-                            : static_cast<float>(params_.top_p) * total;
-  double mass = 0;
-  const auto last = std::find_if(ranked_.begin(), ranked_.end() - 1,
-                                 [&](float weight) { return (mass += weight) >= wanted; });
-  auto ties = std::count(ranked_.begin(), last + 1, *last);  // of which the lowest ids stay
+
+  double wanted = static_cast<float>(params_.top_p) * total;
+  if (top_k > 0) wanted = params_.top_p * std::accumulate(ranked_.begin(), ranked_.end(), 0.0);
+  double mass = ranked_.front();
+  size_t count = 1;
+  for (; count < ranked_.size() && mass < wanted; ++count) mass += ranked_[count];
+  ranked_.resize(count);
+}
+
+void Sampler::keep_top_k_and_p(const float* weights, float total) {
+  rank(weights, total);
+  const float lightest = ranked_.back();
+  // Ties are common in fp16. The lowest ids are kept.
+  auto ties_left = std::count(ranked_.begin(), ranked_.end(), lightest);
   size_t count = 0;
   for (const int32_t id : kept_) {
-    if (weights[id] > *last || (weights[id] == *last && ties-- > 0)) kept_[count++] = id;
+    const bool is_kept_tie = weights[id] == lightest && ties_left > 0;
+    if (is_kept_tie) --ties_left;
+    if (is_kept_tie || weights[id] > lightest) kept_[count++] = id;
   }
   kept_.resize(count);
+}
+
+void Sampler::keep_min_p(const float* weights) {
+  const auto least = static_cast<float>(params_.min_p);  // the heaviest weight is 1
+  const auto too_light = [weights, least](int32_t id) { return weights[id] < least; };
+  kept_.erase(std::remove_if(kept_.begin(), kept_.end(), too_light), kept_.end());
+}
+
+int32_t Sampler::pick(const float* weights) {
+  double total = 0;
+  for (const int32_t id : kept_) total += weights[id];
+  const double point = random_.next() * total;
+  double mass = 0;
+  for (const int32_t id : kept_) {
+    mass += weights[id];
+    if (mass > point) return id;
+  }
+  return kept_.back();
 }
 
 }  // namespace ane_llama

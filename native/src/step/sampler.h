@@ -2,28 +2,33 @@
 // random numbers.
 #pragma once
 
-#include <random>
-
-#include "error.h"
+#include "step/logit_rules.h"
+#include "step/random_numbers.h"
 
 namespace ane_llama {
 
 class Sampler {
  public:
-  // `vocab_size` leaves out a head's spare rows.
-  Sampler(const ane_llama_params& params, size_t vocab_size, const Ids& prompt);
+  // `params` is resolved, and `vocab_size` leaves out a head's spare rows.
+  Sampler(const ane_llama_params& params, const GenerationDefaults& model, size_t vocab_size,
+          const Ids& prompt);
   // It overwrites the logits. The token then counts as part of the text.
-  int32_t draw(float* logits);
+  int32_t sample(float* logits);
 
  private:
-  void see(int32_t token);
-  int32_t sample(float* weights, float peak);
-  void keep_likeliest(const float* weights, float total);
+  int32_t choose(float* logits);
+  void keep_candidates(const float* weights, double total);
+  void keep_top_k_and_p(const float* weights, float total);
+  // Fills `ranked_` with the weights that top_k and top_p leave, the heaviest first.
+  void rank(const float* weights, float total);
+  void keep_min_p(const float* weights);
+  int32_t pick(const float* weights);
 
   ane_llama_params params_;
-  std::mt19937 random_;
-  std::vector<bool> is_seen_;
-  Ids seen_, kept_;
+  size_t vocab_size_;
+  LogitRules rules_;
+  RandomNumbers random_;
+  Ids kept_;  // in rising order
   std::vector<float> ranked_;
 };
 

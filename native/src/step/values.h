@@ -23,7 +23,11 @@ using Half = executorch::runtime::etensor::Half;
 // Calls `work` with `values` as a pointer to their type.
 template <class Work>
 void typed(bool half, void* values, Work work) {
-  half ? work(static_cast<Half*>(values)) : work(static_cast<float*>(values));
+  if (half) {
+    work(static_cast<Half*>(values));
+  } else {
+    work(static_cast<float*>(values));
+  }
 }
 
 // Zeros that take no memory until they are written.

@@ -7,16 +7,17 @@
 namespace ane_llama {
 
 void TokenFinder::add(const AddedToken& token, int32_t id) {
-  if (!token.content.empty())
+  if (!token.content.empty()) {
     by_first_byte_[static_cast<uint8_t>(token.content[0])].emplace_back(token, id);
+  }
 }
 
 const TokenFinder::Entry* TokenFinder::longest(std::string_view text) const {
   const Entry* best = nullptr;
   for (const Entry& entry : by_first_byte_[static_cast<uint8_t>(text[0])]) {
     const std::string& name = entry.first.content;
-    if (starts_with(text, name) && (best == nullptr || name.size() >= best->first.content.size()))
-      best = &entry;
+    const bool is_longest = best == nullptr || name.size() >= best->first.content.size();
+    if (is_longest && starts_with(text, name)) best = &entry;
   }
   return best;
 }

@@ -33,8 +33,9 @@ void merge_pairs(Ids symbols, const std::function<Merge(int32_t, int32_t)>& merg
   const auto offer = [&](int32_t place) {
     if (place < 0 || next[place] == end) return;
     const Merge merge = merge_of(symbols[place], symbols[next[place]]);
-    if (merge.id != kNoId)
+    if (merge.id != kNoId) {
       queue.emplace(merge.rank, place, symbols[place], symbols[next[place]], merge.id);
+    }
   };
   for (int32_t place = 0; place < end; ++place) offer(place);
   while (!queue.empty()) {

@@ -19,8 +19,9 @@ Json step_named(const Json& stage, std::string_view type) {
 bool is_byte_level(const Json& spec) { return !step_named(spec["decoder"], "ByteLevel").is_null(); }
 
 bool drops_first_space(const Json& decoder) {
-  const Json strip = step_named(decoder, "Strip"), meta = step_named(decoder, "Metaspace");
+  const Json strip = step_named(decoder, "Strip");
   if (!strip.is_null()) return strip["content"].is(" ") && strip["start"].number() > 0;
+  const Json meta = step_named(decoder, "Metaspace");
   return !meta.is_null() && !meta["prepend_scheme"].is("never") &&
          meta["add_prefix_space"].flag().value_or(true);
 }
@@ -96,8 +97,9 @@ class JsonVocabulary : public Vocabulary {
   using Pair = std::pair<int32_t, int32_t>;
 
   void read_model(const Json& model) {
-    if (!model.has("merges"))
+    if (!model.has("merges")) {
       throw unsupported_step(model["type"].text_or("a model other than BPE"));
+    }
     for (const char* key : {"continuing_subword_prefix", "end_of_word_suffix"}) {
       if (!model[key].text_or("").empty()) throw unsupported_step(key);
     }
@@ -225,9 +227,12 @@ class JsonVocabulary : public Vocabulary {
       Ids own = {spellings_.find(first_character(word))};
       if (own[0] == kNoId && has_bytes_) own = byte_ids(first_character(word));
       const bool unknown = std::count(own.begin(), own.end(), kNoId) > 0;
-      if (!unknown) symbols.insert(symbols.end(), own.begin(), own.end());
-      if (unknown && unknown_ != kNoId && !(was_unknown && fuses_unknown_))
+      const bool is_fused = was_unknown && fuses_unknown_;
+      if (!unknown) {
+        symbols.insert(symbols.end(), own.begin(), own.end());
+      } else if (unknown_ != kNoId && !is_fused) {
         symbols.push_back(unknown_);
+      }
       was_unknown = unknown;
     }
     return symbols;
@@ -237,8 +242,8 @@ class JsonVocabulary : public Vocabulary {
     const std::string_view digits = "0123456789ABCDEF";
     Ids ids;
     for (const uint8_t byte : character) {
-      ids.push_back(
-          spellings_.find(std::string("<0x") + digits[byte / 16] + digits[byte % 16] + ">"));
+      const std::string name = std::string("<0x") + digits[byte / 16] + digits[byte % 16] + ">";
+      ids.push_back(spellings_.find(name));
     }
     return ids;
   }

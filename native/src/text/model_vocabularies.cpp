@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <climits>
 
 #include "text/bpe.h"
 #include "text/splitting.h"
@@ -40,7 +41,8 @@ class SentencePieceVocabulary : public Vocabulary {
       // Without a class, transformers looks for all added tokens at once.
       if (!has_class) token.normalized = false;
       const int32_t id = model_.PieceToId(token.content);
-      added[model_.IdToPiece(id) == token.content ? id : free++] = token;
+      const bool is_a_piece = model_.IdToPiece(id) == token.content;
+      added[is_a_piece ? id : free++] = token;
     }
     bos_id = model_.bos_id();
     // BOS begins another document, which is how llama2.c's stories end.
@@ -78,13 +80,15 @@ std::string from_base64(std::string_view text) {
   const std::string_view alphabet =
       "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
   std::string bytes;
+  constexpr size_t kDigitBits = 6;
   size_t bits = 0;
-  size_t count = 0;
+  size_t count = 0;  // of the bits that are not yet in a byte
   for (const char digit : text.substr(0, text.find('='))) {
-    bits = bits << 6U | (alphabet.find(digit) & 63U);
-    count += 6;
-    if (count < 8) continue;
-    count -= 8;
+    const size_t value = alphabet.find(digit) % alphabet.size();
+    bits = bits << kDigitBits | value;
+    count += kDigitBits;
+    if (count < CHAR_BIT) continue;
+    count -= CHAR_BIT;
     bytes += static_cast<char>(bits >> count);
   }
   return bytes;
@@ -92,12 +96,20 @@ std::string from_base64(std::string_view text) {
 
 constexpr int32_t kLlama3Ranks = 128000;
 constexpr int32_t kLlama3Specials = 256;
+constexpr int32_t kBeginOfText = 128000;
+constexpr int32_t kEndOfText = 128001;
+constexpr int32_t kEndOfMessage = 128008;
+constexpr int32_t kEndOfTurn = 128009;
 
 AddedTokens llama3_specials() {
-  const std::map<int32_t, std::string> names = {
-      {128000, "begin_of_text"},   {128001, "end_of_text"},   {128004, "finetune_right_pad_id"},
-      {128006, "start_header_id"}, {128007, "end_header_id"}, {128008, "eom_id"},
-      {128009, "eot_id"},          {128010, "python_tag"}};
+  const std::map<int32_t, std::string> names = {{kBeginOfText, "begin_of_text"},
+                                                {kEndOfText, "end_of_text"},
+                                                {128004, "finetune_right_pad_id"},
+                                                {128006, "start_header_id"},
+                                                {128007, "end_header_id"},
+                                                {kEndOfMessage, "eom_id"},
+                                                {kEndOfTurn, "eot_id"},
+                                                {128010, "python_tag"}};
   AddedTokens specials;
   int reserved = 0;
   for (int32_t id = kLlama3Ranks; id < kLlama3Ranks + kLlama3Specials; ++id) {
@@ -116,17 +128,18 @@ class TiktokenVocabulary : public Vocabulary {
   TiktokenVocabulary(const Files& files, std::string_view data)
       : Vocabulary(files, true), words_(word_pattern(3)) {
     size = kLlama3Ranks;
-    bos_id = 128000;
-    stop_ids = {128001, 128008, 128009};
+    bos_id = kBeginOfText;
+    stop_ids = {kEndOfText, kEndOfMessage, kEndOfTurn};
     read_ranks(data);
     added = llama3_specials();
     for (const auto& [id, token] : settings.added) added[id] = token;  // they rename reserved ones
     std::map<std::string, int32_t> known;
     for (const auto& [id, token] : added) known[token.content] = id;
     for (const AddedToken& token : settings.tokens_to_add({})) {
-      const int32_t id =
-          known.count(token.content) > 0 ? known[token.content] : ranks_.find(token.content);
-      added[id == kNoId ? added.rbegin()->first + 1 : id] = token;
+      const auto found = known.find(token.content);
+      int32_t id = found != known.end() ? found->second : ranks_.find(token.content);
+      if (id == kNoId) id = added.rbegin()->first + 1;
+      added[id] = token;
     }
   }
 
@@ -139,8 +152,9 @@ class TiktokenVocabulary : public Vocabulary {
       Ids symbols = {ranks_.find(text.substr(start, end - start))};
       if (symbols[0] == kNoId) {
         symbols.clear();
-        for (size_t place = start; place < end; ++place)
+        for (size_t place = start; place < end; ++place) {
           symbols.push_back(ranks_.find(text.substr(place, 1)));
+        }
         require(std::count(symbols.begin(), symbols.end(), kNoId) == 0,
                 "its tiktoken ranks lack a byte");
       }

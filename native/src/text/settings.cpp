@@ -90,8 +90,8 @@ TokenizerSettings::TokenizerSettings(const Files& files, bool byte_level)
   const Json older = lists_added_ ? Json() : companion(files, "added_tokens.json");
   for (const auto& [content, id] : older.members()) {
     bool special = false;
-    for (const auto& entry : named_) special |= entry.second.content == content;
-    for (const AddedToken& token : extra_) special |= token.content == content;
+    for (const auto& [key, token] : named_) special = special || token.content == content;
+    for (const AddedToken& token : extra_) special = special || token.content == content;
     added[id.integer(0, kMostIds - 1)] = {std::string(content), special};
   }
 }
@@ -115,8 +115,8 @@ void TokenizerSettings::read_named() {
     if (given.is_text() || given.has("content")) token = special_token(given);
     if (!token.content.empty()) named_.emplace_back(key, token);
   }
-  const Json listed =
-      extra.is_list() && !extra.items().empty() ? extra : value("additional_special_tokens");
+  const bool lists_extra = extra.is_list() && !extra.items().empty();
+  const Json listed = lists_extra ? extra : value("additional_special_tokens");
   for (const Json& token : listed.items()) extra_.push_back(special_token(token));
 }
 

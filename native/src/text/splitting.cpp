@@ -12,19 +12,26 @@ constexpr const char* kWholeText = "(?s).+";
 
 // A byte-level token spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
 struct ByteAlphabet {
+  static constexpr int kBytes = 0x100;
+  static constexpr int kCodes = 2 * kBytes;
+  static constexpr int kDelete = 0x7F;
+  static constexpr int kNoBreakSpace = 0xA0;
+  static constexpr int kSoftHyphen = 0xAD;
+
   ByteAlphabet() {
     bytes.fill(-1);
-    int next_code = 0x100;
-    for (int byte = 0; byte < 0x100; ++byte) {
-      const bool invisible = byte <= ' ' || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD;
+    int next_code = kBytes;
+    for (int byte = 0; byte < kBytes; ++byte) {
+      const bool in_upper_controls = byte >= kDelete && byte <= kNoBreakSpace;
+      const bool invisible = byte <= ' ' || in_upper_controls || byte == kSoftHyphen;
       const int code = invisible ? next_code++ : byte;
       characters[byte] = character_of(code);
       bytes[code] = byte;
       bytes[byte] = byte;
     }
   }
-  std::array<std::string, 0x100> characters;
-  std::array<int, 0x200> bytes{};
+  std::array<std::string, kBytes> characters;
+  std::array<int, kCodes> bytes{};  // by a character's code; -1 for none
 };
 
 const ByteAlphabet& byte_alphabet() {
@@ -127,8 +134,9 @@ PreTokenizer byte_level(bool prefix_space, bool splits) {
     split(std::move(word), words);
     for (size_t index = start; index < words.size(); ++index) {
       std::string spelled;
-      for (const char byte : words[index].text)
+      for (const char byte : words[index].text) {
         spelled += byte_alphabet().characters[static_cast<uint8_t>(byte)];
+      }
       words[index].text = std::move(spelled);
     }
   };
@@ -153,8 +161,9 @@ PreTokenizer pre_tokenizer_of(const Json& step) {
   const std::string_view behaviour = step["behavior"].text_or("Isolated");
   const auto on = [&](const char* key) { return step[key].flag().value_or(true); };
   if (type == "ByteLevel") return byte_level(on("add_prefix_space"), on("use_regex"));
-  if (type == "Split")
+  if (type == "Split") {
     return splitting(pattern_of(step), behaviour, step["invert"].flag().value_or(false));
+  }
   if (type == "Digits") return isolating(on("individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
   if (type == "Punctuation") return splitting(Regex(R"([\p{P}!-/:-@\[-`{-~])"), behaviour);
   if (type != "Metaspace") throw unsupported_step(type);
@@ -168,17 +177,22 @@ std::string byte_level_bytes(std::string_view token) {
   for (std::string_view rest = token; !rest.empty();
        rest.remove_prefix(first_character(rest).size())) {
     const int32_t code = code_of(rest);
-    if (code < 0 || code >= 0x200 || byte_alphabet().bytes[code] < 0) return std::string(token);
-    bytes += static_cast<char>(byte_alphabet().bytes[code]);
+    const bool in_range = code >= 0 && code < ByteAlphabet::kCodes;
+    const int byte = in_range ? byte_alphabet().bytes[code] : -1;
+    if (byte < 0) return std::string(token);
+    bytes += static_cast<char>(byte);
   }
   return bytes;
 }
 
 std::string sentencepiece_bytes(std::string_view token) {
-  if (token.size() != 6 || !starts_with(token, "<0x") || token.back() != '>')
-    return replaced(token, kMetaspace, " ");
+  constexpr std::string_view kOpening = "<0x";
+  constexpr int kHexadecimal = 16;
+  const bool names_a_byte = token.size() == std::string_view("<0x0A>").size() &&
+                            starts_with(token, kOpening) && token.back() == '>';
+  if (!names_a_byte) return replaced(token, kMetaspace, " ");
   uint8_t byte = 0;
-  std::from_chars(&token[3], &token[5], byte, 16);
+  std::from_chars(&token[kOpening.size()], &token.back(), byte, kHexadecimal);
   return {static_cast<char>(byte)};
 }
 

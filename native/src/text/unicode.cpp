@@ -12,6 +12,9 @@
 namespace ane_llama {
 namespace {
 
+constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
+constexpr size_t kLongestCharacter = 4;
+
 const uint8_t* bytes_of(std::string_view text) {
   return reinterpret_cast<const uint8_t*>(text.empty() ? "" : text.data());
 }
@@ -26,18 +29,23 @@ std::pair<int32_t, utf8proc_ssize_t> decode_first(std::string_view text) {
 
 // As Python's str.isspace.
 bool is_space(std::string_view character) {
+  constexpr int32_t kFileSeparator = 0x1C;
+  constexpr int32_t kNextLine = 0x85;
   const int32_t code = code_of(character);
+  if (code >= '\t' && code <= '\r') return true;
+  if (code >= kFileSeparator && code <= ' ') return true;
   const utf8proc_category_t kind = utf8proc_category(code);
-  return (code >= '\t' && code <= '\r') || (code >= 0x1C && code <= ' ') || code == 0x85 ||
-         (kind >= UTF8PROC_CATEGORY_ZS && kind <= UTF8PROC_CATEGORY_ZP);
+  const bool is_separator = kind >= UTF8PROC_CATEGORY_ZS && kind <= UTF8PROC_CATEGORY_ZP;
+  return is_separator || code == kNextLine;
 }
 
-bool continues(char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) == 0x80U; }
+bool is_continuation(char byte) { return (static_cast<uint8_t>(byte) & 0xC0U) == 0x80U; }
 
 // Whether some ending would make these bytes a character.
 bool could_complete(std::string_view start) {
+  // After any lead byte, one of these two continuation bytes is allowed.
   for (const char filler : {'\x80', '\xA0'}) {
-    std::array<char, 4> whole = {filler, filler, filler, filler};
+    std::array<char, kLongestCharacter> whole = {filler, filler, filler, filler};
     start.copy(whole.data(), whole.size());
     const utf8proc_ssize_t length = decode_first({whole.data(), whole.size()}).second;
     if (length >= static_cast<utf8proc_ssize_t>(start.size())) return true;
@@ -49,7 +57,8 @@ bool could_complete(std::string_view start) {
 
 std::string replaced(std::string_view text, std::string_view old, std::string_view with) {
   std::string result;
-  for (size_t found = 0; !old.empty() && (found = text.find(old)) != std::string_view::npos;) {
+  if (old.empty()) return std::string(text);
+  for (size_t found = text.find(old); found != std::string_view::npos; found = text.find(old)) {
     result.append(text.substr(0, found)).append(with);
     text.remove_prefix(found + old.size());
   }
@@ -69,14 +78,14 @@ std::string_view first_character(std::string_view text) {
 
 std::string_view last_character(std::string_view text) {
   size_t start = text.empty() ? 0 : text.size() - 1;
-  while (start > 0 && continues(text[start])) --start;
+  while (start > 0 && is_continuation(text[start])) --start;
   return text.substr(start);
 }
 
 int32_t code_of(std::string_view character) { return decode_first(character).first; }
 
 std::string character_of(int32_t code) {
-  std::array<uint8_t, 4> bytes{};
+  std::array<uint8_t, kLongestCharacter> bytes{};
   return {bytes.begin(), bytes.begin() + utf8proc_encode_char(code, bytes.data())};
 }
 
@@ -97,8 +106,9 @@ std::string_view trimmed_right(std::string_view text) {
 }
 
 std::string normalized(std::string_view text, bool composed, bool compatible) {
-  const int options = UTF8PROC_STABLE | (composed ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE) |
-                      (compatible ? UTF8PROC_COMPAT : 0);
+  int options = UTF8PROC_STABLE;
+  options |= composed ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE;
+  if (compatible) options |= UTF8PROC_COMPAT;
   uint8_t* made = nullptr;
   const utf8proc_ssize_t length =
       utf8proc_map(bytes_of(text), static_cast<utf8proc_ssize_t>(text.size()), &made,
@@ -125,19 +135,23 @@ void Utf8Stream::push(std::string_view bytes, std::string& text) {
 }
 
 void Utf8Stream::flush(std::string& text) {
-  if (!held_.empty()) text += "\xEF\xBF\xBD";
+  if (!held_.empty()) text += kReplacementCharacter;
   held_.clear();
 }
 
 Regex::Regex(std::string_view pattern, bool literal) {
-  // PCRE2's \s also takes U+180E, which the tokenizers' own engines do not.
-  const std::string source =
-      literal ? std::string(pattern)
-              : replaced(replaced(pattern, "\\s", "\\p{White_Space}"), "\\S", "\\P{White_Space}");
+  std::string source(pattern);
+  uint32_t options = PCRE2_UTF;
+  if (literal) {
+    options |= PCRE2_LITERAL;
+  } else {
+    options |= PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C;
+    // PCRE2's \s also takes U+180E, which the tokenizers' own engines do not.
+    source = replaced(source, "\\s", "\\p{White_Space}");
+    source = replaced(source, "\\S", "\\P{White_Space}");
+  }
   int error = 0;
   size_t place = 0;
-  const uint32_t options =
-      PCRE2_UTF | (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C);
   pcre2_code* code =
       pcre2_compile(bytes_of(source), source.size(), options, &error, &place, nullptr);
   if (code == nullptr) {
@@ -158,8 +172,9 @@ std::vector<Regex::Span> Regex::find_all(std::string_view text) const {
     const int found = pcre2_match(static_cast<pcre2_code*>(code_.get()), bytes_of(text),
                                   text.size(), start, options, match.get(), nullptr);
     if (found == PCRE2_ERROR_NOMATCH) break;
-    if (found < 0)
+    if (found < 0) {
       throw Error(ANE_LLAMA_FAILED, "the tokenizer's pattern gave up on this text. Shorten it.");
+    }
     const size_t* ends = pcre2_get_ovector_pointer(match.get());
     spans.emplace_back(ends[0], ends[1]);
   }
