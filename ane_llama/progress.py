@@ -6,7 +6,7 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -53,20 +53,26 @@ def _silent_process() -> Iterator[None]:
 
 @contextmanager
 def _silent_libraries() -> Iterator[None]:
-    """Only their own loggers and warnings."""
-    thread, root = threading.get_ident(), logging.root
+    """Only their own loggers and warnings, so that the host's other threads notice nothing."""
+    from unittest.mock import patch
+
+    thread, basic_config = threading.get_ident(), logging.basicConfig
 
     def from_another_thread(record: logging.LogRecord) -> bool:
         return record.thread != thread
 
-    names = {*_LOGGING_ON_IMPORT, *root.manager.loggerDict}
-    loggers = [logging.getLogger(name) for name in names if re.match(_LIBRARIES, name)]
-    for logger in loggers:
-        logger.addFilter(from_another_thread)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=_LIBRARIES)
-            yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(from_another_thread)
+    def config_by_another_thread(**options: Any) -> None:
+        """ExecuTorch configures the root logger when it is imported, which is the host's to do."""
+        if threading.get_ident() != thread:
+            basic_config(**options)
+
+    names = {*_LOGGING_ON_IMPORT, *logging.root.manager.loggerDict}
+    with ExitStack() as undo:
+        for name in filter(re.compile(_LIBRARIES).match, names):
+            logging.getLogger(name).addFilter(from_another_thread)
+            undo.callback(logging.getLogger(name).removeFilter, from_another_thread)
+        undo.enter_context(patch.object(logging, "basicConfig", config_by_another_thread))
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=_LIBRARIES)
+        warnings.filterwarnings("ignore", message=".*LeafSpec")  # torch's, blamed on copyreg
+        yield

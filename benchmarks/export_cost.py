@@ -1,6 +1,8 @@
-"""Export time, memory and graph size beside ExecuTorch's example: python benchmarks/export_cost.py [MODEL...]
+"""Export time, memory and graph size beside ExecuTorch's example.
 
-Each MODEL, such as 360M or 1.7B-Instruct, adds a row with a short calibration, to show how the cost grows.
+    python benchmarks/export_cost.py [MODEL...]
+
+Each MODEL, such as 360M or 1.7B-Instruct, adds a row with a short calibration.
 """
 
 import json
@@ -12,7 +14,7 @@ from harness import exported, hub, interleaved, remembered, scratch, table, time
 
 from ane_llama.checkpoints import open_checkpoint
 from ane_llama.coreml.lint import lint
-from ane_llama.coreml.program import read_program
+from ane_llama.coreml.program import read_programs
 
 NAMES = {name: f"attention.w{name}" for name in "qkvo"} | {
     name: name for name in ("attention_norm", "ffn_norm")
@@ -40,12 +42,14 @@ def example(path: Path) -> dict:
 
 
 def row(name: str, path: Path, cost: dict) -> list:
-    program = read_program(path)
-    ops = [op for piece in program.pieces for op in piece.ops if not op.is_weight]
+    programs = read_programs(path)
+    all_pieces = [piece for program in programs for piece in program.pieces]
+    ops = [op for piece in all_pieces for op in piece.ops if not op.is_weight]
     rank5 = sum(len(op.outputs[0].shape) > 4 for op in ops)
-    pieces = ", ".join(f"{piece.nbytes / 1e6:.0f}" for piece in program.pieces)
+    pieces = ", ".join(f"{piece.nbytes / 1e6:.0f}" for piece in all_pieces)
     findings = (
-        ", ".join(finding.rule for finding in lint(program) if finding.severity != "note") or "none"
+        ", ".join(finding.rule for finding in lint(*programs) if finding.severity != "note")
+        or "none"
     )
     return [
         name,

@@ -1,4 +1,4 @@
-"""Export and run a tiny model with only what a plain install brings. `.ci/plain-install` runs this."""
+"""Export and run a tiny model with only what a plain install brings. See `.ci/plain-install`."""
 
 import json
 import subprocess

@@ -26,7 +26,7 @@ def hf_logits(model, ids, cache_size=None, n_sinks=0):
 
 
 def hf_step(model, tokens, start, past):
-    """Tokens at positions from `start`, after each layer's K and V. Gives the logits, and those with the tokens'."""
+    """Tokens from `start`, after each layer's K and V. Gives logits, and the longer K/V."""
     import transformers
 
     cache = transformers.DynamicCache()
@@ -40,7 +40,7 @@ def hf_step(model, tokens, start, past):
 
 
 def moved_sinks_logits(model, ids, cache_size, n_sinks, stride):
-    """A token at a time through transformers' cache, with the sinks' keys made afresh at their shifted positions."""
+    """A token at a time in transformers, with the sinks' keys made afresh where they moved to."""
     logits, past = hf_step(model, ids[:cache_size], 0, [])
     for position in range(cache_size, len(ids)):
         sinks = hf_step(model, ids[:n_sinks], (position - cache_size) // stride * stride, [])[1]
@@ -111,7 +111,5 @@ def eager_session(source, seq_length, cache_size, n_sinks=None, eviction=None):
 
 
 def first_turn(template, system, user):
-    return template.encode(
-        [{"role": "system", "content": system}] * (system is not None)
-        + [{"role": "user", "content": user}]
-    )
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    return template.encode([*messages, {"role": "user", "content": user}])

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 
 import ane_llama
+from ane_llama.checkpoints.families import FAMILIES
 
 PACKAGE = Path(ane_llama.__file__).parent
-# A package may import those after it. The modules at the top of ane_llama are shared, and come last.
+# A package may import those after it. The modules at the top are shared, and come last.
 ORDER = [
     "cli",
     "server",
@@ -41,6 +42,7 @@ def test_imports_point_downward_and_only_the_cli_prints():
                         f"{path} imports {node.module}"
                     )
                     assert own != "exporting" or ".runtime" not in node.module, path
+                    assert own != "runtime" or ".quantization" not in node.module, path
             if isinstance(node, ast.Call) and own != "cli":
                 assert ast.unparse(node.func) not in ("print", "sys.exit"), path
 
@@ -62,7 +64,25 @@ def test_only_the_command_layer_spells_flags(refused, fp32_pte):
     )
 
 
-def test_four_modules_lie_outside_the_packages():
+def test_only_a_familys_own_file_names_it():
+    """In code. The default family is chosen once, and prose may give examples."""
+    for path in (path for path in FILES if "families" not in path.parts):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.endswith("families"):
+                assert not FAMILIES.keys() & {alias.name for alias in node.names}, path
+            if isinstance(node, ast.Constant) and "tokenizers" not in path.parts:
+                assert node.value not in FAMILIES, path
+
+
+def test_the_runtime_never_reads_the_models_config():
+    for path in (path for path in FILES if {"runtime", "server"} & set(path.parts)):
+        attributes = (
+            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Attribute)
+        )
+        assert "config" not in {node.attr for node in attributes}, path
+
+
+def test_few_modules_lie_outside_the_packages():
     assert {path.stem for path in PACKAGE.glob("*.py")} == {
         "__init__",
         "config",
@@ -82,7 +102,8 @@ def test_four_modules_lie_outside_the_packages():
     ],
 )
 def test_what_a_command_leaves_unimported(c4w_pte, arguments, absent):
-    code = "import atexit, sys, ane_llama.cli as c; atexit.register(lambda: print(*sys.modules)); sys.exit(c.main())"
+    code = "import atexit, sys, ane_llama.cli as c; atexit.register(lambda: print(*sys.modules)); "
+    code += "sys.exit(c.main())"
     done = subprocess.run(
         [sys.executable, "-c", code, *arguments, c4w_pte], capture_output=True, errors="replace"
     )

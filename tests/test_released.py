@@ -1,4 +1,4 @@
-"""What was released keeps working: flags, documented Python names, and files. Only ever add to this."""
+"""What was released keeps working: flags, documented Python names, and files. Only add to this."""
 
 import inspect
 import json
@@ -13,9 +13,8 @@ from ane_llama.cli.parsing import parse
 from ane_llama.exporting.options import ExportOptions
 from ane_llama.exporting.pipeline import Exported
 
-FLAGS = json.loads(
-    (RELEASED / "flags.json").read_text()
-)  # by command: a flag's spellings, and values that it takes
+# By command: a flag's spellings, and values that it takes.
+FLAGS = json.loads((RELEASED / "flags.json").read_text())
 REQUIRED = {
     "export": "-c x",
     "verify": "-m x -c x",
@@ -74,7 +73,8 @@ def test_the_documented_arguments_and_results(tiny, fp32_pte, tmp_path):
     options |= {"temperature": 0.6, "top_p": 0.9, "top_k": 0, "speculation": True}
     assert model.last is None
     assert model.generate(prompt="a", **options | {"n_steps": 2}) == model.last.text
-    keys = "text prompt_token_ids token_ids stop_reason engine decode_calls prefill_seconds decode_seconds"
+    keys = "text prompt_token_ids token_ids stop_reason engine decode_calls prefill_seconds"
+    keys += " decode_seconds reused_tokens tool_calls"
     assert set(keys.split()) <= vars(model.last).keys()
 
     manager = ane_llama.InputManager(signature=model.signature, n_sinks=1, cache_size=9)
@@ -122,3 +122,14 @@ def test_weights_folders_of_released_formats_still_export(path, tmp_path):
     )
     model.generate(expected["prompt"], temperature=0, n_steps=len(expected["token_ids"]))
     assert model.last.token_ids == expected["token_ids"]
+
+
+def test_a_released_weights_folder_of_a_trained_model_gives_its_files_ids(shared, tmp_path):
+    released = ane_llama.load(shared / "released/1411e7d-coreml-lut4.pte", engine="emulator")
+    shapes = {key: getattr(released.signature, key) for key in ("seq_length", "cache_size")}
+    path = ane_llama.export(shared / "released/1411e7d-weights", tmp_path / "m.pte", **shapes).path
+    texts = {
+        model.generate("Once upon a time,", temperature=0, n_steps=40)
+        for model in (released, ane_llama.load(path))
+    }
+    assert len(texts) == 1

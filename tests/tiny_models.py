@@ -94,7 +94,7 @@ def meta_state(model, interleave=True):
 
 
 def save_meta(model, folder, interleave=True, **params_overrides):
-    """Write model.pth and params.json, and return both paths. An override of None removes the key.
+    """Write model.pth and params.json, and return both. An override of None removes the key.
 
     `interleave=False` without `use_hf_rope=True` plants the wrong Q/K order.
     """

@@ -1,4 +1,4 @@
-"""A checkpoint: a config, and tensors that are read on demand under the names that it has for them."""
+"""A checkpoint: a config, and tensors that are read on demand by its names for them."""
 
 import logging
 from collections.abc import Callable, Sequence

@@ -27,7 +27,7 @@ def prepare() -> None:
 
 
 def show(text: str = "", end: str = "\n", *, verbatim: bool = False) -> bool:
-    """Print a result, and say whether anyone still reads. Work and exit status do not depend on a reader.
+    """Print a result, and say whether anyone still reads. The exit status does not depend on it.
 
     A `verbatim` text, the model's or the user's, is escaped only for a terminal.
     """

@@ -62,7 +62,7 @@ def _name_layers(program: ExportedProgram, piece: nn.Module) -> None:
 
 @contextmanager
 def _scratch_space(needed: int) -> Iterator[None]:
-    """The converter leaves its files behind when it is interrupted, so a command lends it a folder."""
+    """The converter leaves files behind when interrupted, so a command lends it a folder."""
     parent, before = Path(tempfile.gettempdir()), tempfile.tempdir
     way_out = "Free some, or name another folder in TMPDIR."
     check_space(parent, needed, "lowering", way_out)

@@ -74,3 +74,14 @@ def program_fault(path: Path, recipe: Recipe, target: Target) -> str | None:
     if not errors:
         return None
     return f"the program breaks the Neural Engine's rules. {' '.join(errors)}"
+
+
+def size_fault(path: Path, max_size: float | None) -> str | None:
+    """Weights that were made for other shapes may leave this graph too little room."""
+    size = path.stat().st_size / 1e6
+    if max_size is None or size <= max_size:
+        return None
+    return (
+        f"the file has {size:.2f} MB, which is over the `max_size` of {max_size:g}. "
+        "Export the float checkpoint with these shapes, or leave out `max_size`."
+    )

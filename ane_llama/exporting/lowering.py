@@ -16,7 +16,7 @@ from ane_llama.model.norm import EPS_COLUMNS, joined_width
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.static import Body, Layers, Logits, interface_of
 from ane_llama.progress import quiet_libraries, track
-from ane_llama.pte.container import Contents, write_checksums
+from ane_llama.pte.container import Contents, write_checksum
 from ane_llama.pte.ngram_table import with_votes
 from ane_llama.pte.signature import Signature
 from ane_llama.quantization.budget import LINEAR_BYTES, matrix_shapes
@@ -99,9 +99,9 @@ def lower(quantized: Quantized, target: Target, path: Path) -> Signature:
     """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
     weights, tokenizer = quantized.weights, quantized.tokenizer
     chat = chat_format(tokenizer)
-    with quiet_libraries():
-        with import_quickly():
-            lowering = target.backend.lowering()(weights, target)
+    with quiet_libraries(), import_quickly():
+        lowering = target.backend.lowering()(weights, target)
+    with quiet_libraries():  # again, for the loggers that the import made
         embedding = lowering.embedding(weights.embedding)
     builder, runs, pieces = lowering.builder, lowering.divide(weights.layers), []
     release_memory()
@@ -145,4 +145,4 @@ def _write(methods: dict[str, nn.Module], contents: Contents, path: Path) -> Non
     program = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
     with path.open("wb") as file:
         program.write_to_file(file)
-    write_checksums(path)
+    write_checksum(path)

@@ -19,7 +19,7 @@ _NEEDLESS = ("sklearn", "tensorflow", "transformers", "xgboost")
 
 @contextmanager
 def without_bookkeeping() -> Iterator[None]:
-    """Tracing makes millions of objects. Scanning them, and noting where each came from, is slow."""
+    """Tracing makes millions of objects. Scanning them, and noting their origins, is slow."""
     if not owns_process.get():
         yield
         return

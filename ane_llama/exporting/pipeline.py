@@ -15,7 +15,7 @@ from ane_llama.checkpoints.probing import checked_order, resolved
 from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError, BrokenExport
 from ane_llama.exporting import cost
-from ane_llama.exporting.judging import program_fault, warn_of_asked_loss, weights_fault
+from ane_llama.exporting.judging import program_fault, size_fault, warn_of_asked_loss, weights_fault
 from ane_llama.exporting.lowering import graph_bytes, lower, planned_signature
 from ane_llama.exporting.options import ExportOptions, Target
 from ane_llama.files import check_outputs, replacing
@@ -52,7 +52,7 @@ class Exported:
 def export(
     checkpoint: str | Path, output_name: str | Path = "model.pte", **options: Any
 ) -> Exported:
-    """Write a .pte from a file, a folder or a Hugging Face id. Options are named as the flags are."""
+    """Write a .pte from a file, a folder or a Hugging Face id. Options have the flags' names."""
     start = time.monotonic()
     path = pte_path(output_name)
     given = ExportOptions(**options)
@@ -80,12 +80,7 @@ def export(
         signature = job.write(quantized)
 
     _report_formats(signature.quantization)
-    size, limit = path.stat().st_size, quantized.recipe.max_size
-    if limit and size > limit * 1e6:
-        log.warning(
-            "the file is over the `max_size` of %g MB, because its weights were already fixed.",
-            limit,
-        )
+    size = path.stat().st_size
     kept = quantized.folder.path.absolute() if quantized.folder.kept else None
     return Exported(path, size, time.monotonic() - start, signature, kept, reused)
 
@@ -182,8 +177,11 @@ class _Export:
             self._fail(fault)
         with replacing(self.path) as unjudged:
             signature = lower(quantized, self.target, unjudged)
-            fault = program_fault(unjudged, self.recipe, self.target)
-            if fault:
+            faults = (
+                program_fault(unjudged, self.recipe, self.target),
+                size_fault(unjudged, self.given.max_size),
+            )
+            for fault in filter(None, faults):
                 self._fail(fault)
         warn_of_asked_loss(quantized)
         return signature
@@ -217,7 +215,7 @@ def _check_lengths(config: ModelConfig, target: Target, given: ExportOptions) ->
         )
     if config.trained_length and lengths.cache_size > config.trained_length:
         log.warning(
-            "the model was trained on %d tokens, so a larger cache may give nonsense once it fills.",
+            "the model was trained on %d tokens, so a larger cache may give nonsense when full.",
             config.trained_length,
         )
 

@@ -10,7 +10,7 @@ from ane_llama.exporting.pipeline import pte_path
 from ane_llama.files import check_outputs, check_space, replacing
 from ane_llama.options import PATH
 from ane_llama.progress import quiet_libraries
-from ane_llama.pte.container import Contents, read_contents, write_checksums
+from ane_llama.pte.container import Contents, read_contents, write_checksum
 from ane_llama.pte.ngram_table import with_votes
 from ane_llama.pte.signature import FORMAT_VERSION, Signature
 from ane_llama.records import frozen
@@ -45,7 +45,7 @@ def upgrade(model: str | Path, output_name: str | Path) -> Upgraded:
                 from ane_llama.exporting.two_methods import write_with_head_apart
 
                 write_with_head_apart(old_path, new, unfinished)
-            write_checksums(unfinished)
+            write_checksum(unfinished)
             if old.signature.quantization.calibration_tokens:
                 log.warning(
                     "if %s was exported with `calibration`, its drafter's table holds runs of that "

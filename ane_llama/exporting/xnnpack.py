@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torchao.quantization import quant_primitives as ao
 
+from ane_llama.exporting.backends import XNNPACK
 from ane_llama.exporting.delegates import Lowering, delegate, examples, output_shapes
 from ane_llama.exporting.options import Target
 from ane_llama.model.builder import Builder
@@ -28,9 +29,20 @@ _MOST_CAT_INPUTS = 5
 
 
 class _IntegerLinear(Linear):
-    """The pattern that XNNPACK reads as: quantize each token to 8 bits, and multiply in integers."""
+    """What XNNPACK reads as: quantize each token to 8 bits, and multiply in integers."""
+
+    padding: Tensor | None
+
+    def __init__(self, matrix: Matrix, rows: int):
+        # It takes a 4-bit row as one group, whose length must be a multiple of its own.
+        missing = -matrix.values.shape[1] % XNNPACK.group_multiple if matrix.bits == 4 else 0
+        values = nn.functional.pad(matrix.values, (0, missing))
+        super().__init__(replace(matrix, values=values), torch.float32)
+        self.register_buffer("padding", torch.zeros(1, rows, missing) if missing else None)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.padding is not None:
+            x = torch.cat([x, self.padding], -1)
         block, int8 = (*[1] * (x.dim() - 1), x.shape[-1]), (torch.int8, -128, 127)
         scale, zero = ao.choose_qparams_affine(
             x, ao.MappingType.ASYMMETRIC, block, *int8, zero_point_dtype=torch.int8
@@ -106,9 +118,7 @@ class _Builder(Builder):
         if matrix.scales is None:
             return Linear(own, self.torch_dtype)
         zeros = torch.zeros_like(matrix.scales, dtype=torch.int8)  # the backend insists on them
-        return _IntegerLinear(
-            replace(own, scales=_own(matrix.scales), zeros=zeros), self.torch_dtype
-        )
+        return _IntegerLinear(replace(own, scales=_own(matrix.scales), zeros=zeros), self.rows)
 
 
 def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:

@@ -1,6 +1,7 @@
-"""What a .pte carries besides its network: signature, tokenizer, chat format, the drafter's table and checksums.
+"""What a .pte carries besides its network: signature, tokenizer, chat format, table and checksum.
 
-Each is a constant method. We read them ourselves, so that ExecuTorch, which trusts its input, sees only a checked file.
+Each is a constant method. We read them ourselves, so that ExecuTorch, which trusts its input, sees
+only a checked file.
 """
 
 import mmap
@@ -23,7 +24,8 @@ from ane_llama.pte.signature import Signature
 _HEADER = struct.Struct("<4x4s8xQQQ")
 # The first covers only the segments, and is all that the oldest files have.
 _SEGMENTS_CRC, _FILE_CRC, _BLANK = "crc32:", "file-crc32:", "--------"
-_FILE_CHECKSUM = "ane_llama_file_checksum"
+_SIGNATURE, _FILE_CHECKSUM = "ane_llama_signature", "ane_llama_file_checksum"
+_BLOBS = ("ane_llama_tokenizer", "ane_llama_drafter", "ane_llama_chat")
 _TENSOR = 5  # a union tag
 
 
@@ -35,18 +37,14 @@ class Contents:
     chat: bytes | None = None
 
     def constant_methods(self) -> dict[str, Any]:
-        texts = {"ane_llama_signature": self.signature.to_json()}
-        blobs = {
-            "ane_llama_tokenizer": self.tokenizer,
-            "ane_llama_drafter": self.ngram_table,
-            "ane_llama_chat": self.chat,
+        methods: dict[str, Any] = {
+            _SIGNATURE: self.signature.to_json(),
+            _FILE_CHECKSUM: _FILE_CRC + _BLANK,
         }
-        tensors = {
-            name: torch.frombuffer(bytearray(blob), dtype=torch.uint8)
-            for name, blob in blobs.items()
-            if blob
-        }
-        return {**texts, _FILE_CHECKSUM: _FILE_CRC + _BLANK, **tensors}
+        for name, blob in zip(_BLOBS, (self.tokenizer, self.ngram_table, self.chat), strict=True):
+            if blob:
+                methods[name] = torch.frombuffer(bytearray(blob), dtype=torch.uint8)
+        return methods
 
 
 def _crc(path: Path, *spans: tuple[int, int]) -> bytes:
@@ -60,8 +58,8 @@ def _crc(path: Path, *spans: tuple[int, int]) -> bytes:
     return b"%08x" % crc
 
 
-def write_checksums(path: Path) -> None:
-    """Fill them in, in a newly written file. A flipped bit would otherwise load and run."""
+def write_checksum(path: Path) -> None:
+    """Fill it in, in a newly written file. A flipped bit would otherwise load and run."""
     with path.open("r+b", buffering=0) as file:
         _, _, segments_start, _ = _HEADER.unpack(read_bytes(path, _HEADER.size))
         program = file.read(segments_start)
@@ -80,10 +78,12 @@ def map_file(path: Path) -> memoryview:
             f"{path} is not a file. Give the path of a .pte that `ane-llama export` wrote."
         )
     with reading(path) as file:
-        if len(header := file.read(_HEADER.size)) < _HEADER.size or header[4:6] != b"ET":
+        header = file.read(_HEADER.size)
+        if len(header) < _HEADER.size or header[4:6] != b"ET":
             raise AneLlamaError(
-                f"{path} is not a .pte: it is not an ExecuTorch program. It may be empty, a web page, a Git LFS "
-                "pointer or a checkpoint. Download it again, or make one with `ane-llama export`."
+                f"{path} is not a .pte: it is not an ExecuTorch program. It may be empty, a web "
+                "page, a Git LFS pointer or a checkpoint. Download it again, or make one with "
+                "`ane-llama export`."
             )
         data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     _, _, base, size = _HEADER.unpack(header)
@@ -110,16 +110,16 @@ def _constants(root: Table) -> dict[str, bytes]:
 
 
 def _intact(path: Path, data: memoryview, constants: dict[str, bytes]) -> bool:
-    """Either the newer checksum's method or its text marks a file that has one, so no flip can hide it."""
+    """The newer checksum's method and its text each mark a file that has one: no flip hides it."""
     base = min(_HEADER.unpack_from(data)[2], len(data))
-    if match := re.search(_FILE_CRC.encode(), data[:base]):
+    match = re.search(_FILE_CRC.encode(), data[:base])
+    if match:
         start, end = match.end(), match.end() + len(_BLANK)
         return data[start:end] == _crc(path, (0, start), (end, len(data)))
     if _FILE_CHECKSUM in constants or not constants:
         return not constants  # another exporter's file has nothing to check
-    return constants.get("ane_llama_checksum") == _SEGMENTS_CRC.encode() + _crc(
-        path, (base, len(data))
-    )
+    expected = _SEGMENTS_CRC.encode() + _crc(path, (base, len(data)))
+    return constants.get("ane_llama_checksum") == expected
 
 
 def find_contents(path: Path) -> Contents | None:
@@ -128,24 +128,21 @@ def find_contents(path: Path) -> Contents | None:
     try:
         constants = _constants(Table.root(data))
         # The version comes first: a later format may have other checksums.
-        text = constants.get("ane_llama_signature")
+        text = constants.get(_SIGNATURE)
         signature = None if text is None else Signature.from_json(text.decode())
     except AneLlamaError as error:
         raise AneLlamaError(f"{path}: {error}") from None
     except DAMAGE as error:
         raise _damaged(path, "its signature cannot be read") from error
     if not _intact(path, data, constants):
-        raise _damaged(
-            path,
-            "it does not match its checksum"
-            + ("" if signature else ", and has no ane-llama signature"),
-        )
-    blobs = map(constants.get, ("ane_llama_tokenizer", "ane_llama_drafter", "ane_llama_chat"))
-    return Contents(signature, *blobs) if signature else None
+        also = "" if signature else ", and has no ane-llama signature"
+        raise _damaged(path, f"it does not match its checksum{also}")
+    return Contents(signature, *map(constants.get, _BLOBS)) if signature else None
 
 
 def read_contents(path: Path) -> Contents:
-    if contents := find_contents(path):
+    contents = find_contents(path)
+    if contents:
         return contents
     raise AneLlamaError(
         f"{path} has no ane-llama signature, so its inputs are unknown: another exporter wrote it. "

@@ -1,6 +1,7 @@
 """A .pte's FlatBuffers tables, read in place by field number.
 
-ExecuTorch's generated readers import its whole export stack, and its deserializer copies every weight.
+ExecuTorch's generated readers import its whole export stack, and its deserializer copies every
+weight.
 """
 
 import struct
@@ -28,7 +29,7 @@ def region(data: memoryview, offset: int, size: int) -> memoryview:
 
 
 class Table(flatbuffers.table.Table):
-    """Fields are numbered in the schema's order. A union takes two numbers: its tag, then its table."""
+    """Fields are numbered in the schema's order. A union takes two: its tag, then its table."""
 
     @classmethod
     def root(cls, data: memoryview) -> "Table":

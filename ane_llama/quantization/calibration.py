@@ -77,7 +77,7 @@ class Calibration:
 
     @torch.no_grad()
     def replay(self, index: int, rounded: Layer) -> None:
-        """Advance the streams through a layer that is already rounded, bit for bit as `layer` did."""
+        """Advance the streams through a rounded layer, bit for bit as `layer` did."""
         exact_layer, rounded = self._floats.layer(index), moved(rounded, self._floats.device)
         for exact, ours in zip(exact_layer.sublayers, rounded.sublayers, strict=True):
             for chunk in self._exact_chunks:

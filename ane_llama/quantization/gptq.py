@@ -34,7 +34,7 @@ def padding(moment: Tensor, amount: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class HessianFactor:
-    """A moment as U diag(costs) Uᵀ, with U unit upper triangular and the heaviest channels first."""
+    """A moment as U diag(costs) Uᵀ, with U unit upper triangular and heavy channels first."""
 
     order: Tensor
     carry: Tensor  # Uᵀ: row j holds what each earlier error adds to channel j

@@ -118,7 +118,7 @@ class _Quantizer:
         self._finish(floats, held_out=samples.tokens[plan.count :])
 
     def _sample(self) -> dict[str, Tensor]:
-        """The user's text only adds to the peaks: neither it nor the predictions on it are stored."""
+        """The user's text only adds to the peaks. Neither it nor the predictions on it stay."""
         plan, seed = self.plan, self.recipe.seed
         own = openings(self.config, self.checkpoint.tokenizer, plan.count + plan.held_out, seed)
         scripts = [*map(fixed, plan.text), *own]

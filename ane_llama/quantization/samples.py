@@ -101,7 +101,7 @@ def likely_bos(config: ModelConfig) -> int:
 def openings(
     config: ModelConfig, tokenizer: Tokenizer | None, count: int, seed: int
 ) -> list[Script]:
-    """Starts like those that the model will meet. The first token matters: it is attention's sink."""
+    """Starts like those that the model will meet. The first token matters, as the sink."""
     rng, (prefix, suffix) = random.Random(seed), _user_turn(tokenizer)
 
     def opening(is_odd: bool) -> Script:

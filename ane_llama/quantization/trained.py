@@ -1,4 +1,4 @@
-"""Weights that are already 4-bit integers times a scale per row, from quantization-aware training."""
+"""Weights from quantization-aware training: already 4-bit integers times a scale per row."""
 
 import torch
 from torch import Tensor

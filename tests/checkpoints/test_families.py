@@ -1,4 +1,4 @@
-"""Granite, SmolLM3 and Phi-3 equal transformers, past a wrap of the cache and a move of the sinks."""
+"""Granite, SmolLM3 and Phi-3 equal transformers, past eviction and a move of the sinks."""
 
 import json
 

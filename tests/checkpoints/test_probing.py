@@ -79,7 +79,7 @@ def test_a_theta_that_clearly_wins_is_taken(stories, monkeypatch):
 def test_a_wrong_default_with_no_clear_winner_is_refused(stories, monkeypatch):
     monkeypatch.setattr(probing, "USUAL_THETAS", (1e4, 1.01e4))
     checkpoint = opened(stories(max_position_embeddings=512)).with_theta(1e7)
-    with pytest.raises(AneLlamaError, match='10000000 is not the model.*Add.*"rope_theta"'):
+    with pytest.raises(AneLlamaError, match=r'10000000 is not the model.*Add.*"rope_theta"'):
         resolved(checkpoint)
     assert "rope_theta" in resolved(checkpoint, force=True).fault
 

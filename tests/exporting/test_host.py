@@ -10,7 +10,7 @@ import ane_llama
 def settings():
     root = logging.root
     return (
-        gc.isenabled(), gc.get_freeze_count(), root.manager.disable, root.level, list(root.handlers),
+        gc.isenabled(), gc.get_freeze_count(), root.manager.disable, root.level, [*root.handlers],
         sys.stdout, sys.stderr, tempfile.gettempdir(), sys.modules.get("sklearn", 0) is None,
     )
 

@@ -11,7 +11,7 @@ from tiny_models import hf_model
 
 import ane_llama
 from ane_llama.coreml.lint import Finding
-from ane_llama.exporting import judging
+from ane_llama.exporting import judging, pipeline
 from ane_llama.quantization import calibration, quantize
 
 C4W = ("--coreml-quantize", "c4w", "--calibration_tokens", 256)
@@ -106,6 +106,19 @@ def test_a_lint_error_fails_unless_the_neural_engine_was_not_asked_for(
     for flags in ("--force", "--dtype fp32", "--compute_units cpu_only"):
         result = export(*flags.split())
         assert result.status == 0 and "It is wrong." in result.err
+
+
+def test_a_file_over_the_size_that_was_asked_for_fails(export, tmp_path, monkeypatch):
+    folder, lower = export(*C4W, "--max_size", 0.5).json["weights_dir"], pipeline.lower
+
+    def with_a_large_graph(quantized, target, path):
+        path.write_bytes(bytes(600_000))
+        return lower(quantized, target, path)
+
+    monkeypatch.setattr(pipeline, "lower", with_a_large_graph)
+    (tmp_path / "m.pte").write_bytes(EARLIER)
+    assert_failed(export("-c", folder, "--max_size", 0.5), tmp_path, "0.60 MB")
+    assert export("-c", folder).status == 0
 
 
 def test_the_library_raises_on_a_real_program(tiny, tmp_path, monkeypatch):

@@ -166,6 +166,7 @@ def test_an_emulator_user_is_told_once(cli, fp32_pte, monkeypatch):
     [
         ("qwen3", {"target_split_size": 16}, 1e-6),
         ("qwen2", {"coreml_quantize": "c4w", "calibration_tokens": 512, "max_size": 0.235}, 0.05),
+        ("mistral", {"coreml_quantize": "c4w", "rounding": "nearest"}, 0.1),
         (
             "llama",
             {
@@ -179,7 +180,9 @@ def test_an_emulator_user_is_told_once(cli, fp32_pte, monkeypatch):
     ],
 )
 def test_xnnpack_runs_on_the_real_runtime(tmp_path, family, options, limit):
-    model, ids = hf_model(tmp_path, family, num_hidden_layers=1), random_ids(50)
+    width = 96 if "group_size" in options else 90  # which is no multiple of XNNPACK's 32
+    model = hf_model(tmp_path, family, num_hidden_layers=1, intermediate_size=width)
+    ids = random_ids(50)
     result = ane_llama.export(
         tmp_path, tmp_path / "m.pte", backend="xnnpack", seq_length=8, cache_size=16, **options
     )

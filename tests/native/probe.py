@@ -11,7 +11,7 @@ import torch
 
 from ane_llama.cli import main
 from ane_llama.model.matrix import DTYPES
-from ane_llama.pte.container import write_checksums
+from ane_llama.pte.container import write_checksum
 
 BUILD = Path(__file__).resolve().parents[2] / "native" / "build"
 EVICTIONS = {"sinks": 0, "keydiff": 1}
@@ -66,7 +66,7 @@ def rewritten(path, old, new, folder):
     assert old in data and len(new) <= len(old)
     copy = folder / path.name
     copy.write_bytes(data.replace(old, new.ljust(len(old))))
-    write_checksums(copy)
+    write_checksum(copy)
     return copy
 
 

@@ -19,7 +19,7 @@ class Role(NamedTuple):
 
 
 class Measure(NamedTuple):
-    """A size that the settings may leave out: a tensor's rows, over another size if it names one."""
+    """A size that the settings may omit: a tensor's rows, over another size if it names one."""
 
     tensor: str
     per: str | None = None
