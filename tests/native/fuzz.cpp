@@ -166,7 +166,10 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
   ane_llama_params params = ane_llama_default_params();
   params.use_seed = true;
   params.n_steps = params.max_seq_length = 1500;  // through several moves of the sinks
-  size_t calls = 0, before = 0, in_steps = 0, refused = 0;
+  size_t calls = 0;
+  size_t before = 0;
+  size_t in_steps = 0;
+  size_t refused = 0;
   for (const ane_llama_eviction eviction : {ANE_LLAMA_EVICT_KEYDIFF, ANE_LLAMA_EVICT_SINKS}) {
     params.eviction = eviction;
     calls = 0;

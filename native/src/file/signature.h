@@ -56,7 +56,8 @@ struct State {
 struct CacheGroup {
   std::string name, kind;
   size_t slots = 0;
-  size_t window = 0, trained_length = 0;  // 0 for none
+  size_t window = 0;          // 0 for none
+  size_t trained_length = 0;  // 0 for none
   bool sinks = true;
   std::vector<double> frequencies;
   double amplitude = 1;
@@ -64,7 +65,10 @@ struct CacheGroup {
 };
 
 struct Signature {
-  size_t seq_length = 0, cache_size = 0, max_seq_length = 0, vocab_size = 0;
+  size_t seq_length = 0;
+  size_t cache_size = 0;
+  size_t max_seq_length = 0;
+  size_t vocab_size = 0;
   std::string backend;
   Ids stop_ids;
   GenerationDefaults generation;

@@ -10,7 +10,8 @@ namespace {
 constexpr size_t kAssumedReach = 2048;
 
 size_t batch_of(size_t free_slots) {
-  constexpr size_t kBatches = 8, kMinBatch = 32;
+  constexpr size_t kBatches = 8;
+  constexpr size_t kMinBatch = 32;
   return std::max({free_slots / kBatches, std::min(free_slots / 2, kMinBatch), size_t{1}});
 }
 

@@ -21,7 +21,9 @@ void check_kv_shapes(const Signature& signature, const CacheGroup& group) {
   }
   const TensorSpec& first = body.inputs[group.states.front().inputs[kKeys]];
   require(first.shape.size() == 4, kMisfit);
-  const size_t rows = signature.seq_length, heads = first.shape[1], head_dim = first.shape[3];
+  const size_t rows = signature.seq_length;
+  const size_t heads = first.shape[1];
+  const size_t head_dim = first.shape[3];
   const size_t rope_width = 2 * group.frequencies.size();
   const auto expect = [&](const TensorSpec& tensor, Role role, const Shape& shape) {
     require(tensor.role == role && tensor.group == group.name, kMisfit);
@@ -130,7 +132,8 @@ void KvCache::fill_level(int32_t position, T* cos, T* sin, T* mask) const {
     sin[i] = -sine;
     sin[i + half] = sine;
   }
-  const T seen = 0.0F, hidden = kMasked;
+  const T seen = 0.0F;
+  const T hidden = kMasked;
   const int32_t oldest = position - static_cast<int32_t>(policy_->window());
   const auto sinks = static_cast<int32_t>(policy_->n_sinks);
   const int32_t* positions = held_.store.positions(0, 0);
@@ -142,10 +145,13 @@ void KvCache::fill_level(int32_t position, T* cos, T* sin, T* mask) const {
 // A tree has few levels, and the rows of one level share their window and their RoPE.
 template <class T>
 void KvCache::fill_rows(const StepRows& step, T* mask) {
-  const size_t slots = group_.slots, columns = slots + rows_, width = 2 * group_.frequencies.size();
+  const size_t slots = group_.slots;
+  const size_t columns = slots + rows_;
+  const size_t width = 2 * group_.frequencies.size();
   T* cos = reinterpret_cast<T*>(cos_.data());
   T* sin = reinterpret_cast<T*>(sin_.data());
-  const T seen = 0.0F, hidden = kMasked;
+  const T seen = 0.0F;
+  const T hidden = kMasked;
   size_t levels = 0;
   for (size_t row = 0; row < rows_; ++row) {
     const size_t depth = step.depths[row];
@@ -187,7 +193,8 @@ void KvCache::prepare(const StepRows& step, Tensors& inputs) {
 }
 
 void KvCache::commit(const Tensors& outputs, const Ids& path) {
-  const size_t origin = origin_at(held_.length), shift = sink_shift();
+  const size_t origin = origin_at(held_.length);
+  const size_t shift = sink_shift();
   for (const int32_t row : path) {
     const size_t slot = policy_->make_way(held_.store, held_.log, held_.length);
     const auto position = static_cast<int32_t>(held_.length++);
@@ -208,7 +215,8 @@ size_t KvCache::evicted_since(size_t length) const {
 bool KvCache::can_rewind(size_t length) const { return evicted_since(length) <= held_.log.size(); }
 
 void KvCache::rewind(size_t length) {
-  const size_t origin = origin_at(held_.length), shift = sink_shift();
+  const size_t origin = origin_at(held_.length);
+  const size_t shift = sink_shift();
   const size_t written = std::min(held_.length, policy_->size);
   policy_->bring_back(held_.store, held_.log, evicted_since(length));
   held_.length = length;
@@ -242,7 +250,8 @@ void KvCache::rotate_since(size_t origin, size_t shift) {
 // Always from the keys as the model gave them, so that rounding errors do not add up.
 void KvCache::rotate_head(size_t layer, size_t head, size_t count) {
   const Store& store = held_.store;
-  const size_t width = store.head_dim, sink_bytes = policy_->n_sinks * store.head_bytes;
+  const size_t width = store.head_dim;
+  const size_t sink_bytes = policy_->n_sinks * store.head_bytes;
   const char* originals =
       moves_origin() ? store.at(layer, kOriginalKeys, head, 0)
                      : held_.original_sinks.data() + (layer * store.heads + head) * sink_bytes;

@@ -4,7 +4,8 @@ namespace ane_llama {
 
 // The sinks move this far at a time. The first is seen from size + stride - 1 at most.
 size_t Ring::stride() const {
-  constexpr size_t kMaxStride = 1024, kForUnknownReach = 256;
+  constexpr size_t kMaxStride = 1024;
+  constexpr size_t kForUnknownReach = 256;
   constexpr size_t kPastReach = 32;  // the cache alone is longer than training was
   if (reach == 0) return kForUnknownReach;
   if (size >= reach) return kPastReach;

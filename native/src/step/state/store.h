@@ -9,7 +9,9 @@ namespace ane_llama {
 constexpr int32_t kEmpty = -1;
 
 // A layer's planes. Only some stores have the third, with each key as the model gave it.
-constexpr size_t kKeys = 0, kValues = 1, kOriginalKeys = 2;
+constexpr size_t kKeys = 0;
+constexpr size_t kValues = 1;
+constexpr size_t kOriginalKeys = 2;
 
 // One block of [layers, planes, heads, slots, head_dim]. A step's inputs point into it.
 class Store {
@@ -61,7 +63,10 @@ class UndoLog {
   const char* pop();
 
  private:
-  size_t capacity_, entry_bytes_, size_ = 0, next_ = 0;
+  size_t capacity_;
+  size_t entry_bytes_;
+  size_t size_ = 0;
+  size_t next_ = 0;
   Buffer entries_;
 };
 
