@@ -80,7 +80,7 @@ def hf_model(folder, family="llama", seed=0, **config_overrides):
 
 
 def meta_state(model, interleave=True):
-    """The weights under Meta's names, with Q and K rows in Meta's order unless `interleave` is false."""
+    """The weights under Meta's names, and if `interleave` with Q and K rows in Meta's order."""
     head_dim = model.model.layers[0].self_attn.head_dim
     order = torch.tensor([i // 2 + i % 2 * head_dim // 2 for i in range(head_dim)])
     state = {}

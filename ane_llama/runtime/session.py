@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,13 +41,16 @@ class Step:
         """The logits up to a constant for each row. Each is [rows, a run of the vocabulary]."""
         return [part[0, : self.rows] for part in self._head_outputs["logits"]]
 
+    @cached_property
+    def _arrays(self) -> list[np.ndarray]:
+        """The same memory, which NumPy indexes and joins quicker."""
+        return [part.numpy()[0, : self.rows] for part in self._head_outputs["logits"]]
+
     def logits(self, rows: int | slice = slice(None)) -> Tensor:
-        # Counted among the real rows, so that each part needs only one index.
-        count = self.rows
-        index = slice(*rows.indices(count)) if isinstance(rows, slice) else range(count)[rows]
-        logits = torch.cat([part[0, index] for part in self._head_outputs["logits"]], -1).float()
+        joined = np.concatenate([part[rows] for part in self._arrays], -1)
+        logits = torch.from_numpy(joined).float()
         for offset in self._head_outputs.get("logit_offset", ()):
-            logits += offset[0, index].float()
+            logits += offset[0, : self.rows][rows].float()
         if not math.isfinite(logits.sum()):
             raise NumericalError(
                 "the model's logits are not finite, most likely from an fp16 overflow. "

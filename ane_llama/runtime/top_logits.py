@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 _BLOCK = 128
-_INTEGER_TYPES = {torch.float16: torch.int16, torch.float32: torch.int32}
+_INTEGER_TYPES = {torch.float16: np.int16, torch.float32: np.int32}
 
 
 def top_logits(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
@@ -29,7 +29,7 @@ def top_logits(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]:
 def _top_by_blocks(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor] | None:
     """None where a negative logit could be among the largest."""
     blocks = [_as_blocks(part) for part in parts]
-    maxima = torch.cat([part.amax(2) for part in blocks], 1).numpy()
+    maxima = np.concatenate([torch.from_numpy(part).amax(2).numpy() for part in blocks], 1)
     best_maxima, best_blocks = _largest(maxima, _floors(maxima, count), count)
     if best_maxima.min() < 0:
         return None
@@ -40,12 +40,12 @@ def _top_by_blocks(parts: Sequence[Tensor], count: int) -> tuple[Tensor, Tensor]
     return torch.from_numpy(bits).view(parts[0].dtype).float(), torch.from_numpy(ids)
 
 
-def _as_blocks(part: Tensor) -> Tensor:
+def _as_blocks(part: Tensor) -> np.ndarray:
     """[rows, blocks, _BLOCK], as integers."""
     rows, width = part.shape
     if width % _BLOCK:
         part = torch.nn.functional.pad(part, (0, -width % _BLOCK), value=-1)
-    return part.view(_INTEGER_TYPES[part.dtype]).view(rows, -1, _BLOCK)
+    return part.numpy().view(_INTEGER_TYPES[part.dtype]).reshape(rows, -1, _BLOCK)
 
 
 def _floors(values: np.ndarray, count: int) -> np.ndarray:
@@ -66,11 +66,10 @@ def _largest(values: np.ndarray, floors: np.ndarray, count: int) -> tuple[np.nda
     return candidates[best], columns[best]
 
 
-def _gather(blocks: list[Tensor], wanted: np.ndarray) -> np.ndarray:
+def _gather(parts: list[np.ndarray], wanted: np.ndarray) -> np.ndarray:
     """Each row's `wanted` blocks, side by side. Their numbers run on through the parts."""
     rows, count = wanted.shape
     numbers = wanted.ravel()
-    parts = [part.numpy() for part in blocks]
     gathered = np.empty((rows * count, _BLOCK), parts[0].dtype)
     start = 0
     for part in parts:
