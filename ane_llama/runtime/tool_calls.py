@@ -10,11 +10,18 @@ from ane_llama.runtime.spelled_text import SpelledText, unfinished_start
 from ane_llama.tokenizers.call_form import CallForm, spaced
 from ane_llama.tokenizers.call_syntax import Call, Cursor, Malformed, Tools
 
-_FENCED_CODE = r"(?P<fence>`{3,}|~{3,}).*?(?:(?P=fence)|\Z)"
+# A fence counts at the start or the end of a line. Inside a line it is only spoken of.
+_OPENING_FENCE = r"(?:^[ \t]*|(?=[`~]+\w*[ \t]*\n))(?P<fence>`{3,}+|~{3,}+)(?![^\n]*`)"
+_CLOSING_FENCE = r"^[ \t]*(?P=fence)[`~]*|(?P=fence)[ \t]*$"
+_FENCED_CODE = rf"{_OPENING_FENCE}.*?(?:{_CLOSING_FENCE}|\Z)"
 _INLINE_CODE = r"`[^`\n]+`"
 _CODE_INDENT = "    "
+
+_SENTENCE_END = r"(?<!\b\w\.\w)[.!?:\u2026\u3002\uff01\uff1a\uff1f]"  # and not that of "e.g."
+_EMOJI = r"[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]"
 # Text that a call may follow on its line: a whole sentence, or a word with no space after it.
-_OUTSIDE_A_SENTENCE = re.compile(r"(?:[.!?\u3002\uff01\uff1f]\s*|\w)\Z")
+_OUTSIDE_A_SENTENCE = re.compile(rf"(?:(?:{_SENTENCE_END}|{_EMOJI})[)*]*\s*|\w[)*]*)\Z")
+_REST_OF_A_SENTENCE = re.compile(r"(?:[ ,][^\"{(<=]*)?[.!?]\s*")  # with no sign of any syntax
 # The start of a bare call, cut off too early to tell it from an answer.
 _STUB = re.compile(r'[\[{<]\s*\{?\s*"?[\w.-]*"?\s*')
 _CODE_CALL = re.compile(r"[\w.]+\(")
@@ -38,7 +45,10 @@ class CallRun:
 
 
 class CallReader(ABC):
-    """It holds no state of a reply. `prompt_end` shows whether the reply begins as reasoning."""
+    """Reads the calls of a reply, whole or so far. It keeps nothing from one reading to the next.
+
+    `prompt_end` shows whether the reply begins as reasoning.
+    """
 
     def __init__(self, form: CallForm, tools: Tools, prompt_end: str = ""):
         self._form = form
@@ -102,8 +112,8 @@ class TaggedCallReader(CallReader):
     def __init__(self, form: CallForm, tools: Tools, prompt_end: str = ""):
         super().__init__(form, tools, prompt_end)
         tags = [form.trigger, *self._closing_of, *self._closing_of.values()]
-        marks = [*map(re.escape, tags), _FENCED_CODE, _INLINE_CODE]
-        self._marks = re.compile("|".join(marks), re.DOTALL)
+        landmarks = [*map(re.escape, tags), _FENCED_CODE, _INLINE_CODE]
+        self._landmarks = re.compile("|".join(landmarks), re.DOTALL | re.MULTILINE)
 
     def plain_length(self, reply: SpelledText) -> int:
         opening = self._next_opening(reply, self._after_prompts_reasoning(reply.text), [])
@@ -117,13 +127,21 @@ class TaggedCallReader(CallReader):
         while (start := self._next_opening(reply, position, runs)) is not None:
             run = self._run_at(reply.text, start)
             position = start + len(self._form.trigger) if run.problem else run.end
-            rest_of_line = reply[run.end :].shown.partition("\n")[0]
-            if not rest_of_line.strip():  # or else a sentence goes on, which only quotes the call
+            if not self._is_only_mentioned(reply, run):
                 runs.append(run)
         if runs and self._amid_prose(reply, runs):
             problem = "it has text before and after it, and may be only an example"
             runs.append(CallRun(runs[0].start, runs[-1].end, problem=problem))
         return runs
+
+    def _is_only_mentioned(self, reply: SpelledText, run: CallRun) -> bool:
+        """Whether a sentence goes on after the call, or after tags with no call in them."""
+        if not run.problem:
+            return bool(_first_line(reply[run.end :].shown).strip())
+        after_tags = _first_line(reply.text[run.start + len(self._form.trigger) :])
+        if self._form.closing:
+            after_tags = after_tags.rpartition(self._form.closing)[2]
+        return bool(_REST_OF_A_SENTENCE.fullmatch(after_tags))
 
     def _with_whole_trigger(self, reply: SpelledText) -> SpelledText:
         """A reply that was cut inside the opening tag was cut in a call."""
@@ -136,22 +154,22 @@ class TaggedCallReader(CallReader):
         """Where the next call begins. It empties `earlier` if those prove to be in reasoning."""
         answer_start = position or 0
         while position is not None:
-            mark = self._marks.search(reply.text, position)
-            if not mark:
+            found = self._landmarks.search(reply.text, position)
+            if not found:
                 break
-            position = mark.end()
-            before = reply[answer_start : mark.start()]
-            if mark[0] == self._form.trigger:
-                is_special_token = not reply.printed[mark.start()]
+            position = found.end()
+            before = reply[answer_start : found.start()]
+            if found[0] == self._form.trigger:
+                is_special_token = not reply.printed[found.start()]
                 if is_special_token or _may_precede_a_call(before.shown):
-                    return mark.start()
-            elif mark[0] in self._closing_of:
-                end = self._reasoning_end(reply.text, mark[0], position)
+                    return found.start()
+            elif found[0] in self._closing_of:
+                end = self._reasoning_end(reply.text, found[0], position)
                 if end is not None:
                     position = answer_start = end
-                elif not _last_line(before.shown).strip():  # a sentence only names the tag
+                elif _begins_reasoning(before.shown, after=reply.text[position:]):
                     break
-            elif mark[0] in self._closing_of.values():  # of reasoning that had no opening tag
+            elif found[0] in self._closing_of.values():  # of reasoning that had no opening tag
                 earlier.clear()
                 answer_start = position
         return None
@@ -159,7 +177,7 @@ class TaggedCallReader(CallReader):
     def _run_at(self, text: str, start: int) -> CallRun:
         form, cursor = self._form, Cursor(text, start)
         calls: list[Call] = []
-        while text[cursor.position :].lstrip().startswith(form.trigger):
+        while cursor.accept(rf"[,;]?\s*(?={re.escape(form.trigger)})"):
             call_start = cursor.position
             try:
                 cursor.expect(spaced(form.opening), form.opening)
@@ -215,6 +233,8 @@ class BareCallReader(CallReader):
         cursor = Cursor(reply.text, body)
         try:
             calls = self._read_calls(cursor)
+            while cursor.accept(rf"[,;]?\s*(?={self._beginning.pattern})"):
+                calls += self._read_calls(cursor)
         except Malformed as problem:
             return [CallRun(start, len(reply), problem=str(problem), unfinished=True)]
         if self._form.closing:
@@ -239,8 +259,17 @@ def call_reader(form: CallForm, tools: Tools, prompt_end: str = "") -> CallReade
     return kind(form, tools, prompt_end)
 
 
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
+
+
 def _last_line(text: str) -> str:
     return text.rpartition("\n")[2]
+
+
+def _begins_reasoning(before: str, after: str) -> bool:
+    """For a tag that is never closed. One inside a line is only spoken of."""
+    return not _last_line(before).strip() or after.startswith("\n")
 
 
 def _may_precede_a_call(before: str) -> bool:
