@@ -92,7 +92,7 @@ def main(args: argparse.Namespace) -> int:
         address, port = listener.getsockname()[:2]
         hosts = None  # the names by which a network knows this machine cannot be told
         if ipaddress.ip_address(address).is_loopback:
-            hosts = (*LOOPBACK_NAMES, _as_in_a_url(address), _as_in_a_url(args.host))
+            hosts = (*LOOPBACK_NAMES, address, args.host.lower())
         elif api_key is None:
             log.warning(
                 "anyone on the network can use this server. Give --api_key, or leave out --host."

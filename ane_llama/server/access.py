@@ -8,12 +8,11 @@ from urllib.parse import urlsplit
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.middleware.trustedhost import TrustedHostMiddleware
 from starlette.requests import Request
 
 from ane_llama.errors import AneLlamaError
 
-LOOPBACK_NAMES = ("localhost", "*.localhost", "127.0.0.1", "[::1]")
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _ANY = "*"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 
@@ -26,29 +25,42 @@ class Access:
     hosts: tuple[str, ...] | None = LOOPBACK_NAMES  # None is any
 
     def middleware(self) -> list[Middleware]:
-        layers = [Middleware(TrustedHostMiddleware, allowed_hosts=self.hosts, www_redirect=False)]
-        if self.origins:
-            cors = Middleware(
-                CORSMiddleware,
-                allow_origins=self.origins,
-                allow_methods=("GET", "POST"),
-                allow_headers=(_ANY,),
-                allow_private_network=True,
-            )
-            layers.append(cors)
-        return layers
+        if not self.origins:
+            return []
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=self.origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=(_ANY,),
+            allow_private_network=True,
+        )
+        return [cors]
 
     def check(self, request: Request) -> None:
+        if self.hosts is not None and not _is_addressed_to(request, self.hosts):
+            raise HTTPException(
+                403,
+                "The Host header does not name this machine's loopback. Call the server as "
+                "127.0.0.1 or localhost, or have your proxy rewrite Host.",
+            )
         # CORS only keeps a page from reading the answer. A form's POST would still be run.
         origin = request.headers.get("origin")
         if origin is not None and origin not in self.origins and _ANY not in self.origins:
             raise HTTPException(
-                403, "This origin may not use the server. Start that with `allow_origin` for it."
+                403, "Pages of this Origin may not use the server. Name it with `allow_origin`."
             )
         if self.api_key and not _has_key(request, self.api_key):
             raise HTTPException(
                 401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}
             )
+
+
+def _is_addressed_to(request: Request, hosts: tuple[str, ...]) -> bool:
+    try:
+        name = urlsplit("//" + request.headers.get("host", "")).hostname or ""
+    except ValueError:
+        return False
+    return name in hosts or name.endswith(".localhost")
 
 
 def _has_key(request: Request, key: str) -> bool:

@@ -218,10 +218,10 @@ def answered(server, method="POST", **headers):
 
 
 def test_only_this_machines_names_are_answered(server):
-    for name in ("localhost", "127.0.0.1", "[::1]"):
+    for name in ("LocalHost", "app.localhost", "127.0.0.1", "[::1]"):
         assert answered(server, Host=f"{name}:{server.port}") == (200, None)
-    for name in ("other.test", "localhost.other.test", "127.0.0.1.other.test"):
-        assert answered(server, Host=f"{name}:{server.port}") == (400, None)
+    for name in ("other.test", "localhost.other.test", "127.0.0.1.other.test", "a_b.test", "[", ""):
+        assert_error(send(server, HI, Host=f"{name}:{server.port}"), 403, "rewrite Host")
 
 
 def test_only_the_allowed_pages_are_answered(server):
