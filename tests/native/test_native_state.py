@@ -75,10 +75,16 @@ def changed(change):
 
 def test_unknown_keys_are_ignored(probe):
     def add_keys(stored, tensors):
-        group = stored["groups"]["whole"]
-        for place in (stored, group, group["rope"], stored["states"][0], tensors["tokens"]):
-            place["later"] = [1]
         del stored["config"]
+        add_to_every_object(stored)
+
+    def add_to_every_object(value):
+        if isinstance(value, dict):
+            add_to_every_object(list(value.values()))
+            value["later"] = [1]
+        elif isinstance(value, list):
+            for item in value:
+                add_to_every_object(item)
 
     assert probe("feed", changed(add_keys), []) == []
 

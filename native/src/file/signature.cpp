@@ -108,20 +108,28 @@ State parse_state(const Json& stored, const Method& body) {
   return state;
 }
 
-// Those that have states.
+std::vector<Json> states_in(std::string_view group, const Json& states) {
+  std::vector<Json> found;
+  for (const Json& state : states.items()) {
+    if (state["group"].is(group)) found.push_back(state);
+  }
+  return found;
+}
+
+// Those that have states. Any other key may be a later release's, and is not read.
 std::vector<CacheGroup> parse_groups(const Json& all, const Method& body) {
   std::vector<CacheGroup> groups;
   for (const auto& [name, stored] : all["groups"].members()) {
-    CacheGroup group = parse_group(name, stored);
-    for (const Json& state : all["states"].items()) {
-      if (!state["group"].is(name)) continue;
+    const std::vector<Json> states = states_in(name, all["states"]);
+    if (states.empty()) continue;
+    CacheGroup& group = groups.emplace_back(parse_group(name, stored));
+    for (const Json& state : states) {
       if (!group.states.empty() && !state["kind"].is(group.kind)) {
         throw unknown_to_this_release("cache group '" + group.name + "' has a mix of kinds");
       }
       group.kind = state["kind"].text();
       group.states.push_back(parse_state(state, body));
     }
-    if (!group.states.empty()) groups.push_back(std::move(group));
   }
   return groups;
 }
