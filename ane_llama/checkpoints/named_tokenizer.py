@@ -29,5 +29,5 @@ def choose_tokenizer(
         )
     difference = tokenizer_difference(used, stored)
     if difference:
-        log.info("%s differs from the tokenizer that %s carries: %s.", named, path, difference)
+        log.warning("%s differs from the tokenizer that %s carries: %s.", named, path, difference)
     return used

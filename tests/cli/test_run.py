@@ -105,7 +105,8 @@ def test_flags_without_effect_get_a_word(cli, fp32_pte, tmp_path):
     err = cli(
         "run", "-m", fp32_pte, "--n_steps", 1, "--temperature", 0, "--top_k", 3, "-t", other
     ).err
-    assert "--top_k has no effect" in err and "is not the tokenizer" in err
+    assert "--top_k has no effect" in err
+    assert "differs from the tokenizer" in err and "no BOS" in err
 
 
 def test_ctrl_c_ends_cleanly(cli, fp32_pte, monkeypatch):
