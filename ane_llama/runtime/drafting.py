@@ -187,7 +187,7 @@ def _allowed(
     forced = state.forced()
     if forced:
         return np.array(forced[:1]), np.ones(1)
-    mask = state.guessable()
+    mask = state.draftable()
     kept = (tokens < len(mask)) & mask[tokens.clip(max=len(mask) - 1)]
     unknown = max(1 - chances.sum(), 1e-6)
     if np.count_nonzero(mask) > _FEW_CHOICES:

@@ -97,13 +97,13 @@ class Grammar:
     def forced(self) -> list[int]:
         return self._matcher.compute_ff_tokens()
 
-    def guessable(self) -> np.ndarray:
+    def draftable(self) -> np.ndarray:
         """For each id, whether it goes on with the text. All false once the matcher has failed."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         return np.unpackbits(bits, count=self._size, bitorder="little").view(bool)
 
     def allowed(self) -> np.ndarray:
-        mask = self.guessable()
+        mask = self.draftable()
         if self._matcher.is_error():
             problem = _first_line(self._matcher.get_error())
             raise AneLlamaError(f"`json_schema` failed midway: {problem}. Use a simpler one.")

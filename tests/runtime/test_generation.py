@@ -48,7 +48,7 @@ def test_speculation_changes_no_token_across_evictions(temperature, seq_length, 
     (plain, _), (drafted, session) = run(engine, sampling), run(engine, sampling, Drafter())
     assert drafted.token_ids == plain.token_ids
     assert drafted.decode_calls < plain.decode_calls == 149
-    assert session.manager.position == 3 + 149  # every accepted guess is in the cache
+    assert session.manager.position == 3 + 149  # every accepted draft token is in the cache
 
 
 def test_speculation_changes_no_token_of_a_real_network(fp32_pte):
@@ -191,11 +191,11 @@ def test_the_drafter_follows_the_text_the_models_predictions_and_the_files_table
 def test_a_table_that_is_cut_keeps_its_most_frequent_contexts():
     generator = torch.Generator().manual_seed(0)
     tokens = (500 ** torch.rand(8, 200, generator=generator)).long()
-    guesses = (
+    predictions = (
         torch.randint(500, (8, 200, 8), generator=generator),
         torch.randn(8, 200, 8, generator=generator),
     )
-    data = pack_ngram_table(tokens, *guesses, torch.randn(500, 4, generator=generator), 300)
+    data = pack_ngram_table(tokens, *predictions, torch.randn(500, 4, generator=generator), 300)
     contexts = NgramTable.unpack(data).contexts.tolist()
     assert len(contexts) == 300 and len(data) < most_bytes(1600, 500, 300)
     assert {token + 1 for token, _ in Counter(tokens.flatten().tolist()).most_common(30)} < set(

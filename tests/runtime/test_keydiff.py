@@ -81,11 +81,11 @@ def test_going_back_equals_starting_afresh(tiny):
 
 def test_the_flag_reaches_the_cache_and_speculation_keeps_the_text(cli, fp32_pte):
     flags = ["run", "-m", fp32_pte, "--seed=3", "--n_steps=150", "--max_seq_length=999", "--json"]
-    plain, guessed, sinks = (
+    plain, speculated, sinks = (
         cli(*flags, *more.split()).json
         for more in ("--eviction keydiff --no_speculation", "--eviction keydiff", "")
     )
-    assert plain["token_ids"] == guessed["token_ids"] != sinks["token_ids"]
+    assert plain["token_ids"] == speculated["token_ids"] != sinks["token_ids"]
     model = ane_llama.load(fp32_pte, eviction="keydiff")
     text = model.generate("Once upon a time,", seed=3, n_steps=150, max_seq_length=999)
     assert text == plain["text"]

@@ -26,8 +26,8 @@ def _bias(matrix: Role) -> Role:
 
 
 _LINEARS = {
-    "q": _matrix("self_attn.q_proj attention.wq attn.q_proj", _Q_ROWS, "dim", True),
-    "k": _matrix("self_attn.k_proj attention.wk attn.k_proj", _KV_ROWS, "dim", True),
+    "q": _matrix("self_attn.q_proj attention.wq attn.q_proj", _Q_ROWS, "dim", follows_rope=True),
+    "k": _matrix("self_attn.k_proj attention.wk attn.k_proj", _KV_ROWS, "dim", follows_rope=True),
     "v": _matrix("self_attn.v_proj attention.wv attn.v_proj", _KV_ROWS, "dim"),
     "o": _matrix("self_attn.o_proj attention.wo attn.output_proj", "dim", _Q_ROWS),
     "gate": _matrix("mlp.gate_proj feed_forward.w1 mlp.w1", "hidden_dim", "dim"),
@@ -43,8 +43,12 @@ _ROLES = {
     **_LINEARS,
     # Optional.
     **{f"{name}.bias": _bias(matrix) for name, matrix in _LINEARS.items()},
-    "q_norm": _norm("self_attn.q_norm attention.q_norm_fn attn.q_norm", "head_dim", True),
-    "k_norm": _norm("self_attn.k_norm attention.k_norm_fn attn.k_norm", "head_dim", True),
+    "q_norm": _norm(
+        "self_attn.q_norm attention.q_norm_fn attn.q_norm", "head_dim", follows_rope=True
+    ),
+    "k_norm": _norm(
+        "self_attn.k_norm attention.k_norm_fn attn.k_norm", "head_dim", follows_rope=True
+    ),
 }
 _MEASURES = {
     "dim": Measure("norm"),
