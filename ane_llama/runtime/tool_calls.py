@@ -177,7 +177,7 @@ class TaggedCallReader(CallReader):
     def _run_at(self, text: str, start: int) -> CallRun:
         form, cursor = self._form, Cursor(text, start)
         calls: list[Call] = []
-        while cursor.accept(rf"[,;]?\s*(?={re.escape(form.trigger)})"):
+        while _skip_to_next_call(cursor, re.escape(form.trigger)):
             call_start = cursor.position
             try:
                 cursor.expect(spaced(form.opening), form.opening)
@@ -233,7 +233,7 @@ class BareCallReader(CallReader):
         cursor = Cursor(reply.text, body)
         try:
             calls = self._read_calls(cursor)
-            while cursor.accept(rf"[,;]?\s*(?={self._beginning.pattern})"):
+            while _skip_to_next_call(cursor, self._beginning.pattern):
                 calls += self._read_calls(cursor)
         except Malformed as problem:
             return [CallRun(start, len(reply), problem=str(problem), unfinished=True)]
@@ -257,6 +257,11 @@ class BareCallReader(CallReader):
 def call_reader(form: CallForm, tools: Tools, prompt_end: str = "") -> CallReader:
     kind = TaggedCallReader if form.opening else BareCallReader
     return kind(form, tools, prompt_end)
+
+
+def _skip_to_next_call(cursor: Cursor, beginning: str) -> bool:
+    """Passes any separator, if a call follows it. `beginning` is a pattern."""
+    return bool(cursor.accept(rf"[,;]?\s*(?={beginning})"))
 
 
 def _first_line(text: str) -> str:
