@@ -123,11 +123,11 @@ std::vector<CacheGroup> parse_groups(const Json& all, const Method& body) {
     const std::vector<Json> states = states_in(name, all["states"]);
     if (states.empty()) continue;
     CacheGroup& group = groups.emplace_back(parse_group(name, stored));
+    group.kind = states.front()["kind"].text();
     for (const Json& state : states) {
-      if (!group.states.empty() && !state["kind"].is(group.kind)) {
+      if (!state["kind"].is(group.kind)) {
         throw unknown_to_this_release("cache group '" + group.name + "' has a mix of kinds");
       }
-      group.kind = state["kind"].text();
       group.states.push_back(parse_state(state, body));
     }
   }
