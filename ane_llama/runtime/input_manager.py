@@ -7,7 +7,6 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,8 +17,10 @@ from ane_llama.model.matrix import DTYPES
 from ane_llama.options import optional
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.state import GroupSpec, StepRows
+from ane_llama.runtime.state.base import Arrays
 from ane_llama.runtime.state.binding import bind_states
 from ane_llama.runtime.state.kv import KvCache
+from ane_llama.runtime.waypoints import Waypoint, Waypoints
 from ane_llama.tokenizers.ids import shared_length
 
 
@@ -39,7 +40,9 @@ class Snapshot:
     specs: tuple[GroupSpec, ...]  # what it fits
     ids: tuple[int, ...]
     n_sinks: int
-    states: Mapping[str, Any]  # by group
+    states: Mapping[str, Arrays]  # by group
+    waypoints: Mapping[int, Waypoint]
+    step_ends: tuple[int, ...]
 
 
 class InputManager:
@@ -77,6 +80,11 @@ class InputManager:
         # A local window forgets only what its layers could not see anyway.
         self._lossy = [cache for cache in self._caches if not cache.is_exact] or self._caches
 
+        for state in self._states:
+            state.reset()
+        self._rewinding = [state for state in self._states if state.can_rewind(0)]
+        self._waypoints = Waypoints([s for s in self._states if s not in self._rewinding])
+
         step = signature.interface.step
         self._input_names = [tensor.name for tensor in step.inputs]
         self._token_names = [tensor.name for tensor in step.inputs if tensor.role == "tokens"]
@@ -92,6 +100,12 @@ class InputManager:
     def room(self) -> int:
         """How many positions the next step may span."""
         return min((state.room for state in self._states), default=self._signature.seq_length)
+
+    @property
+    def prompt_room(self) -> int:
+        """How many of a prompt's tokens the next step takes. A step ends with the system prompt."""
+        to_system_end = self._system_end(self.n_sinks) - self.position
+        return min(self.room, to_system_end) if to_system_end > 0 else self.room
 
     @property
     def slot_positions(self) -> np.ndarray:
@@ -122,6 +136,9 @@ class InputManager:
         check_sinks(n_sinks, self._sink_limit)
         with self._changing():
             self.ids: list[int] = []
+            # As far as `prompt_room` divided the text: that much is rounded as in a new cache.
+            self._step_ends = [0]
+            self._waypoints.clear()
             for state in self._states:
                 state.reset()
             self._pin(n_sinks)
@@ -139,15 +156,15 @@ class InputManager:
         if not 0 <= min(tokens) <= max(tokens) < vocab_size:
             raise AneLlamaError(f"token ids must lie in 0 to {vocab_size - 1}.")
         parents = _checked_parents(parents, len(tokens))
-        step = _tree(self.position, parents, rows)
+        # Padding rows repeat row 0, so they compute nothing that could overflow on its own.
+        padded = np.full((1, rows), tokens[0], np.int32)
+        padded[0, : len(tokens)] = tokens
+        step = _tree(self.position, parents, padded[0])
         if step.span > self.room:
             raise AneLlamaError(
                 f"this step may span {self.room} positions (`room`), not {step.span}."
             )
 
-        # Padding rows repeat row 0, so they compute nothing that could overflow on its own.
-        padded = np.full((1, rows), tokens[0], np.int32)
-        padded[0, : len(tokens)] = tokens
         inputs = dict.fromkeys(self._token_names, torch.from_numpy(padded))
         for state in self._states:
             inputs.update(state.inputs(step))
@@ -167,43 +184,54 @@ class InputManager:
                 "commit takes one path of the last prepared step's rows, starting at row 0."
             )
         outputs = self._by_name(new_kv)
+        start = self.position
         with self._changing():
+            self._waypoints.before_commit(start, len(path), self._system_end(self.n_sinks))
+            if self._step_ends[-1] == start and path == list(range(self.prompt_room)):
+                self._step_ends.append(start + len(path))
             for state in self._states:
                 state.commit(outputs, path)
             self.ids += [tokens[row] for row in path]
 
-    def reuse(self, ids: Sequence[int], n_sinks: int) -> int:
+    def reuse(self, ids: Sequence[int], n_sinks: int, *, whole_steps: bool = False) -> int:
         """Become as if only the start of `ids` had been fed, as much as can be kept: its length.
 
-        The last id is always left to feed, since its logits are needed.
+        The last id is always left to feed, since its logits are needed. With `whole_steps`, only
+        steps are kept that an empty cache would take too, so not even the rounding differs.
         """
         check_sinks(n_sinks, self._sink_limit)
-        length = shared_length(self.ids, ids[:-1])
-        if n_sinks != self.n_sinks:  # which makes no difference until the first eviction
-            sized = (cache.policy for cache in self._caches if cache.spec.group.sinks)
-            length = min([length, *(policy.capacity for policy in sized)])
-        rewinds = length < self.position
-        stuck = rewinds and not all(state.can_rewind(length) for state in self._states)
-        if not length or stuck or not self._intact:
+        shared = shared_length(self.ids, ids[:-1])
+        step_ends = self._step_ends_under(n_sinks)
+        length = self._reachable(shared, n_sinks, step_ends if whole_steps else None)
+        if length:
+            with self._changing():
+                if length < self.position:
+                    self._waypoints.go_back(length)
+                    for state in self._rewinding:
+                        state.rewind(length)
+                del self.ids[length:]
+                self._step_ends = [end for end in step_ends if end <= length]
+                self._pin(n_sinks)
+        else:
             self.reset(n_sinks=n_sinks)
-            return 0
-        with self._changing():
-            if rewinds:
-                for state in self._states:
-                    state.rewind(length)
-            del self.ids[length:]
-            self._pin(n_sinks)
+        self._waypoints.plan(len(ids), shared, length)
         return length
 
     def snapshot(self) -> Snapshot:
         """A copy of all that is committed."""
         self._check_intact()
-        states = {state.spec.name: state.snapshot() for state in self._states}
-        return Snapshot(self._specs, tuple(self.ids), self.n_sinks, states)
+        return Snapshot(
+            self.specs,
+            tuple(self.ids),
+            self.n_sinks,
+            states={state.spec.name: state.snapshot() for state in self._states},
+            waypoints=dict(self._waypoints.taken),
+            step_ends=tuple(self._step_ends),
+        )
 
     def restore(self, snapshot: Snapshot) -> None:
         """Return to a snapshot, of this manager or of another for the same model."""
-        if not isinstance(snapshot, Snapshot) or snapshot.specs != self._specs:
+        if not isinstance(snapshot, Snapshot) or snapshot.specs != self.specs:
             raise AneLlamaError(
                 "restore takes a snapshot made with this signature, cache_size and eviction."
             )
@@ -211,11 +239,43 @@ class InputManager:
             for state in self._states:
                 state.restore(snapshot.states[state.spec.name])
             self.ids = list(snapshot.ids)
+            self._step_ends = list(snapshot.step_ends)
+            self._waypoints.clear()
+            self._waypoints.taken.update(snapshot.waypoints)
             self._pin(snapshot.n_sinks)
 
     @property
-    def _specs(self) -> tuple[GroupSpec, ...]:
+    def specs(self) -> tuple[GroupSpec, ...]:
         return tuple(state.spec for state in self._states)
+
+    def _system_end(self, n_sinks: int) -> int:
+        """0 where the pinned tokens are too few to be worth a step of their own."""
+        return n_sinks if n_sinks >= self._signature.seq_length else 0
+
+    def _step_ends_under(self, n_sinks: int) -> list[int]:
+        """Those that a prompt with that many sinks would have too."""
+        old, new = self._system_end(self.n_sinks), self._system_end(n_sinks)
+        ends = self._step_ends
+        if old and old != new:
+            ends = [end for end in ends if end < old]
+        if new and new != old:
+            ends = [end for end in ends if end <= new]
+        return ends
+
+    def _reachable(self, shared: int, n_sinks: int, step_ends: Sequence[int] | None) -> int:
+        """The most tokens, up to `shared`, that every state can go back to."""
+        if not self._intact:
+            return 0
+        limit = shared
+        if n_sinks != self.n_sinks:  # which makes no difference until the first eviction
+            sized = (cache.policy for cache in self._caches if cache.spec.group.sinks)
+            limit = min([limit, *(policy.capacity for policy in sized)])
+        lengths = {*self._waypoints.taken, self.position} if self._waypoints.states else None
+        if step_ends is not None:
+            lengths = set(step_ends) if lengths is None else lengths.intersection(step_ends)
+        length = limit if lengths is None else max((n for n in lengths if n <= limit), default=0)
+        can_rewind = all(state.can_rewind(length) for state in self._rewinding)
+        return length if length == self.position or can_rewind else 0
 
     def _pin(self, n_sinks: int) -> None:
         self.n_sinks: int = n_sinks
@@ -274,7 +334,8 @@ def _checked_parents(parents: Sequence[int] | None, count: int) -> Sequence[int]
     return parents
 
 
-def _tree(start: int, parents: Sequence[int], rows: int) -> StepRows:
+def _tree(start: int, parents: Sequence[int], tokens: np.ndarray) -> StepRows:
+    rows = len(tokens)
     lineages = [1] * rows  # a bit for the row and for each of its ancestors
     depths = [0] * rows
     for row in range(1, len(parents)):
@@ -285,4 +346,4 @@ def _tree(start: int, parents: Sequence[int], rows: int) -> StepRows:
     bits = np.frombuffer(packed, np.uint8).reshape(rows, width)
     ancestors = np.unpackbits(bits, axis=1, count=rows, bitorder="little").view(bool)
     padded = [*parents, *[-1] * (rows - len(parents))]
-    return StepRows(start, padded, np.array(depths), max(depths) + 1, ancestors)
+    return StepRows(start, padded, np.array(depths), max(depths) + 1, ancestors, tokens)

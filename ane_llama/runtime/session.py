@@ -83,7 +83,7 @@ class Session:
         """Put ids into the cache, in as many steps as they need."""
         start = 0
         while start < len(ids):
-            chunk = ids[start : start + self.manager.room]
+            chunk = ids[start : start + self.manager.prompt_room]
             step = self.step(chunk)
             self.manager.commit(step.new_kv)
             start += len(chunk)

@@ -68,9 +68,12 @@ const Tensors& Decoder::run_head(const Tensors& body_outputs) {
   return engine_->run(signature_.head(), head_inputs_);
 }
 
-// As many of the prompt's tokens as fit in a step, as one chain of rows.
-void Decoder::take_chunk(const Ids& prompt, size_t start) {
-  const auto count = static_cast<int32_t>(std::min(manager_.room(), prompt.size() - start));
+// As many of the prompt's tokens as fit in a step, as one chain of rows. A step ends with the
+// pinned tokens, unless they are too few to be worth one.
+void Decoder::take_chunk(const Ids& prompt, size_t start, size_t n_sinks) {
+  const bool in_system_prompt = n_sinks >= signature_.seq_length && start < n_sinks;
+  const size_t end = in_system_prompt ? std::min(n_sinks, prompt.size()) : prompt.size();
+  const auto count = static_cast<int32_t>(std::min(manager_.room(), end - start));
   for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->clear();
   for (int32_t row = 0; row < count; ++row) {
     rows_.tokens.push_back(prompt[start + row]);
@@ -80,9 +83,10 @@ void Decoder::take_chunk(const Ids& prompt, size_t start) {
 }
 
 // The head's outputs for the last step, or null if cancelled. No earlier step runs the head.
-const Tensors* Decoder::prefill(bool speculation, const Listener& listener,
+const Tensors* Decoder::prefill(const ane_llama_params& params, const Listener& listener,
                                 const Generation& result) {
   const Ids& prompt = result.prompt;
+  const bool speculation = params.speculation;
   size_t fed = result.reused_tokens;
   if (speculation) {
     drafter_.reset();
@@ -90,7 +94,7 @@ const Tensors* Decoder::prefill(bool speculation, const Listener& listener,
     for (size_t index = first; index < fed; ++index) drafter_.extend(prompt[index]);
   }
   while (listener.goes_on()) {
-    take_chunk(prompt, fed);
+    take_chunk(prompt, fed, params.n_sinks);
     fed += rows_.tokens.size();
     const Tensors& body_outputs = run_body();
     manager_.commit(body_outputs, path_);
@@ -126,7 +130,7 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
     return result.stop_reason == nullptr;
   };
 
-  const Tensors* outputs = prefill(params.speculation, listener, result);
+  const Tensors* outputs = prefill(params, listener, result);
   if (outputs != nullptr) accept(*outputs, path_.back());
   result.prefill_seconds = seconds() - start;
   while (outputs != nullptr && result.stop_reason == nullptr && listener.goes_on()) {

@@ -41,8 +41,9 @@ class Decoder {
  private:
   const Tensors& run_body();
   const Tensors& run_head(const Tensors& body_outputs);
-  void take_chunk(const Ids& prompt, size_t start);
-  const Tensors* prefill(bool speculation, const Listener& listener, const Generation& result);
+  void take_chunk(const Ids& prompt, size_t start, size_t n_sinks);
+  const Tensors* prefill(const ane_llama_params& params, const Listener& listener,
+                         const Generation& result);
 
   const Signature& signature_;
   std::unique_ptr<Engine> engine_;

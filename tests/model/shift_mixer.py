@@ -93,10 +93,10 @@ class LastRow(GroupState):
         }
 
     def snapshot(self):
-        return self.rows
+        return {name: row.numpy() for name, row in self.rows.items()}
 
     def restore(self, snapshot):
-        self.rows = snapshot
+        self.rows = {name: torch.tensor(row) for name, row in snapshot.items()}
 
 
 def _layer(sizes, settings, index):

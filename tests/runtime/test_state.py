@@ -182,10 +182,10 @@ class LastRow(GroupState):
         self.row = outputs["rows"][path[-1]].clone()
 
     def snapshot(self):
-        return self.row
+        return {"row": self.row.numpy()}
 
     def restore(self, snapshot):
-        self.row = snapshot
+        self.row = torch.tensor(snapshot["row"])
 
 
 def with_last_row(kind="last_row", role="taps", output_role="state_rows"):

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from ane_llama.model.interface import CacheGroup, State, TensorSpec
+
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class StepRows:
     depths: np.ndarray
     span: int  # how many positions the rows cover
     ancestors: np.ndarray  # bool [rows, rows]: whether the column is on the path to the row
+    tokens: np.ndarray  # each row's id
 
     @property
     def positions(self) -> np.ndarray:
@@ -61,11 +64,11 @@ class GroupState(ABC):
         """Take in these rows of the last step, in order. Copy what is kept."""
 
     @abstractmethod
-    def snapshot(self) -> Any:
-        """All that it holds, as a value that later steps do not change."""
+    def snapshot(self) -> Arrays:
+        """All that it holds, in arrays that later steps do not change."""
 
     @abstractmethod
-    def restore(self, snapshot: Any) -> None:
+    def restore(self, snapshot: Arrays) -> None:
         """Become what it was at a snapshot, which must stay fit to be restored again."""
 
     @property
@@ -74,7 +77,10 @@ class GroupState(ABC):
         return self.spec.seq_length
 
     def can_rewind(self, length: int) -> bool:
-        """Whether it can go back to its first `length` tokens. If not, they are fed again."""
+        """Whether it can go back to its first `length` tokens.
+
+        One that says no even when it is empty goes back by snapshots, which the manager takes.
+        """
         return False
 
     def rewind(self, length: int) -> None:

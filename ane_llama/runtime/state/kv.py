@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.model.interface import MASKED
 from ane_llama.model.matrix import DTYPES
 from ane_llama.model.rope import rope_tables
-from ane_llama.runtime.state.base import GroupSpec, GroupState, StepRows
+from ane_llama.runtime.state.base import Arrays, GroupSpec, GroupState, StepRows
 from ane_llama.runtime.state.keydiff import KeyDiff
 from ane_llama.runtime.state.policy import Policy
 from ane_llama.runtime.state.ring import Ring
@@ -23,16 +23,6 @@ from ane_llama.runtime.state.store import EMPTY, KEYS, ORIGINAL_KEYS, VALUES, En
 POLICIES: dict[str, type[Policy]] = {"sinks": Ring, "keydiff": KeyDiff}
 UNDO_TOKENS = 1024  # the log holds this many evicted tokens, or a whole cache if that is more
 ORIGIN_STRIDE = 256  # as far as export checks fp16 against fp32
-
-
-@dataclass(frozen=True)
-class KvSnapshot:
-    policy: Policy
-    length: int
-    planes: np.ndarray
-    positions: np.ndarray
-    log: tuple[Entry, ...]
-    original_sinks: Tensor | None
 
 
 class KvCache(GroupState):
@@ -159,24 +149,31 @@ class KvCache(GroupState):
         self.store.clear(self._filled)
         self._rotate_since(origin, shift)
 
-    def snapshot(self) -> KvSnapshot:
-        return KvSnapshot(
-            self.policy,
-            self._length,
-            self.store.array.copy(),
-            self.store.positions.copy(),
-            tuple(self._log),
-            self._original_sinks,
-        )
+    def snapshot(self) -> Arrays:
+        store, filled = self.store, self._filled
+        arrays = {
+            "length": np.array(self._length, np.int64),
+            "planes": store.array[:, :, :, :filled].copy(),
+            "positions": store.positions[:, :, :filled].copy(),
+        }
+        if self._log:
+            arrays["evicted_planes"] = np.stack([entry.planes for entry in self._log])
+            arrays["evicted_positions"] = np.stack([entry.positions for entry in self._log])
+        if self._original_sinks is not None:
+            arrays["original_sinks"] = self._original_sinks.numpy()
+        return arrays
 
-    def restore(self, snapshot: KvSnapshot) -> None:
-        self.policy = snapshot.policy
-        self._length = snapshot.length
-        self.store.array[:] = snapshot.planes
-        self.store.positions[:] = snapshot.positions
+    def restore(self, snapshot: Arrays) -> None:
+        self._length = int(snapshot["length"])
+        filled = snapshot["positions"].shape[-1]
+        self.store.array[:, :, :, :filled] = snapshot["planes"]
+        self.store.positions[:, :, :filled] = snapshot["positions"]
+        self.store.clear(filled)
         self._log.clear()
-        self._log.extend(snapshot.log)
-        self._original_sinks = snapshot.original_sinks
+        if "evicted_planes" in snapshot:
+            self._log.extend(map(Entry, snapshot["evicted_planes"], snapshot["evicted_positions"]))
+        sinks = snapshot.get("original_sinks")
+        self._original_sinks = None if sinks is None else torch.tensor(sinks)
 
     @property
     def _filled(self) -> int:
