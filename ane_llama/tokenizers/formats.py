@@ -51,6 +51,12 @@ LLAMA3_SPLIT = "|".join(
     )
 )
 QWEN_SPLIT = LLAMA3_SPLIT.replace(r"\p{N}{1,3}", r"\p{N}")
+_MARKS = r"\p{M}"
+# Combining marks, such as Indic vowels, are part of a word.
+QWEN3_5_SPLIT = QWEN_SPLIT.replace(r"\p{L}+", rf"[\p{{L}}{_MARKS}]+").replace(
+    r"[^\s\p{L}", rf"[^\s\p{{L}}{_MARKS}"
+)
+_CLASS_SPLITS = {"Qwen2": QWEN_SPLIT, "Qwen3_5": QWEN3_5_SPLIT}
 
 
 def is_byte_level(spec: dict[str, Any]) -> bool:
@@ -158,11 +164,17 @@ def _takes_class_rules(spec: dict[str, Any], settings: TokenizerSettings) -> boo
     if settings.kind == "Llama":
         states_spaces = states_prefix or settings.flag("legacy") is not None
         return states_spaces and all(map(_only_marks_spaces, steps))
+    if settings.kind == "Qwen3_5" and any(map(_splits_at_marks, steps)):
+        return True  # the file was saved by Qwen2's class, which the published config names
     only_gpt2s_split = (
         len(steps) == 1 and steps[0]["type"] == "ByteLevel" and steps[0].get("use_regex", True)
     )
     only_vocabulary = not spec.get("added_tokens")  # as `json_from_merges` makes it
     return only_gpt2s_split and (only_vocabulary or (settings.kind == "GPT2" and states_prefix))
+
+
+def _splits_at_marks(step: dict[str, Any]) -> bool:
+    return step["type"] == "Split" and _MARKS not in step["pattern"].get("Regex", _MARKS)
 
 
 def _only_marks_spaces(step: dict[str, Any]) -> bool:
@@ -180,8 +192,8 @@ def _apply_class_rules(model: tokenizers.Tokenizer, settings: TokenizerSettings)
         model.normalizer = None
         model.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         model.decoder = decoders.Metaspace(prepend_scheme=scheme)
-    elif settings.kind == "Qwen2":
-        split = pre_tokenizers.Split(tokenizers.Regex(QWEN_SPLIT), "isolated")
+    elif settings.kind in _CLASS_SPLITS:
+        split = pre_tokenizers.Split(tokenizers.Regex(_CLASS_SPLITS[settings.kind]), "isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=prefix, use_regex=False)
         model.normalizer = normalizers.NFC()
         model.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])

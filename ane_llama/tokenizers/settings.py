@@ -32,14 +32,33 @@ _STANDARD_TOKENS = (
     "cls_token",
     "mask_token",
 )
+_QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
 # The tokenizer classes that have rules of their own, and the tokens that each names by default.
 _CLASSES = {
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Gemma": {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")},
     "GPT2": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
-    "Qwen2": dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"),
+    "Qwen2": _QWEN_TOKENS,
+    "Qwen3_5": _QWEN_TOKENS,
 }
-# For these values of "model_type", transformers passes over the stated class.
-_IGNORE_THE_CLASS = ("mistral", "granite", "granitemoehybrid", "phi3")
+_SENTENCEPIECE_CLASSES = ("Llama", "Gemma")  # the others are byte-level
+# By "model_type": the class that transformers takes in place of the stated one,
+_FORCED_CLASSES = {
+    "qwen2": "Qwen2",
+    "qwen3_5": "Qwen3_5",
+    **dict.fromkeys(("mistral", "mistral3", "ministral3", "olmo2", "olmo3")),
+    **dict.fromkeys(("granite", "granitemoehybrid", "phi3")),
+}
+# and the class that it takes where none is stated.
+_DEFAULT_CLASSES = {
+    "qwen3": "Qwen2",
+    "qwen3_5_text": "Qwen3_5",
+    "gemma3": "Gemma",
+    "gemma3_text": "Gemma",
+}
+# Of a model's rows, those that may have no token. Qwen2.5-7B has 399, and LFM2.5 up to 2,983.
+_SPARE_SHARE = 0.01
+_SPARE_SHARES = dict.fromkeys(("lfm2", "lfm2_vl"), 0.03)
 
 
 class TokenizerSettings:
@@ -49,7 +68,9 @@ class TokenizerSettings:
 
         self._source = path.parent / CONFIG
         self._values = values = companion(CONFIG)
-        self.kind = _class_of(values, companion(MODEL_CONFIG), byte_level)
+        model = companion(MODEL_CONFIG)
+        self.kind = _class_of(values, model, byte_level)
+        self.spare_share = _SPARE_SHARES.get(str(model.get("model_type")), _SPARE_SHARE)
         # With this list, the two older files are not read, and neither is tokenizer.json's list.
         self._lists_added = "added_tokens_decoder" in values
         if not self._lists_added:
@@ -84,13 +105,22 @@ class TokenizerSettings:
 
     @property
     def prepend_scheme(self) -> str:
-        """Where the Llama class puts SentencePiece's leading space.
+        """Where the class puts SentencePiece's leading space.
 
         "always" is after every added token too, and "first" is at the start of the text only.
         """
-        if self.flag("add_prefix_space") is False:
+        if self.kind == "Gemma" or self.flag("add_prefix_space") is False:
             return "never"
         return "always" if self.flag("legacy") else "first"
+
+    @property
+    def adds_bos(self) -> bool | None:
+        """None leaves it to the vocabulary's file.
+
+        Gemma 4's files leave BOS to the chat template, but no Gemma reads a text well without it.
+        """
+        stated = self.flag("add_bos_token")
+        return True if stated is None and self.kind == "Gemma" else stated
 
     def tokens_to_add(self, own: Mapping[int, AddedToken]) -> list[AddedToken]:
         """In the order that decides their ids. `own` are those that the tokenizer's file lists."""
@@ -119,8 +149,9 @@ def _special(token: str | dict[str, Any]) -> AddedToken:
 def _named_tokens(values: Mapping[str, Any], kind: str | None) -> dict[str, AddedToken]:
     """Such as "eos_token": the standard ones first, then the model's own."""
     stated = {**_CLASSES.get(kind or "", {}), **values}
-    if isinstance(values.get("extra_special_tokens"), dict):
-        stated |= values["extra_special_tokens"]
+    for group in ("model_specific_special_tokens", "extra_special_tokens"):
+        if isinstance(values.get(group), dict):
+            stated |= values[group]
     own = [key for key in stated if key.endswith("_token") and not key.startswith("add_")]
     tokens = {key: stated.get(key) for key in (*_STANDARD_TOKENS, *own)}
     return {
@@ -158,11 +189,10 @@ def _by_name(stated: Any) -> dict[str, Any]:
 
 def _class_of(values: Mapping[str, Any], model: Mapping[str, Any], byte_level: bool) -> str | None:
     stated = values.get("tokenizer_class") or model.get("tokenizer_class")
-    family = model.get("model_type")
-    kind = str(stated).removesuffix("Fast").removesuffix("Tokenizer")
-    if family == "qwen2" or (family == "qwen3" and not stated):
-        kind = "Qwen2"
-    if kind not in _CLASSES or family in _IGNORE_THE_CLASS:
+    family = str(model.get("model_type"))
+    name = str(stated).removesuffix("Fast").removesuffix("Tokenizer")
+    kind = _FORCED_CLASSES.get(family, name if stated else _DEFAULT_CLASSES.get(family))
+    if kind not in _CLASSES:
         return None
     # A class for the other kind of vocabulary is a mislabel, and would garble every text.
-    return kind if byte_level == (kind != "Llama") else None
+    return None if byte_level == (kind in _SENTENCEPIECE_CLASSES) else kind

@@ -20,15 +20,16 @@ from ane_llama.tokenizers.settings import TokenizerSettings
 log = logging.getLogger(__name__)
 
 # Configs often name only one of the tokens that end a text or a turn.
-_END_TOKENS = ("</s>", "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>")
+_END_TOKENS = (
+    *("</s>", "<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eom_id|>", "<|eot_id|>"),
+    *("<end_of_turn>", "<turn|>"),
+)
 # Put before a special token's name, it keeps the name text. Digits come through all that a template
 # does to a text, such as tojson or printing a dict, and nobody can type a number that they do not
 # know. For encoding it becomes a lone surrogate, which no valid text holds.
 _ESCAPE_DIGITS = f"{secrets.randbits(128):039d}"
 _ESCAPE = "\ud800"
-# Heads are padded to a round size: Qwen2.5-7B has 399 spare rows.
-_SPARE_ROWS = 256
-_SPARE_SHARE = 0.01
+_SPARE_ROWS = 256  # heads are padded to a round size
 
 
 def _any_of(names: Iterable[str]) -> str:
@@ -47,6 +48,7 @@ class Tokenizer:
     ) -> None:
         self._vocabulary = vocabulary
         self._stored = stored
+        self._spare_share = settings.spare_share
         added = vocabulary.added
         self.files: tuple[Path, ...] = ()  # on disk
         self.vocab_size = self._rows = max(vocabulary.size, max(added, default=0) + 1)
@@ -71,7 +73,7 @@ class Tokenizer:
 
         named = {key: token.content for key, token in settings.named.items()}
         self.bos_id = vocabulary.bos_id
-        add_bos = settings.flag("add_bos_token")
+        add_bos = settings.adds_bos
         if add_bos is not None:
             self.bos_id = specials.get(named.get("bos_token", ""), self.bos_id) if add_bos else None
         if settings.flag("add_eos_token"):
@@ -179,8 +181,10 @@ class Tokenizer:
 
     def fit_to(self, rows: int) -> None:
         """Refuse another model's tokenizer. An added token with no row fails only when used."""
-        spare = max(_SPARE_ROWS, rows * _SPARE_SHARE)
-        if not self._vocabulary.size <= rows <= self.vocab_size + spare:
+        spare = max(_SPARE_ROWS, rows * self._spare_share)
+        rowless = range(rows, self._vocabulary.size)
+        lacks_words = any(id_ not in self._vocabulary.added for id_ in rowless)
+        if lacks_words or rows > self.vocab_size + spare:
             raise AneLlamaError(
                 f"The tokenizer has {self.vocab_size} tokens and the model has {rows}, so it "
                 "belongs to another model. Give the model's own with `tokenizer`."

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import family_tokenizers
 import pytest
 from native.probe import Refusal
 from tiny_models import CHAT_TEMPLATE, save_tokenizer
@@ -64,21 +65,33 @@ def test_published_cases(probe, shared, name, kind):
         assert probe.decode(ids) == text
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_a_generated_folder_gives_pythons_ids_and_text(probe, tmp_path, spm, seed):
-    rng = random.Random(seed)
-    write_folder(tmp_path, rng, spm)
-    tokenizer = load_tokenizer(tmp_path)
+def assert_texts_agree(probe, tokenizer, rng, fragments):
     assert set(probe.use(tokenizer)) == set(tokenizer.stop_ids)
     for _ in range(40):
-        text = "".join(rng.choices(FRAGMENTS, k=rng.randint(1, 7)))
+        text = "".join(rng.choices(fragments, k=rng.randint(1, 7)))
         prompt = tokenizer.encode_prompt(text)
         assert probe.encode(text) == prompt, text
         ids = rng.choices(range(tokenizer.vocab_size + 2), k=12)  # broken UTF-8 too
         stream = TextStream(tokenizer, prompt)
         assert probe.decode(ids, prompt) == "".join(map(stream.push, ids)) + stream.flush(), ids
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_a_generated_folder_gives_pythons_ids_and_text(probe, tmp_path, spm, seed):
+    rng = random.Random(seed)
+    write_folder(tmp_path, rng, spm)
+    tokenizer = load_tokenizer(tmp_path)
+    assert_texts_agree(probe, tokenizer, rng, FRAGMENTS)
     if seed < 10:
         assert_chats_agree(probe, tokenizer, 5)
+
+
+@pytest.mark.parametrize(("family", "form"), family_tokenizers.CASES)
+def test_a_familys_folder_gives_pythons_ids_and_text(probe, tmp_path, family, form):
+    family_tokenizers.write(tmp_path, family, form)
+    tokenizer = load_tokenizer(tmp_path)
+    fragments = family_tokenizers.fragments(tokenizer.added_names().values())
+    assert_texts_agree(probe, tokenizer, random.Random(0), fragments)
 
 
 def test_a_step_of_the_file_that_the_class_drops_is_kept(probe, tmp_path):

@@ -41,6 +41,12 @@ bool only_marks_spaces(const Json& step) {
   return step["type"].is("Prepend");
 }
 
+bool splits_at_marks(const Json& step) {
+  const Json regex = step["pattern"]["Regex"];
+  return step["type"].is("Split") && regex.is_text() &&
+         regex.text().find(R"(\p{M})") == std::string_view::npos;
+}
+
 // Models are trained with the file's steps. So the class only supplies what a file lacks, or
 // applies a stated setting of the leading space.
 bool takes_class_rules(const Json& spec, const TokenizerSettings& settings) {
@@ -51,6 +57,10 @@ bool takes_class_rules(const Json& spec, const TokenizerSettings& settings) {
   if (settings.kind == TokenizerClass::kLlama) {
     const bool states_spaces = states_prefix || settings.flag("legacy").has_value();
     return states_spaces && std::all_of(steps.begin(), steps.end(), only_marks_spaces);
+  }
+  if (settings.kind == TokenizerClass::kQwen35 &&
+      std::any_of(steps.begin(), steps.end(), splits_at_marks)) {
+    return true;  // the file was saved by Qwen2's class, which the published config names
   }
   const bool only_gpt2s_split = steps.size() == 1 && steps[0]["type"].is("ByteLevel") &&
                                 steps[0]["use_regex"].flag().value_or(true);
@@ -149,16 +159,17 @@ class JsonVocabulary : public Vocabulary {
 
   void use_class_rules(const Json& spec) {
     const bool prefix = settings.flag("add_prefix_space").value_or(false);
+    const bool with_marks = settings.kind == TokenizerClass::kQwen35;
     if (settings.kind == TokenizerClass::kLlama) {
       pre_tokenizers_ = {metaspace(kMetaspace, settings.prepend_scheme(), /*splits=*/false)};
       adds_space = settings.prepend_scheme() != "never";
       // The class would swallow a text's own leading space, which this file keeps.
       keeps_space_ = adds_space && !step_named(spec["normalizer"], "Prepend").is_null();
-    } else if (settings.kind == TokenizerClass::kQwen2) {
+    } else if (settings.kind == TokenizerClass::kQwen2 || with_marks) {
       normalizers_ = {[](std::string_view text) {
         return normalized(text, /*composed=*/true, /*compatible=*/false);
       }};
-      pre_tokenizers_ = {isolating(word_pattern(1)), byte_level(prefix, /*splits=*/false)};
+      pre_tokenizers_ = {isolating(word_pattern(1, with_marks)), byte_level(prefix, /*splits=*/false)};
     } else {
       pre_tokenizers_ = {byte_level(prefix, /*splits=*/true)};
     }

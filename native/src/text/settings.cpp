@@ -20,23 +20,30 @@ std::string_view without_suffix(std::string_view text, std::string_view suffix) 
   return ends ? text.substr(0, text.size() - suffix.size()) : text;
 }
 
-// For these values of "model_type", transformers passes over the stated class.
-bool ignores_the_class(std::string_view family) {
-  return family == "mistral" || family == "granite" || family == "granitemoehybrid" ||
-         family == "phi3";
+// The class that transformers takes, by its name without "Tokenizer".
+std::string_view class_name(std::string_view stated, std::string_view family) {
+  for (const std::string_view classless : {"mistral", "mistral3", "ministral3", "olmo2", "olmo3",
+                                           "granite", "granitemoehybrid", "phi3"}) {
+    if (family == classless) return "";
+  }
+  if (family == "qwen2") return "Qwen2";
+  if (family == "qwen3_5") return "Qwen3_5";
+  if (!stated.empty()) return without_suffix(without_suffix(stated, "Fast"), "Tokenizer");
+  if (family == "qwen3") return "Qwen2";
+  if (family == "qwen3_5_text") return "Qwen3_5";
+  return family == "gemma3" || family == "gemma3_text" ? "Gemma" : "";
 }
 
 TokenizerClass class_of(const Json& config, const Json& model, bool byte_level) {
   std::string_view stated = config["tokenizer_class"].text_or("");
   if (stated.empty()) stated = model["tokenizer_class"].text_or("");
-  const std::string_view family = model["model_type"].text_or("");
-  std::string_view name = without_suffix(without_suffix(stated, "Fast"), "Tokenizer");
-  if (family == "qwen2" || (family == "qwen3" && stated.empty())) name = "Qwen2";
-  if (ignores_the_class(family)) return TokenizerClass::kNone;
+  const std::string_view name = class_name(stated, model["model_type"].text_or(""));
   // A class for the other kind of vocabulary is a mislabel, and would garble every text.
   if (name == "Llama" && !byte_level) return TokenizerClass::kLlama;
+  if (name == "Gemma" && !byte_level) return TokenizerClass::kGemma;
   if (name == "GPT2" && byte_level) return TokenizerClass::kGpt2;
   if (name == "Qwen2" && byte_level) return TokenizerClass::kQwen2;
+  if (name == "Qwen3_5" && byte_level) return TokenizerClass::kQwen35;
   return TokenizerClass::kNone;
 }
 
@@ -46,9 +53,16 @@ std::map<std::string, std::string> class_defaults(TokenizerClass kind) {
   switch (kind) {
     case TokenizerClass::kLlama:
       return {{"bos_token", "<s>"}, {"eos_token", "</s>"}, {"unk_token", "<unk>"}};
+    case TokenizerClass::kGemma:
+      return {{"bos_token", "<bos>"},
+              {"eos_token", "<eos>"},
+              {"unk_token", "<unk>"},
+              {"pad_token", "<pad>"},
+              {"mask_token", "<mask>"}};
     case TokenizerClass::kGpt2:
       return {{"bos_token", end}, {"eos_token", end}, {"unk_token", end}};
     case TokenizerClass::kQwen2:
+    case TokenizerClass::kQwen35:
       return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
     case TokenizerClass::kNone:
       break;
@@ -100,7 +114,11 @@ void TokenizerSettings::read_named() {
   const Json extra = value("extra_special_tokens");
   std::vector<std::string> keys = {"bos_token", "eos_token", "unk_token", "sep_token",
                                    "pad_token", "cls_token", "mask_token"};
-  for (const Json& source : {config_, specials_, extra.is_object() ? extra : Json()}) {
+  // Of those that name the same token, the last counts.
+  const std::vector<Json> sources = {config_, specials_, value("model_specific_special_tokens"),
+                                     extra};
+  for (const Json& source : sources) {
+    if (!source.is_object()) continue;
     for (const auto& [key, given] : source.members()) {
       const bool names_one = without_suffix(key, "_token") != key && !starts_with(key, "add_");
       if (names_one && std::count(keys.begin(), keys.end(), key) == 0) keys.emplace_back(key);
@@ -108,9 +126,10 @@ void TokenizerSettings::read_named() {
   }
   std::map<std::string, std::string> defaults = class_defaults(kind);
   for (const std::string& key : keys) {
-    const char* name = key.c_str();
-    const bool stated = extra.has(name) || specials_.has(name) || config_.has(name);
-    const Json given = extra.has(name) ? extra[name] : value(name);
+    const auto source = std::find_if(sources.rbegin(), sources.rend(),
+                                     [&](const Json& each) { return each.has(key.c_str()); });
+    const bool stated = source != sources.rend();
+    const Json given = stated ? (*source)[key.c_str()] : Json();
     AddedToken token{stated ? "" : defaults[key], true};
     if (given.is_text() || given.has("content")) token = special_token(given);
     if (!token.content.empty()) named_.emplace_back(key, token);
@@ -121,8 +140,14 @@ void TokenizerSettings::read_named() {
 }
 
 std::string_view TokenizerSettings::prepend_scheme() const {
-  if (!flag("add_prefix_space").value_or(true)) return "never";
+  if (kind == TokenizerClass::kGemma || !flag("add_prefix_space").value_or(true)) return "never";
   return flag("legacy").value_or(false) ? "always" : "first";
+}
+
+// Gemma 4's files leave BOS to the chat template, but no Gemma reads a text well without it.
+std::optional<bool> TokenizerSettings::adds_bos() const {
+  const std::optional<bool> stated = flag("add_bos_token");
+  return kind == TokenizerClass::kGemma ? stated.value_or(true) : stated;
 }
 
 std::string TokenizerSettings::named(std::string_view key) const {

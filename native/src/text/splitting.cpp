@@ -75,9 +75,14 @@ PreTokenizer splitting(const Regex& regex, std::string_view behaviour, bool inve
 
 }  // namespace
 
-std::string word_pattern(int digits) {
-  return R"((?i:'(?:[stmd]|re|ve|ll))|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,)" + std::to_string(digits) +
-         R"(}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+std::string word_pattern(int digits, bool with_marks) {
+  const std::string letters = with_marks ? R"(\p{L}\p{M})" : R"(\p{L})";
+  const std::string contraction = R"((?i:'(?:[stmd]|re|ve|ll)))";
+  const std::string word = R"([^\r\n\p{L}\p{N}]?[)" + letters + "]+";
+  const std::string number = R"(\p{N}{1,)" + std::to_string(digits) + "}";
+  const std::string punctuation = R"( ?[^\s\p{N})" + letters + R"(]+[\r\n]*)";
+  const std::string spaces = R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
+  return contraction + "|" + word + "|" + number + "|" + punctuation + "|" + spaces;
 }
 
 std::vector<Json> steps_of(const Json& stage) {

@@ -12,8 +12,9 @@
 namespace ane_llama {
 
 constexpr std::string_view kMetaspace = "\xE2\x96\x81";
-// Llama 3's and Qwen's rule, which differ in how many digits make a word.
-std::string word_pattern(int digits);
+// Llama 3's and Qwen's rule, which differ in how many digits make a word. Qwen3.5's also keeps
+// combining marks in their word.
+std::string word_pattern(int digits, bool with_marks = false);
 
 struct Word {
   std::string text;

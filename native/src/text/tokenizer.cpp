@@ -9,8 +9,8 @@ namespace ane_llama {
 namespace {
 
 // Configs often name only one of the tokens that end a text or a turn.
-constexpr std::array kEndTokens = {"</s>",       "<|endoftext|>", "<|im_end|>", "<|end_of_text|>",
-                                   "<|eom_id|>", "<|eot_id|>"};
+constexpr std::array kEndTokens = {"</s>",       "<|endoftext|>", "<|im_end|>",    "<|end_of_text|>",
+                                   "<|eom_id|>", "<|eot_id|>",    "<end_of_turn>", "<turn|>"};
 
 // The exporter has checked the file, so little is needed to tell the formats apart.
 std::unique_ptr<Vocabulary> open_vocabulary(const Files& files) {
@@ -64,7 +64,7 @@ int32_t Tokenizer::special_id(const std::string& name) const {
 }
 
 int32_t Tokenizer::find_bos_id() const {
-  const std::optional<bool> add_bos = vocabulary_->settings.flag("add_bos_token");
+  const std::optional<bool> add_bos = vocabulary_->settings.adds_bos();
   if (!add_bos.has_value()) return vocabulary_->bos_id;
   if (!*add_bos) return kNoId;
   const int32_t named = special_id(vocabulary_->settings.named("bos_token"));
