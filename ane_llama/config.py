@@ -7,8 +7,10 @@ from typing import Any
 from ane_llama.records import record
 
 GLOBAL = "global"  # the cache group whose size the user chooses
+LOCAL = "local"  # that of the layers with a sliding window, where the others have none
 # The longest tensor axis that every Neural Engine generation accepts.
 MAX_AXIS = 16384
+AXIS_MULTIPLE = 32  # it pads a tensor's last axis to so many values
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Rope:
 
     frequencies: tuple[float, ...]
     amplitude: float = 1.0  # YaRN multiplies cos and sin by this
+    # Queries are multiplied by 1 + query_growth * log(1 + position // query_period).
+    query_growth: float = 0.0
+    query_period: int = 1
 
 
 SequenceBias = tuple[tuple[int, ...], float]
@@ -56,7 +61,7 @@ class Splitting:
     def edges(self, size: int) -> list[int]:
         """Where the parts begin and end. The axis limit overrides `max_splits`."""
         parts = max(min(-(-size // self.target_size), self.max_splits), -(-size // MAX_AXIS))
-        # The Neural Engine pads the last axis to 32 values; the host scans logits in runs of 128.
-        unit = next(unit for unit in (128, 32, 1) if size >= unit * parts)
+        # The host scans logits in runs of 128.
+        unit = next(unit for unit in (128, AXIS_MULTIPLE, 1) if size >= unit * parts)
         units = -(-size // unit)
         return [min(size, unit * -(-units * i // parts)) for i in range(parts + 1)]

@@ -14,6 +14,7 @@ from harness import ane_llama, exported, hub, remembered, revision, scratch, tab
 
 from ane_llama.checkpoints import open_checkpoint, open_tokenizer, read_head, read_weights
 from ane_llama.model.matrix import Matrix
+from ane_llama.model.mixers.base import SideInputs
 from ane_llama.model.reference import Reference, embed, final_states
 from ane_llama.model.scoring import Score
 from ane_llama.model.weights import Head
@@ -87,21 +88,21 @@ def coremltools_gptq(text: Path) -> dict:
     scripts = openings(checkpoint.config, checkpoint.tokenizer, SAMPLES, 0)
     tokens = sample(weights, scripts, SAMPLE_TOKENS, 0).tokens
     layers = []
-    x = embed(weights.embedding, tokens)
+    x, side = embed(weights.embedding, tokens), SideInputs(tokens)
     for layer in weights.layers:
         seen, stream = {}, x
         for sublayer in layer.sublayers:
-            stream = reference.sublayer(sublayer, stream, watch=seen.__setitem__)
+            stream = reference.sublayer(sublayer, stream, side, seen.__setitem__)
         rounded = {name: compress(m, seen[f"{name}.in"]) for name, m in layer.matrices.items()}
         layers.append(layer.map(lambda name, _, rounded=rounded: rounded[name]))
-        x = reference.layer(layers[-1], x)
+        x = reference.layer(layers[-1], x, side)
     gain = weights.head.gain
     head = Head((compress(Matrix(checkpoint.read("head")), reference.norm(x, gain)),), gain)
 
     def logits_of(ids: torch.Tensor) -> torch.Tensor:
         x = embed(weights.embedding, ids[None])
         for layer in layers:
-            x = reference.layer(layer, x)
+            x = reference.layer(layer, x, SideInputs(ids[None]))
         return reference.logits(head, x[0])
 
     return _score(logits_of, text)

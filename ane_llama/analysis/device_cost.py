@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from ane_llama.coreml.lint import MAX_PIECE_BYTES
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.mixers import Attention
 from ane_llama.pte.signature import Quantization, Signature
 from ane_llama.quantization.budget import matrix_shapes
 
@@ -106,13 +107,32 @@ class _Work:
         return pieces * _SECONDS_PER_PIECE + copying + max(reading, arithmetic)
 
 
-def cache_bytes(signature: Signature, slots: int) -> int:
-    """Of a cache with this many slots, in fp16, as a device holds it."""
-    interface = signature.interface
-    tensors = (tensor for tensor in interface.step.inputs if tensor.role == "state")
-    values = sum(math.prod(tensor.shape) for tensor in tensors)
-    exported_slots = max(group.slots for group in interface.groups.values())
-    return _FP16_BYTES * values * slots // exported_slots
+def _slots(signature: Signature, name: str, cache_size: int, step_rows: int) -> int:
+    """Of a cache group with K and V, at another `cache_size` and with a step's rows."""
+    window = signature.interface.groups[name].window
+    return min(cache_size, window or cache_size) + step_rows
+
+
+def cache_bytes(signature: Signature, cache_size: int, step_rows: int = 0) -> int:
+    """Of all the states at this `cache_size`, in fp16, as a device holds them."""
+    interface, values = signature.interface, 0
+    shapes = {
+        tensor.name: tensor.shape for tensor in interface.step.inputs if tensor.role == "state"
+    }
+    for state in interface.states:
+        own = sum(math.prod(shapes[name]) for name in state.inputs if name in shapes)
+        if state.kind == "kv":
+            exported = interface.groups[state.group].slots
+            own = own // exported * _slots(signature, state.group, cache_size, step_rows)
+        values += own
+    return _FP16_BYTES * values
+
+
+def _attention_products(signature: Signature) -> int:
+    """For each row: scores, then values."""
+    sizes = (signature.cache_size, signature.seq_length)
+    layers = (mixer for mixer in signature.config.mixers() if isinstance(mixer, Attention))
+    return sum(2 * layer.mixed_width() * _slots(signature, layer.group, *sizes) for layer in layers)
 
 
 def check_estimable(quantization: Quantization) -> None:
@@ -132,10 +152,10 @@ def _body_and_head(signature: Signature) -> tuple[_Work, _Work]:
         method = head if name.startswith("head") else body
         method.append((math.prod(shape), raised_bits.get(name, usual_bits)))
 
-    columns = signature.cache_size + rows
-    # Scores, then values. A layer's queries are about as wide as the residual stream.
-    attention = 2 * len(signature.interface.states) * signature.config.dim * columns
-    cache = cache_bytes(signature, columns)
+    cache, attention = (
+        cache_bytes(signature, signature.cache_size, rows),
+        _attention_products(signature),
+    )
     return _Work(rows, body, cache, attention, lookups=1), _Work(rows, head)
 
 

@@ -17,6 +17,7 @@ from ane_llama.checkpoints.tensors import Tensors, role
 from ane_llama.config import GLOBAL
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.spec import ModelConfig
+from ane_llama.model.table import Table
 from ane_llama.tokenizers import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -87,6 +88,12 @@ class Checkpoint:
             )
         tokenizer.fit_to(self.config.vocab_size)
         return tokenizer
+
+    @cached_property
+    def table(self) -> Table | None:
+        """The per-layer embeddings."""
+        form = self.family.table
+        return form.open(self.config, self.read) if form and self.config.table_shape else None
 
     def has(self, name: str) -> bool:
         return name in self.tensors

@@ -1,18 +1,18 @@
 """Read a Hugging Face config.json, as transformers 4 or 5 writes it."""
 
 import logging
-import math
 import re
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from ane_llama.checkpoints.families import DEFAULT_FAMILY, FAMILIES, Family
+from ane_llama.checkpoints.families import DEFAULT_FAMILY, FAMILIES, WRAPPERS, Family
 from ane_llama.checkpoints.generation_config import (
     find_generation_config,
     read_generation_defaults,
 )
-from ane_llama.checkpoints.settings import Keys, RopeSettings, Settings
+from ane_llama.checkpoints.hf_rope import NESTS, POSITION_KEYS, ROPE_KEYS, StatedRope
+from ane_llama.checkpoints.settings import FULL, SLIDING, Keys, Settings
 from ane_llama.errors import AneLlamaError
 
 log = logging.getLogger(__name__)
@@ -26,30 +26,14 @@ _SIZES = {
     "head_dim": "head_dim",
     "vocab_size": "vocab_size",
 }
-_SCALING_KEYS = {
-    "default": (),
-    "linear": ("factor",),
-    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
-    "yarn": (
-        "factor",
-        "attention_factor",
-        "beta_fast",
-        "beta_slow",
-        "mscale",
-        "mscale_all_dim",
-        "truncate",
-    ),
-    "longrope": ("factor", "attention_factor", "short_factor", "long_factor"),
-}
-# These may stand at the top, or nested with the scaling.
-_POSITION_KEYS = ("rope_theta", "original_max_position_embeddings")
-_ROPE_KEYS = (*_POSITION_KEYS, "partial_rotary_factor")
 _READ = (
     *_SIZES.values(),
     *("rms_norm_eps", "tie_word_embeddings", "use_hf_rope", "sliding_window", "layer_types"),
-    *("max_position_embeddings", "rope_scaling", "rope_parameters", *_POSITION_KEYS),
+    *("max_position_embeddings", *NESTS, *POSITION_KEYS),
 )
-_LAYER_TYPES = ("attention", "full_attention", "sliding_attention")
+_ATTENTION_TYPES = ("attention", FULL, SLIDING)
+# What a multimodal model states for its text model too.
+_OUTER_KEYS = ("bos_token_id", "quantization", "quantization_config")
 # What transformers acts on in every family, and the values of it that we implement.
 _ONLY: dict[str, tuple] = {
     "hidden_act": ("silu", "swish"),
@@ -59,6 +43,7 @@ _ONLY: dict[str, tuple] = {
     "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
     **dict.fromkeys(("quantization_config", "attention_chunk_size", "kv_sharing_modes"), ()),
 }
+_EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts")
 # Not worth a note: bookkeeping, training switches and generation defaults.
 _HARMLESS = re.compile(
     r"_.*|architectures|.*(_token_id|dropout|_pdrop|_version|_penalty)|unsloth_.*"
@@ -76,53 +61,105 @@ _HARMLESS = re.compile(
 
 def read_hf_config(path: Path, values: dict[str, Any], *, alone: bool = False) -> Settings:
     """`alone` is for values from another kind of file, with no generation_config.json."""
+    outer = Keys(str(path), values)
+    values = _without_storage_keys(_text_config(outer))
     family = FAMILIES.get(str(values.get("model_type")), DEFAULT_FAMILY)
-    rope = Keys(str(path), _rope_keys(path, values, family))
-    defaults = {key: x for key, x in family.defaults.items() if key not in _ROPE_KEYS}
+    defaults = {key: x for key, x in family.defaults.items() if key not in ROPE_KEYS}
     keys = Keys(str(path), values | {k: x for k, x in defaults.items() if values.get(k) is None})
-    scaling = rope.values.get("rope_type") or "default"
-    _refuse_unimplemented(keys, rope, scaling, family)
-    _note_ignored(keys, rope, scaling, family)
+    _refuse_other_families(keys)
+    ropes = StatedRope.by_layer_type(keys, family)
+    _refuse_unimplemented(keys, ropes.values(), family)
+    _note_ignored(keys, ropes[FULL], family)
+
+    layer_types = _layer_types(keys, family)
+    window = None if layer_types and SLIDING not in layer_types else family.sliding_window(keys)
+    attention_types = set(layer_types) & set(_ATTENTION_TYPES)
+    all_slide = attention_types == {SLIDING}
+    some_slide = window is not None and SLIDING in attention_types and not all_slide
 
     stated = {size: key for size, key in _SIZES.items() if key in keys or size == "n_heads"}
     generation = Keys(str(path), {}) if alone else find_generation_config(path.parent)
-    share = rope.number("partial_rotary_factor", 1, high=1) if family.partial_rope else 1
+    stop_ids = (id_ for source in (keys, outer, generation) for id_ in source.ids("eos_token_id"))
     settings = Settings(
         source=str(path),
         model_type=keys.values["model_type"],
         sizes={size: keys.size(key) for size, key in stated.items()},
         quotes={size: keys.show(key) for size, key in stated.items()},
         norm_eps=keys.number("rms_norm_eps", 1e-6, high=1),
-        rope=replace(_rope(rope, scaling, keys), share=share, theta_stated="rope_theta" in rope),
+        rope=ropes[SLIDING if all_slide else FULL].settings(keys),
+        local_rope=ropes[SLIDING].settings(keys) if some_slide else None,
         extras=family.optional(keys),
         tied=keys.flag("tie_word_embeddings"),
         half_split=keys.optional_flag("use_hf_rope"),
         files=(path, Path(generation.source)) if generation.values else (path,),
         generation=read_generation_defaults(generation),
         trained_length=keys.optional_size("max_position_embeddings"),
-        sliding_window=_sliding_window(keys, family),
+        sliding_window=window,
+        layer_types=layer_types,
         bos_id=next(iter(keys.ids("bos_token_id") + generation.ids("bos_token_id")), None),
-        stop_ids=tuple(dict.fromkeys(keys.ids("eos_token_id") + generation.ids("eos_token_id"))),
+        stop_ids=tuple(dict.fromkeys(stop_ids)),
+        keys=keys,
     )
     return family.adjust(keys, settings)
 
 
-def _refuse_unimplemented(keys: Keys, rope: Keys, scaling: str, family: Family) -> None:
-    of_rope: dict[str, tuple] = {"rope_type": tuple(_SCALING_KEYS)}
-    # In such a family only the scalings read a partial factor, and then they do not fit the heads.
-    if scaling != "default" and not family.partial_rope:
-        of_rope["partial_rotary_factor"] = (1,)
-    values = {**keys.values, **{key: rope.values.get(key) for key in of_rope}}
-    only = {"model_type": tuple(FAMILIES), **_ONLY, **of_rope, **family.only}
-    Keys(keys.source, values).screen(only)
+def _text_config(outer: Keys) -> dict[str, Any]:
+    """Of a multimodal model, its text model's keys. A converter may have moved them to the top."""
+    wrapper = str(outer.values.get("model_type"))
+    if wrapper not in WRAPPERS:
+        return dict(outer.values)
+    inner = outer.values.get("text_config") or outer.values
+    if not isinstance(inner, Mapping):
+        raise outer.invalid("text_config", "an object")
+    text = {key: outer.values[key] for key in _OUTER_KEYS if key in outer} | dict(inner)
+    if text.get("model_type") in (None, wrapper):
+        text["model_type"] = WRAPPERS[wrapper]
+    if outer.flag("tie_word_embeddings", FAMILIES[WRAPPERS[wrapper]].wrappers[wrapper]):
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def _without_storage_keys(values: dict[str, Any]) -> dict[str, Any]:
+    """MLX's and FP8's say only how the tensors are stored, and those are read as floats."""
+
+    def is_read(scheme: Any) -> bool:
+        if not isinstance(scheme, dict):
+            return False
+        is_mlx = {"group_size", "bits"} <= scheme.keys() and "quant_method" not in scheme
+        return is_mlx or scheme.get("quant_method") == "fp8"
+
+    storage = [key for key in ("quantization", "quantization_config") if is_read(values.get(key))]
+    return {key: value for key, value in values.items() if key not in storage}
+
+
+def _refuse_other_families(keys: Keys) -> None:
+    known = ", ".join(sorted({*FAMILIES, *WRAPPERS}))
     if "model_type" not in keys:
-        raise AneLlamaError(f'{keys.source} lacks "model_type". Add one of: {", ".join(FAMILIES)}.')
+        raise AneLlamaError(f'{keys.source} lacks "model_type". Add one of: {known}.')
+    if str(keys.values["model_type"]) in FAMILIES:
+        return
+    text = keys.values.get("text_config")
+    text = Keys(keys.source, text) if isinstance(text, dict) else keys
+    experts = [
+        text.show(key) for key in text.values if _EXPERTS.fullmatch(key) and text.values[key]
+    ]
+    why = f", and neither are experts ({experts[0]})" if experts else ""
+    raise AneLlamaError(
+        f"{keys.source} has {keys.show('model_type')}, which is not implemented{why}. "
+        f"Use a dense model of one of these types: {known}."
+    )
 
 
-def _note_ignored(keys: Keys, rope: Keys, scaling: str, family: Family) -> None:
+def _refuse_unimplemented(keys: Keys, ropes: Iterable[StatedRope], family: Family) -> None:
+    general = {key: allowed for key, allowed in _ONLY.items() if key not in family.keys}
+    for rope in ropes:
+        values = {**keys.values, **{key: rope.keys.values.get(key) for key in rope.implemented}}
+        Keys(keys.source, values).screen(general | rope.implemented | dict(family.only))
+
+
+def _note_ignored(keys: Keys, rope: StatedRope, family: Family) -> None:
     unread = keys.unread(("model_type", *_READ, *_ONLY, *family.keys, *family.only), _HARMLESS)
-    of_rope = ("rope_type", *_POSITION_KEYS, *_SCALING_KEYS[scaling], *family.keys)
-    unread += rope.unread(of_rope, _HARMLESS)
+    unread += rope.keys.unread(rope.read, _HARMLESS)
     # A key that is switched off is not worth a note either.
     ignored = [key for key in dict.fromkeys(unread) if keys.values.get(key) is not False]
     if ignored:
@@ -134,80 +171,15 @@ def _note_ignored(keys: Keys, rope: Keys, scaling: str, family: Family) -> None:
         )
 
 
-def _rope_keys(path: Path, values: dict[str, Any], family: Family) -> dict[str, Any]:
-    """RoPE's keys, from the top and from either nested form, each in one spelling."""
-    flat = {key: values.get(key) for key in _ROPE_KEYS}
-    for group in ("rope_scaling", "rope_parameters"):
-        nested = values.get(group) or {}
-        if not isinstance(nested, dict):
-            raise AneLlamaError(f'{path} has "{group}": {nested}. It must be an object or null.')
-        for spelling, value in nested.items():
-            if isinstance(value, dict):
-                raise AneLlamaError(
-                    f'{path} sets RoPE by layer type ("{spelling}"), which is not implemented.'
-                )
-            key = "rope_type" if spelling == "type" else spelling
-            value = family.scalings.get(str(value), value) if key == "rope_type" else value
-            if flat.get(key) is None:
-                flat[key] = value
-            elif value not in (None, flat[key]):
-                raise AneLlamaError(
-                    f'{path} has a conflict: "{key}" is {flat[key]}, but "{spelling}" in '
-                    f'"{group}" is {value}. Remove the wrong one.'
-                )
-    return flat | {key: family.defaults.get(key) for key in _ROPE_KEYS if flat[key] is None}
-
-
-def _rope(keys: Keys, kind: str, model: Keys) -> RopeSettings:
-    theta = keys.number("rope_theta", 10000, low=1)
-    if kind == "default":
-        return RopeSettings(theta)
-    if kind == "linear":
-        return RopeSettings(theta, kind, keys.number("factor", low=1e-3))
-    original = keys.optional_size("original_max_position_embeddings")
-    length = original or model.size("max_position_embeddings")
-    implied = None
-    if kind != "llama3" and "factor" not in keys:
-        implied = model.size("max_position_embeddings") / length
-    factor = keys.number("factor", implied, low=1e-3)
-    if kind == "llama3":
-        slow, fast = keys.number("low_freq_factor"), keys.number("high_freq_factor")
-        return RopeSettings(
-            theta, kind, factor, original_length=length, slow_cycles=slow, fast_cycles=fast
-        )
-    if kind == "longrope":
-        short, long = keys.numbers("short_factor"), keys.numbers("long_factor")
-        usual = math.sqrt(1 + math.log(max(factor, 1), max(length, 2)))
-        amplitude = keys.number("attention_factor", usual, high=100)
-        return RopeSettings(
-            theta,
-            kind,
-            amplitude=amplitude,
-            divisors=short,
-            limit=None if short == long else length,
-        )
-    growth = 0.1 * math.log(max(factor, 1))
-    amplitude = 1 + growth
-    if keys.values.get("mscale") and keys.values.get("mscale_all_dim"):
-        amplitude = 1 + growth * keys.number("mscale")
-        amplitude /= 1 + growth * keys.number("mscale_all_dim")
-    return RopeSettings(
-        theta,
-        kind,
-        factor,
-        original_length=length,
-        slow_cycles=keys.number("beta_slow", 1),
-        fast_cycles=keys.number("beta_fast", 32),
-        whole_channels=keys.flag("truncate", True),
-        amplitude=keys.number("attention_factor", amplitude, high=100),
-    )
-
-
-def _sliding_window(keys: Keys, family: Family) -> int | None:
-    kinds = keys.values.get("layer_types") or []
-    if not isinstance(kinds, list) or any(kind not in _LAYER_TYPES for kind in kinds):
-        raise AneLlamaError(
-            f"{keys.source} has {keys.show('layer_types')}. Only full and sliding attention are "
-            "implemented, and not Mamba or linear attention."
-        )
-    return None if kinds and "sliding_attention" not in kinds else family.sliding_window(keys)
+def _layer_types(keys: Keys, family: Family) -> tuple[str, ...]:
+    kinds, allowed = family.layer_types(keys), (*_ATTENTION_TYPES, *family.mixer_types)
+    if not isinstance(kinds, list):
+        raise keys.invalid("layer_types", "a list")
+    for kind in kinds:
+        if kind not in allowed:
+            raise AneLlamaError(
+                f'{keys.source} has "{kind}" among its "layer_types". For a '
+                f"{keys.values['model_type']} only {', '.join(allowed[1:])} are implemented, and "
+                "no other mixer, such as Mamba. Use a model that has only those."
+            )
+    return tuple(kinds)

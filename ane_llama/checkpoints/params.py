@@ -50,7 +50,7 @@ def check_params(path: str | Path, config: ModelConfig) -> None:
         rope = replace(rope, theta=_theta(exported))
     if not rope.factor_stated:
         rope = _with_exported_factor(rope, config)
-    stated = rope.build(config.head_dim)
+    stated = rope.build(2 * len(exported.frequencies))
     ours, theirs = ((*each.frequencies, each.amplitude) for each in (stated, exported))
     if not np.allclose(ours, theirs, atol=0):
         raise mismatch(

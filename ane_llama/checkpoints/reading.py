@@ -25,7 +25,15 @@ def _read_sublayer(checkpoint: Checkpoint, prefix: str, spec: SublayerSpec) -> S
         {name: _read_matrix(checkpoint, prefix + name) for name in names},
         {name: checkpoint.read(prefix + name).float() for name in mixer.vector_shapes()},
     )
-    return Sublayer(spec, matrices, vectors, as_gain(checkpoint.read(prefix + spec.norm_name)))
+    own = {field: checkpoint.read(prefix + name) for field, name in spec.own_tensors().items()}
+    return Sublayer(
+        spec,
+        matrices,
+        vectors,
+        gain=as_gain(own["gain"]) if spec.pre_norm else None,
+        post_gain=as_gain(own["post_gain"]) if spec.post_norm else None,
+        stream_scale=own["stream_scale"].float() if spec.scales_stream else None,
+    )
 
 
 def read_layer(checkpoint: Checkpoint, index: int) -> Layer:
@@ -41,7 +49,8 @@ def read_head(checkpoint: Checkpoint) -> Head:
 def read_weights(checkpoint: Checkpoint) -> Weights:
     layers = LayersOnDisk(checkpoint.config.n_layers, partial(read_layer, checkpoint))
     embedding = Matrix(checkpoint.read("embedding"))
-    return Weights(checkpoint.config, embedding, layers, read_head(checkpoint))
+    head = read_head(checkpoint)
+    return Weights(checkpoint.config, embedding, layers, head, table=checkpoint.table)
 
 
 def _noise(length: int) -> torch.Tensor:

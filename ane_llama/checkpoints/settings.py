@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from ane_llama.config import GenerationDefaults, Rope
+from ane_llama.config import GLOBAL, LOCAL, GenerationDefaults, Rope
 from ane_llama.errors import AneLlamaError
+
+FULL, SLIDING = "full_attention", "sliding_attention"  # of "layer_types"
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Keys:
         if value != int(value):
             raise self.invalid(key, "a whole number")
         return int(value)
+
+    def count(self, key: str) -> int:
+        """A size that may be 0, as it is when absent."""
+        return self.size(key) if self.values.get(key) else 0
 
     def optional_size(self, key: str) -> int | None:
         return self.size(key) if key in self else None
@@ -103,7 +109,7 @@ class RopeSettings:
     """Every scaling divides slow channels by `factor`. They differ in how they spare fast ones."""
 
     theta: float
-    kind: str = "default"  # or linear, llama3, yarn, longrope
+    kind: str = "default"  # or linear, llama3, yarn, longrope, proportional
     factor: float = 1.0
     theta_stated: bool = True
     factor_stated: bool = True  # Meta's params omit it
@@ -117,6 +123,10 @@ class RopeSettings:
     divisors: tuple[float, ...] = ()
     share: float = 1.0  # of a head's channels, that rotate
     limit: int | None = None  # tokens up to which the divisors hold
+    # Of proportional RoPE: a head's frequencies are the usual ones, but only this share is not 0.
+    proportion: float = 1.0
+    query_growth: float = 0.0  # see `Rope`
+    query_period: int = 1
 
     def width(self, head_dim: int) -> int:
         return int(head_dim * self.share)
@@ -134,7 +144,9 @@ class RopeSettings:
         spared = self._spared(base)
         rotary = base * (spared + (1 - spared) / self.factor) / np.array(self.divisors or 1.0)
         frequencies = np.pad(rotary, (0, (head_dim - width) // 2))
-        return Rope(tuple(frequencies.tolist()), self.amplitude if width == head_dim else 1.0)
+        frequencies[int(self.proportion * head_dim // 2) :] = 0
+        amplitude = self.amplitude if width == head_dim else 1.0
+        return Rope(tuple(frequencies.tolist()), amplitude, self.query_growth, self.query_period)
 
     def _spared(self, base: np.ndarray) -> np.ndarray:
         """For each channel, the share of its frequency that is not scaled."""
@@ -182,3 +194,11 @@ class Settings:
     files: tuple[Path, ...] = ()
     multipliers: Multipliers = Multipliers()
     has_rope: Callable[[int], bool] = lambda layer: True
+    layer_types: tuple[str, ...] = ()  # by layer, where the settings tell them apart
+    local_rope: RopeSettings | None = None  # of the local cache group, where there is one
+    logit_cap: float | None = None
+    keys: Keys = field(default_factory=lambda: Keys("", {}))  # for a family's own sizes
+
+    def group(self, layer: int) -> str:
+        """The cache group of a layer's attention."""
+        return LOCAL if self.local_rope and self.layer_types[layer] == SLIDING else GLOBAL

@@ -10,6 +10,7 @@ import torch
 
 from ane_llama.checkpoints.families import DEFAULT_FAMILY, FAMILIES, Family
 from ane_llama.checkpoints.formats import StoredTensor
+from ane_llama.checkpoints.fp8 import with_fp8_widened
 from ane_llama.checkpoints.settings import Settings
 from ane_llama.errors import AneLlamaError
 
@@ -19,7 +20,11 @@ META_SHARD = re.compile(r"consolidated\.(\d\d)\.pth", re.IGNORECASE)
 Tensors = dict[str, StoredTensor]
 
 _WRAPPER = re.compile(
-    r"_orig_mod\.|_checkpoint_wrapped_module\.|^(?:_orig_mod\.|module\.|model\.)+"
+    r"_orig_mod\.|_checkpoint_wrapped_module\.|^(?:_orig_mod\.|module\.|(?:language_)?model\.)+"
+)
+# Beside a text model: what reads images and sound, and heads that predict several tokens.
+_NOT_TEXT = re.compile(
+    r"(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|embed_(vision|audio)|mtp)\."
 )
 _LAYER_PREFIX = re.compile(r"layers\.\d+\.")
 # Buffers that older code saved, and that follow from the config.
@@ -31,6 +36,12 @@ _FUSED = "+"
 def role(name: str) -> str:
     """The name without its layer: `q.bias` for `layers.3.q.bias`."""
     return _LAYER_PREFIX.sub("", name)
+
+
+def bare_name(spelling: str) -> str | None:
+    """Without the modules that wrap the text model, or None for a tensor outside that."""
+    bare = _WRAPPER.sub("", spelling)
+    return None if _NOT_TEXT.match(bare) else bare
 
 
 def layer_prefix(name: str) -> str:
@@ -48,7 +59,7 @@ def hf_modules(family: Family) -> dict[str, tuple[str, ...]]:
             if family.roles.keys() >= set(names):
                 modules[module] = names
     for name, entry in family.roles.items():
-        if not name.endswith(".bias"):
+        if entry.spellings[HF].endswith(".weight"):
             modules[entry.spellings[HF].removesuffix(".weight")] = (name,)
     return modules | dict(family.modules)
 
@@ -76,10 +87,13 @@ def by_canonical_name(
     if style == HF:
         for module, names in hf_modules(family).items():
             roles[f"{module}.weight"] = _FUSED.join(names)
+            biases = [f"{name}.bias" for name in names]
+            if family.roles.keys() >= set(biases):
+                roles[f"{module}.bias"] = _FUSED.join(biases)
     named: Tensors = {}
-    for spelling, tensor in tensors:
-        bare = _WRAPPER.sub("", spelling)
-        if _STALE.search(bare):
+    for spelling, tensor in with_fp8_widened(tensors):
+        bare = bare_name(spelling)
+        if bare is None or _STALE.search(bare):
             continue
         where = f"Tensor {tensor.name} in {tensor.file}"
         if not _FLOATS.fullmatch(tensor.dtype):

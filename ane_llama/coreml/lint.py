@@ -9,12 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from ane_llama.config import MAX_AXIS
+from ane_llama.config import AXIS_MULTIPLE, MAX_AXIS
 from ane_llama.coreml.mil import Op, Value
 from ane_llama.coreml.program import Piece, Program, read_programs
 
 MAX_PIECE_BYTES = 10**9
-_ALIGNMENT = 32
 _FP16_MAX = 65504
 _GUARD_DEPTH = 4  # how many ops before its squares a norm may take the row's peak
 _MASK_READERS = {
@@ -163,7 +162,7 @@ def _unaligned_axis(piece: Piece) -> int:
     lengths = (
         value.shape[-1] for value in _activations(piece) if value.shape and value.dtype == "fp16"
     )
-    return sum(length != 1 and length % _ALIGNMENT != 0 for length in lengths if length)
+    return sum(length != 1 and length % AXIS_MULTIPLE != 0 for length in lengths if length)
 
 
 @_rule(
@@ -226,6 +225,17 @@ def _scaled_table(piece: Piece) -> int:
 )
 def _fused_attention(piece: Piece) -> int:
     return sum(op.type == "scaled_dot_product_attention" for op in piece.ops)
+
+
+@_rule(
+    "native-activation",
+    "warning",
+    basis="measured by others for SiLU on an M6; GELU is assumed to be alike",
+    message="Native SiLU or GELU ops: the Neural Engine's SiLU put 2 to 6% of error into an MLP.",
+    fix="Write them with tanh, as this release's export does.",
+)
+def _native_activation(piece: Piece) -> int:
+    return sum(op.type in ("silu", "gelu") for op in _layer_ops(piece))
 
 
 @_rule(

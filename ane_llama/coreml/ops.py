@@ -161,6 +161,7 @@ BOUNDED: dict[str, Callable[..., Any]] = {
     "minimum": lambda x, y: torch.minimum(x, y),
     "reduce_max": _reduction(torch.amax),
     "reduce_mean": _reduction(torch.mean),
+    "relu": lambda x: x.relu(),
     "reshape": _reshape,
     "select": lambda cond, a, b: torch.where(cond, a, b),
     "shape": lambda x: torch.tensor(x.shape),

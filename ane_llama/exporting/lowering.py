@@ -2,6 +2,8 @@
 
 import json
 import logging
+import math
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,35 +12,51 @@ from torch import Tensor, nn
 
 from ane_llama.exporting.memory import import_quickly, release_memory, without_bookkeeping
 from ane_llama.exporting.options import Target
+from ane_llama.files import reading
+from ane_llama.model.input_rotation import BLOCK
 from ane_llama.model.interface import BODY, HEAD
 from ane_llama.model.matrix import DTYPES
 from ane_llama.model.norm import EPS_COLUMNS, joined_width
-from ane_llama.model.spec import ModelConfig
+from ane_llama.model.spec import ModelConfig, SublayerSpec
 from ane_llama.model.static import Body, Layers, Logits, interface_of
 from ane_llama.progress import quiet_libraries, track
 from ane_llama.pte.container import Contents, write_checksum
 from ane_llama.pte.ngram_table import with_votes
 from ane_llama.pte.signature import Signature
 from ane_llama.quantization.budget import LINEAR_BYTES, matrix_shapes
-from ane_llama.quantization.store import Quantized
+from ane_llama.quantization.layer_inputs import table_format
+from ane_llama.quantization.rotation import is_rotated_in_graph
+from ane_llama.quantization.store import LAYER_INPUTS, Quantized
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.turn_format import turn_format
 
 log = logging.getLogger(__name__)
 
-# The ops, names and alignment in a file, and each sublayer's entries in the signature.
-_SUBLAYER_BYTES, _FILE_BYTES = 9_500, 34_000
+# The names and alignment in a file, and each op's share of the signature.
+_OP_BYTES, _FILE_BYTES = 330, 34_000
+_NORM_OPS, _ROTATION_OPS = 5, 5
 
 
 def graph_bytes(config: ModelConfig, target: Target) -> int:
     """What a file holds beside its weights, tokenizer and n-gram table, erring on the high side."""
-    rows, total = target.lengths.seq_length, _FILE_BYTES
-    for outputs, _ in matrix_shapes(config).values():
-        total += (len(target.splitting.edges(outputs)) - 1) * LINEAR_BYTES
-    for mixer in config.mixers():
-        constants = rows * EPS_COLUMNS + joined_width(config.dim) + mixer.constant_values(rows)
-        total += _SUBLAYER_BYTES + constants * DTYPES[target.dtype].itemsize
-    return total
+    total = _FILE_BYTES
+    for name, (outputs, _) in matrix_shapes(config).items():
+        parts = len(target.splitting.edges(outputs)) - 1
+        is_capped = config.logit_cap and name.startswith("head.")
+        total += parts * LINEAR_BYTES * (2 if is_capped else 1)
+    return total + sum(_sublayer_bytes(config, spec, target) for spec in config.sublayers())
+
+
+def _sublayer_bytes(config: ModelConfig, spec: SublayerSpec, target: Target) -> int:
+    rows, mixer, norms = target.lengths.seq_length, spec.mixer, spec.pre_norm + spec.post_norm
+    ops = mixer.graph_ops(rows) + norms * _NORM_OPS
+    values = mixer.constant_values(rows) + norms * (rows * EPS_COLUMNS + joined_width(config.dim))
+    widths = {next(iter(mixer.readers())): config.dim, mixer.writer: mixer.mixed_width()}
+    for name, width in widths.items():
+        if is_rotated_in_graph(config, mixer, name):
+            ops += _ROTATION_OPS
+            values += width + math.gcd(width, BLOCK) ** 2
+    return ops * _OP_BYTES + values * DTYPES[target.dtype].itemsize
 
 
 def planned_signature(config: ModelConfig, target: Target) -> Signature:
@@ -66,6 +84,7 @@ def _signature(quantized: Quantized, target: Target) -> Signature:
         quality=quantized.quality,
         fp16_loss=quantized.fp16_loss if target.dtype == "fp16" else None,
         fingerprint=quantized.fingerprint,
+        table_format=table_format(quantized.config, quantized.recipe),
     )
 
 
@@ -124,6 +143,10 @@ def lower(quantized: Quantized, target: Target, path: Path) -> Signature:
         with quiet_libraries():
             methods = {BODY: body, HEAD: _Method(lowering.lower(head, [builder.hidden]))}
             _write(methods, contents, path)
+        if weights.table:  # after the program, where ExecuTorch never loads it
+            with reading(quantized.folder.path / LAYER_INPUTS) as table, path.open("ab") as file:
+                shutil.copyfileobj(table, file)
+        write_checksum(path)
     return contents.signature
 
 
@@ -145,4 +168,3 @@ def _write(methods: dict[str, nn.Module], contents: Contents, path: Path) -> Non
     program = edge.to_executorch(ExecutorchBackendConfig(memory_planning_pass=planning))
     with path.open("wb") as file:
         program.write_to_file(file)
-    write_checksum(path)

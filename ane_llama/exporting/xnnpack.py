@@ -18,6 +18,7 @@ from torchao.quantization import quant_primitives as ao
 from ane_llama.exporting.backends import XNNPACK
 from ane_llama.exporting.delegates import Lowering, delegate, examples, output_shapes
 from ane_llama.exporting.options import Target
+from ane_llama.model.activations import Activation
 from ane_llama.model.builder import Builder
 from ane_llama.model.interface import TensorSpec
 from ane_llama.model.linear import Linear
@@ -110,6 +111,10 @@ def _own(tensor: Tensor | None) -> Tensor | None:
 
 
 class _Builder(Builder):
+    def activation(self, name: str) -> Activation:
+        """The CPU's own SiLU is accurate, and takes fewer ops."""
+        return nn.functional.silu if name == "silu" else super().activation(name)
+
     def norm(self, shape: Sequence[int], eps: float, gain: Tensor | None) -> nn.Module:
         return _PlainNorm(shape[-1], eps, gain)
 

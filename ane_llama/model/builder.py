@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ane_llama.config import Splitting
+from ane_llama.model import activations
+from ane_llama.model.input_rotation import InputRotation, StaticRotation
 from ane_llama.model.interface import TensorSpec
 from ane_llama.model.linear import Linear, SplitLinear
 from ane_llama.model.matrix import DTYPES, Matrix, stacked_runs
@@ -20,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Builder:
-    """A backend that needs another linear or norm overrides that method."""
+    """A backend that needs another linear, norm or activation overrides that method."""
 
     config: "ModelConfig"
     rows: int  # of a step
@@ -52,6 +54,12 @@ class Builder:
     def norm(self, shape: Sequence[int], eps: float, gain: Tensor | None) -> nn.Module:
         return Norm(shape, eps, gain, self.torch_dtype)
 
+    def activation(self, name: str) -> activations.Activation:
+        return activations.STATIC[name]
+
+    def rotation(self, rotation: InputRotation | None) -> nn.Module:
+        return StaticRotation(rotation, self.torch_dtype) if rotation else nn.Identity()
+
     def residual_norm(self, gain: Tensor | None) -> nn.Module:
         return self.norm(self.hidden.shape, self.config.norm_eps * self.residual_scale**2, gain)
 
@@ -64,4 +72,7 @@ class Builder:
         ]
 
     def split_linear(self, *matrices: Matrix) -> nn.Module:
-        return SplitLinear(self.linear(part) for part in self.parts(matrices))
+        """Their outputs side by side. Only a matrix that stands alone has a rotation."""
+        linear = SplitLinear(self.linear(part) for part in self.parts(matrices))
+        rotation = matrices[0].rotation
+        return nn.Sequential(self.rotation(rotation), linear) if rotation else linear

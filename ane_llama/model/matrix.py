@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ane_llama.model.input_rotation import InputRotation
+
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32, "int32": torch.int32}
 _CACHED_VALUES = 2**20  # a block of this many stays in the CPU's cache
 
@@ -24,6 +26,7 @@ class Matrix:
     bits: int | None = None
     zeros: Tensor | None = None  # like the scales: the code that stands for 0, where that is not 0
     table: Tensor | None = None  # what each code stands for, lowest first, where not for itself
+    rotation: InputRotation | None = None  # that its inputs go through first
 
     def __len__(self) -> int:
         return len(self.values)
@@ -36,6 +39,7 @@ class Matrix:
             self.bits,
             _rows(self.zeros, rows),
             self.table,
+            self.rotation,
         )
 
     @property
@@ -47,6 +51,8 @@ class Matrix:
         """The matrix for a run of the inputs. The run that starts at 0 keeps the bias."""
         bias = None if columns.start else self.bias
         part = replace(self, values=self.values[:, columns].contiguous(), bias=bias)
+        if self.rotation:
+            part = replace(part, rotation=self.rotation.columns(columns))
         if self.scales is None or self.scales.shape[1] == 1:
             return part
         group_size = self.values.shape[1] // self.scales.shape[1]
@@ -55,6 +61,8 @@ class Matrix:
         return replace(part, scales=self.scales[:, groups].contiguous(), zeros=zeros)
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.rotation:
+            x = self.rotation(x)
         plain_integers = self.zeros is None and self.table is None
         if self.scales is None or self.scales.shape[1] > 1 or not plain_integers:
             return linear(x, self.dense(), self.bias)
@@ -77,7 +85,7 @@ class Matrix:
         return groups.mul_(self.scales[..., None]).flatten(1)
 
     def widened(self) -> "Matrix":
-        return Matrix(self.dense(), self.bias)
+        return Matrix(self.dense(), self.bias, rotation=self.rotation)
 
     def stored_bytes(self, float_bits: int) -> int:
         scales = 0 if self.scales is None else self.scales.numel()

@@ -3,20 +3,23 @@
 Calibration and the checks run it a layer at a time. It shares only RoPE with the static network.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ane_llama.model.matrix import Matrix
-from ane_llama.model.mixers.base import Context
+from ane_llama.model.mixers.base import Context, SideInputs, Watch, ignore
 from ane_llama.model.norm import unit_norm
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import Head, Layer, Sublayer, Weights
 
-# Sees each linear's output by its name, and its input as NAME.in.
-Watch = Callable[[str, Tensor], object]
+# A `Watch` sees each linear's output by its name, its input as NAME.in, and under this name what a
+# sublayer adds to the stream and the stream after that.
+RESIDUAL = "residual"
+
+Masks = Mapping[str, Tensor]  # by cache group: whether token i sees token j
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,10 @@ class Past:
     position: int
 
 
-def _apply(sublayer: Sublayer, name: str, inputs: Tensor, watch: Watch | None) -> Tensor:
+def _apply(sublayer: Sublayer, name: str, inputs: Tensor, watch: Watch) -> Tensor:
     outputs = sublayer.matrices[name](inputs)
-    if watch:
-        watch(f"{name}.in", inputs)
-        watch(name, outputs)
+    watch(f"{name}.in", inputs)
+    watch(name, outputs)
     return outputs
 
 
@@ -39,31 +41,57 @@ def _apply(sublayer: Sublayer, name: str, inputs: Tensor, watch: Watch | None) -
 class Reference:
     config: ModelConfig
     residual_scale: float = 1.0
-    mask: Tensor | None = None  # which tokens each token sees; by default all up to itself
+    masks: Masks = field(default_factory=dict)  # by default a token sees what it did in training
 
     def norm(self, x: Tensor, gain: Tensor | None) -> Tensor:
         return unit_norm(x, self.config.norm_eps * self.residual_scale**2, gain)
 
     def read(
-        self, sublayer: Sublayer, x: Tensor, watch: Watch | None = None, past: Past | None = None
+        self,
+        sublayer: Sublayer,
+        x: Tensor,
+        side: SideInputs,
+        watch: Watch = ignore,
+        past: Past | None = None,
     ) -> Tensor:
         """From the residual stream to the writer's input."""
-        mixer, normed = sublayer.mixer, self.norm(x, sublayer.gain)
-        outputs = [_apply(sublayer, name, normed, watch) for name in mixer.readers()]
-        context = Context(self.config, sublayer.vectors, self.mask)
+        if sublayer.spec.pre_norm:
+            x = self.norm(x, sublayer.gain)
+        if sublayer.rotation:
+            x = sublayer.rotation(x)
+        mixer = sublayer.mixer
+        outputs = [_apply(sublayer, name, x, watch) for name in mixer.readers()]
+        context = Context(self.config, sublayer.vectors, side, self.masks, watch)
         if past is None:
             return mixer.mix(context, *outputs)
         return mixer.mix_next(context, past.memory, past.position, *outputs)
 
-    def sublayer(
-        self, sublayer: Sublayer, x: Tensor, watch: Watch | None = None, past: Past | None = None
-    ) -> Tensor:
-        mixed = self.read(sublayer, x, watch, past)
-        return x + _apply(sublayer, sublayer.mixer.writer, mixed, watch)
+    def add(self, sublayer: Sublayer, x: Tensor, written: Tensor, watch: Watch = ignore) -> Tensor:
+        """From the writer's output to the stream after the sublayer."""
+        if sublayer.post_gain is not None:
+            written = unit_norm(written, sublayer.post_eps(self.config), sublayer.post_gain)
+        x = x + written
+        watch(RESIDUAL, written)
+        watch(RESIDUAL, x)
+        if sublayer.stream_scale is not None:
+            x = x * sublayer.stream_scale
+            watch(RESIDUAL, x)
+        return x
 
-    def layer(self, layer: Layer, x: Tensor) -> Tensor:
+    def sublayer(
+        self,
+        sublayer: Sublayer,
+        x: Tensor,
+        side: SideInputs,
+        watch: Watch = ignore,
+        past: Past | None = None,
+    ) -> Tensor:
+        mixed = self.read(sublayer, x, side, watch, past)
+        return self.add(sublayer, x, _apply(sublayer, sublayer.mixer.writer, mixed, watch), watch)
+
+    def layer(self, layer: Layer, x: Tensor, side: SideInputs) -> Tensor:
         for sublayer in layer.sublayers:
-            x = self.sublayer(sublayer, x)
+            x = self.sublayer(sublayer, x, side)
         return x
 
     def logits(self, head: Head, x: Tensor) -> Tensor:
@@ -71,22 +99,24 @@ class Reference:
         if head.whitening:
             normed = head.whitening(normed)
         logits = torch.cat([block(normed) for block in head.blocks], -1)
-        return logits.add_(head.centre(normed)) if head.centre else logits
+        if head.centre:
+            logits += head.centre(normed)
+        cap = self.config.logit_cap
+        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 def embed(embedding: Matrix, tokens: Tensor) -> Tensor:
     return embedding[tokens.flatten()].dense().unflatten(0, tokens.shape)
 
 
-def final_states(weights: Weights, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
-    reference = Reference(weights.config, weights.residual_scale, mask)
-    x = embed(weights.embedding, tokens)
+def final_states(weights: Weights, tokens: Tensor, masks: Masks | None = None) -> Tensor:
+    reference = Reference(weights.config, weights.residual_scale, masks or {})
+    x, side = embed(weights.embedding, tokens), SideInputs(tokens, weights.table)
     for layer in weights.layers:
-        x = reference.layer(layer, x)
+        x = reference.layer(layer, x, side)
     return x
 
 
-def reference_logits(weights: Weights, ids: Sequence[int], mask: Tensor | None = None) -> Tensor:
-    """`mask[i, j]` says whether token i sees token j. By default it sees all up to itself."""
-    states = final_states(weights, torch.tensor([ids]), mask)
+def reference_logits(weights: Weights, ids: Sequence[int], masks: Masks | None = None) -> Tensor:
+    states = final_states(weights, torch.tensor([ids]), masks)
     return Reference(weights.config, weights.residual_scale).logits(weights.head, states)[0]

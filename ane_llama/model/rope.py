@@ -22,6 +22,12 @@ def rope_tables(rope: Rope, positions: ArrayLike) -> tuple[Tensor, Tensor]:
     )
 
 
+def query_scales(rope: Rope, positions: ArrayLike) -> Tensor:
+    """float32 [positions, head_dim], the same along a row."""
+    scales = 1 + rope.query_growth * np.log1p(np.asarray(positions) // rope.query_period)
+    return torch.from_numpy(np.outer(scales, np.ones(2 * len(rope.frequencies)))).float()
+
+
 def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     first, second = x.split(x.shape[-1] // 2, -1)
     return x * cos + torch.cat([second, first], -1) * sin

@@ -7,7 +7,7 @@ from typing import Any
 
 from ane_llama.config import GLOBAL, GenerationDefaults, Rope
 from ane_llama.model.interface import CacheGroup
-from ane_llama.model.mixers import Mixer
+from ane_llama.model.mixers import LayerInput, Mixer
 from ane_llama.model.mixers.base import Shape
 from ane_llama.model.released import with_layer_specs
 from ane_llama.records import record
@@ -15,14 +15,29 @@ from ane_llama.records import record
 
 @dataclass(frozen=True)
 class SublayerSpec:
-    """A norm of the residual stream, a mixer, and an add back to the stream."""
+    """A mixer on the residual stream, with its norms, and an add back to the stream."""
 
     name: str
     mixer: Mixer
+    pre_norm: bool = True
+    post_norm: bool = False  # between the mixer and the add
+    scales_stream: bool = False  # by a learned number, after the add
 
-    @property
-    def norm_name(self) -> str:
-        return f"{self.name}_norm"
+    def own_tensors(self) -> dict[str, str]:
+        """The checkpoint's names for those that it has, by their fields in a `Sublayer`."""
+        present = {
+            "gain": self.pre_norm and f"{self.name}_norm",
+            "post_gain": self.post_norm and f"{self.name}_post_norm",
+            "stream_scale": self.scales_stream and "stream_scale",
+        }
+        return {field: name for field, name in present.items() if name}
+
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"mixer": self.mixer.to_json()}
+
+    @staticmethod
+    def from_json(stored: Mapping[str, Any]) -> "SublayerSpec":
+        return record(SublayerSpec, stored, mixer=Mixer.from_json(stored["mixer"]))
 
 
 @dataclass(frozen=True)
@@ -39,22 +54,22 @@ class LayerSpec:
 
     def tensor_shapes(self, dim: int) -> dict[str, Shape]:
         """Of all that a checkpoint must hold for it. Any matrix may also have a bias."""
-        shapes: dict[str, Shape] = {sublayer.norm_name: (dim,) for sublayer in self.sublayers}
+        shapes: dict[str, Shape] = {
+            name: (1,) if field == "stream_scale" else (dim,)
+            for sublayer in self.sublayers
+            for field, name in sublayer.own_tensors().items()
+        }
         shapes |= self.matrix_shapes(dim)
         for sublayer in self.sublayers:
             shapes |= sublayer.mixer.vector_shapes()
         return shapes
 
     def to_json(self) -> dict[str, Any]:
-        sublayers = [{"name": sub.name, "mixer": sub.mixer.to_json()} for sub in self.sublayers]
-        return {"sublayers": sublayers}
+        return {"sublayers": [sublayer.to_json() for sublayer in self.sublayers]}
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "LayerSpec":
-        sublayers = stored["sublayers"]
-        return LayerSpec(
-            tuple(SublayerSpec(sub["name"], Mixer.from_json(sub["mixer"])) for sub in sublayers)
-        )
+        return LayerSpec(tuple(map(SublayerSpec.from_json, stored["sublayers"])))
 
 
 @dataclass(frozen=True)
@@ -66,6 +81,7 @@ class ModelConfig:
     ropes: Mapping[str, Rope]  # by cache group
     # By cache group: the most tokens that one was trained to see, where that is limited.
     windows: Mapping[str, int] = field(default_factory=dict)
+    logit_cap: float | None = None  # a logit x becomes cap * tanh(x / cap)
     trained_length: int | None = None
     rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
     bos_id: int | None = None  # as the config names it; the tokenizer knows whether prompts use it
@@ -89,8 +105,17 @@ class ModelConfig:
         """How many tokens, itself included, a token was trained to see."""
         return min(filter(None, (self.trained_length, self.sliding_window)), default=None)
 
+    def sublayers(self) -> Iterator[SublayerSpec]:
+        return (sublayer for layer in self.layers for sublayer in layer.sublayers)
+
     def mixers(self) -> Iterator[Mixer]:
-        return (sublayer.mixer for layer in self.layers for sublayer in layer.sublayers)
+        return (sublayer.mixer for sublayer in self.sublayers())
+
+    @property
+    def table_shape(self) -> tuple[int, int] | None:
+        """Of a token's per-layer embeddings: how many layers have one, and its width."""
+        widths = [mixer.width for mixer in self.mixers() if isinstance(mixer, LayerInput)]
+        return (len(widths), widths[0]) if widths else None
 
     def __getattr__(self, name: str) -> int:
         """A size such as `head_dim`, from the first mixer that has it."""
@@ -101,10 +126,11 @@ class ModelConfig:
         raise AttributeError(f"no layer of the model has a size named {name}")
 
     def cache_groups(self, cache_size: int) -> dict[str, CacheGroup]:
+        """The global one comes first, and stands for the cache where one must."""
         groups: dict[str, CacheGroup] = {}
         for mixer in self.mixers():
             groups |= mixer.cache_groups(self, cache_size)
-        return groups
+        return dict(sorted(groups.items(), key=lambda entry: entry[0] != GLOBAL))
 
     def describe(self) -> str:
         mixers = ", ".join(dict.fromkeys(mixer.describe() for mixer in self.mixers()))
@@ -143,17 +169,25 @@ def _differences(ours: ModelConfig, theirs: ModelConfig) -> Iterator[str]:
         if not _close(getattr(ours, name), getattr(theirs, name)):
             yield f"{name} is {getattr(ours, name)}, not {getattr(theirs, name)}"
 
+    for name in ("logit_cap", "windows"):
+        if getattr(ours, name) != getattr(theirs, name):
+            yield f"{name} is {getattr(ours, name)}, not {getattr(theirs, name)}"
+
     for index, (own, other) in enumerate(zip(ours.layers, theirs.layers, strict=True)):
         if len(own.sublayers) != len(other.sublayers):
             yield f"layer {index} has {len(own.sublayers)} sublayers, not {len(other.sublayers)}"
         for a, b in zip(own.sublayers, other.sublayers, strict=True):
-            expected = b.mixer.to_json()
-            for name, value in a.mixer.to_json().items():
+            expected = b.to_json() | b.mixer.to_json()
+            stated = a.to_json() | a.mixer.to_json()
+            del stated["mixer"]
+            for name, value in stated.items():
                 if None not in (value, expected[name]) and value != expected[name]:
                     yield f"{name} is {value}, not {expected[name]}, in layer {index}"
 
     for group, rope in ours.ropes.items():
         other_rope = theirs.ropes[group]
+        if rope.query_growth != other_rope.query_growth:
+            yield f"the queries' growth is {rope.query_growth}, not {other_rope.query_growth}"
         same_angles = all(map(_close, rope.frequencies, other_rope.frequencies))
         if not same_angles or not _close(rope.amplitude, other_rope.amplitude):
             yield (

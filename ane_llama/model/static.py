@@ -22,29 +22,46 @@ class Ports:
 
     @staticmethod
     def joined(parts: Sequence["Ports"]) -> "Ports":
-        """Each input once, and the states after those that layers share."""
-        inputs = dict.fromkeys(tensor for part in parts for tensor in part.inputs)
+        """Each input once, unless a part makes it, and the states after those that layers share."""
+        outputs = tuple(tensor for part in parts for tensor in part.outputs)
+        inputs = dict.fromkeys(t for part in parts for t in part.inputs if t not in outputs)
         return Ports(
             tuple(sorted(inputs, key=lambda tensor: tensor.role == "state")),
-            tuple(tensor for part in parts for tensor in part.outputs),
+            outputs,
             tuple(state for part in parts for state in part.states),
         )
 
-    def by_name(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
-        return {spec.name: tensor for spec, tensor in zip(self.inputs, inputs, strict=True)}
+
+def by_name(specs: Sequence[TensorSpec], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {spec.name: tensor for spec, tensor in zip(specs, tensors, strict=True)}
 
 
 class StaticSublayer(nn.Module):
+    norm: nn.Module
+    post_norm: nn.Module
+    scale: Tensor | None
+
     def __init__(self, sublayer: Sublayer, builder: Builder, layer: int):
         super().__init__()
         self.layer = layer
-        self.norm = builder.residual_norm(sublayer.gain)
+        self.norm = self.post_norm = nn.Identity()
+        if sublayer.spec.pre_norm:
+            self.norm = builder.residual_norm(sublayer.gain)
+        if sublayer.post_gain is not None:
+            eps = sublayer.post_eps(builder.config)
+            self.post_norm = builder.norm(builder.hidden.shape, eps, sublayer.post_gain)
+        self.rotation = builder.rotation(sublayer.rotation)
+        scale = sublayer.stream_scale
+        self.register_buffer("scale", None if scale is None else scale.to(builder.torch_dtype))
         self.mixer = sublayer.mixer.static(sublayer.matrices, sublayer.vectors, builder, layer)
         self.ports = Ports(self.mixer.inputs, self.mixer.outputs, self.mixer.states)
 
     def forward(self, x: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        added, *outputs = self.mixer(self.norm(x), given)
-        return (x + added, *outputs)
+        """Its outputs join `given`, for the later layers that read them."""
+        written, *outputs = self.mixer(self.rotation(self.norm(x)), given)
+        given |= by_name(self.ports.outputs, outputs)
+        x = x + self.post_norm(written)
+        return (x if self.scale is None else x * self.scale, *outputs)
 
 
 class Layers(nn.Module):
@@ -61,7 +78,7 @@ class Layers(nn.Module):
         self.ports = Ports.joined([sublayer.ports for sublayer in sublayers])
 
     def forward(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given, outputs = self.ports.by_name(inputs), []
+        given, outputs = by_name(self.ports.inputs, inputs), []
         for sublayer in self.sublayers:
             x, *own = sublayer(x, given)
             outputs += own
@@ -88,10 +105,11 @@ class Body(nn.Module):
         self.ports = Ports.joined(self.piece_ports)
 
     def forward(self, tokens: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        given, outputs = self.ports.by_name(inputs), []
+        given, outputs = by_name(self.ports.inputs, inputs), []
         (x,) = self.embedding(tokens)
         for piece, ports in zip(self.pieces, self.piece_ports, strict=True):
             x, *own = piece(x, *(given[tensor.name] for tensor in ports.inputs))
+            given |= by_name(ports.outputs, own)
             outputs += own
         return (x, *outputs)
 
@@ -108,15 +126,21 @@ class Logits(nn.Module):
             builder.tensor(f"logits_{number}", (1, builder.rows, len(part)), "logits")
             for number, part in enumerate(parts)
         ]
-        if head.centre:
-            parts.append(head.centre)
-            outputs.append(builder.tensor("logit_offset", (1, builder.rows, 1), "logit_offset"))
         self.parts = nn.ModuleList(builder.linear(part) for part in parts)
+        self.centre = builder.linear(head.centre) if head.centre else None
+        self.cap = builder.config.logit_cap
+        if head.centre and not self.cap:
+            outputs.append(builder.tensor("logit_offset", (1, builder.rows, 1), "logit_offset"))
         self.method = Method((builder.hidden,), tuple(outputs))
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         normed = self.whitening(self.norm(x))
-        return tuple(part(normed) for part in self.parts)
+        parts = [part(normed) for part in self.parts]
+        offsets = [] if self.centre is None else [self.centre(normed)]
+        if not self.cap:
+            return (*parts, *offsets)
+        # A cap needs the whole logit, so the offset cannot be left to the host.
+        return tuple((sum(offsets, part) * (1 / self.cap)).tanh() * self.cap for part in parts)
 
 
 def interface_of(body: Body, head: Logits, builder: Builder) -> Interface:

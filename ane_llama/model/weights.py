@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
+from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.mixers.base import Matrices, Mixer, Vectors
 from ane_llama.model.spec import ModelConfig, SublayerSpec
+from ane_llama.model.table import Table
 
 BLOCK_ROWS = 2048  # the head and the embedding are the largest matrices, and are widened in blocks
 
@@ -20,7 +22,15 @@ class Sublayer:
     spec: SublayerSpec
     matrices: Matrices
     vectors: Vectors
-    gain: Tensor | None  # of its norm; None once folded into the readers
+    gain: Tensor | None  # of the norm before it; None once folded into the readers
+    post_gain: Tensor | None = None  # of the norm after it
+    stream_scale: Tensor | None = None
+    writer_scale: Tensor | None = None  # that headroom put on the writer, where a norm undoes it
+    rotation: InputRotation | None = None  # before all its readers
+
+    def post_eps(self, config: ModelConfig) -> float:
+        scale = 1.0 if self.writer_scale is None else self.writer_scale.item()
+        return config.norm_eps * scale**2
 
     @property
     def mixer(self) -> Mixer:
@@ -70,6 +80,7 @@ class Weights:
     layers: Sequence[Layer]
     head: Head
     residual_scale: float = 1.0  # the residual stream is this multiple of the checkpoint's
+    table: Table | None = None  # the per-layer embeddings
 
     def resident(self) -> "Weights":
         """All in memory and in floats, for the eager engine. Export never calls this."""

@@ -9,7 +9,7 @@ import os
 import re
 import struct
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_bytes, reading
+from ane_llama.model.table import PackedTable
 from ane_llama.pte.flatbuffer import DAMAGE, Table, region, segment
 from ane_llama.pte.signature import Signature
 
@@ -137,7 +138,18 @@ def find_contents(path: Path) -> Contents | None:
     if not _intact(path, data, constants):
         also = "" if signature else ", and has no ane-llama signature"
         raise _damaged(path, f"it does not match its checksum{also}")
-    return Contents(signature, *map(constants.get, _BLOBS)) if signature else None
+    if signature is None:
+        return None
+    return Contents(_with_table(signature, path), *map(constants.get, _BLOBS))
+
+
+def _with_table(signature: Signature, path: Path) -> Signature:
+    form = signature.table_format
+    if form is None:
+        return signature
+    if not form.is_valid or form.total_bytes(signature.vocab_size) > path.stat().st_size:
+        raise _damaged(path, "its per-layer embeddings do not fit it")
+    return replace(signature, table=PackedTable(path, form, signature.vocab_size))
 
 
 def read_contents(path: Path) -> Contents:

@@ -13,6 +13,7 @@ from ane_llama.config import GenerationDefaults
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.interface import Interface
 from ane_llama.model.spec import ModelConfig
+from ane_llama.model.table import Table, TableFormat
 from ane_llama.pte.released import in_current_format
 from ane_llama.records import frozen, record
 
@@ -70,6 +71,9 @@ class Signature:
     stop_ids: tuple[int, ...] = ()
     generation: GenerationDefaults = field(default_factory=GenerationDefaults)
     rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
+    # The per-layer embeddings: how the file's last bytes hold them, and those rows once it is open.
+    table_format: TableFormat | None = None
+    table: Table | None = field(default=None, compare=False, repr=False)
 
     # How the file was made.
     stored_config: Mapping[str, Any] = field(default_factory=dict, repr=False)
@@ -116,13 +120,6 @@ class Signature:
 
     def check_window(self, cache_size: int, max_seq_length: int = 0) -> None:
         """Refuse sizes at which the network would no longer be the model."""
-        for group in self.interface.groups.values():
-            if group.sinks and group.window is not None and cache_size >= group.window:
-                raise AneLlamaError(
-                    f"the model's sliding_window of {group.window} is shorter than a cache_size of "
-                    f"{cache_size} plus the current token. "
-                    f"Use `cache_size` {group.window - 1} or less."
-                )
         length = max(cache_size + 1, max_seq_length)
         if self.rope_limit and length > self.rope_limit:
             raise AneLlamaError(
@@ -132,7 +129,8 @@ class Signature:
             )
 
     def to_json(self) -> str:
-        stored = asdict(self)
+        stored = asdict(replace(self, table=None))
+        del stored["table"]
         stored["config"] = stored.pop("stored_config")
         stored |= stored.pop("interface")
         return json.dumps(stored)
@@ -146,12 +144,15 @@ class Signature:
                 f"up to {FORMAT_VERSION}. Upgrade ane-llama, or export again with this release."
             )
         stored = in_current_format(stored)
+        form = stored.get("table_format")
         return record(
             Signature,
             stored,
             interface=Interface.from_json(stored),
             generation=GenerationDefaults.from_json(stored.get("generation", {})),
             stored_config=frozen(stored["config"]),
+            table_format=record(TableFormat, form) if form else None,
+            table=None,
             quantization=record(Quantization, stored["quantization"]),
             quality=Quality.from_json(stored.get("quality")),
             fp16_loss=Quality.from_json(stored.get("fp16_loss")),

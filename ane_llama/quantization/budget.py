@@ -33,6 +33,16 @@ def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
     return shapes
 
 
+def float_matrices(config: ModelConfig) -> set[str]:
+    """Those that no recipe rounds."""
+    return {
+        f"layers.{index}.{name}"
+        for index, layer in enumerate(config.layers)
+        for sublayer in layer.sublayers
+        for name in sublayer.mixer.float_readers
+    }
+
+
 def check_groups(config: ModelConfig, recipe: Recipe) -> None:
     widths = sorted({columns for _, columns in matrix_shapes(config).values()})
     group_size = recipe.linears and recipe.linears.group_size
@@ -50,7 +60,9 @@ def check_groups(config: ModelConfig, recipe: Recipe) -> None:
 
 def _smallest_schemes(config: ModelConfig, recipe: Recipe, traded: bool) -> dict[str, Scheme]:
     """Of every matrix that is quantized, the embedding included."""
-    schemes = dict.fromkeys(matrix_shapes(config), recipe.linears) if recipe.linears else {}
+    in_floats = float_matrices(config)
+    rounded = [name for name in matrix_shapes(config) if name not in in_floats]
+    schemes = dict.fromkeys(rounded, recipe.linears) if recipe.linears else {}
     if recipe.embedding:
         schemes["embedding"] = replace(recipe.embedding, bits=4) if traded else recipe.embedding
     return schemes

@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 FORMAT, FORMAT_VERSION = "ane-llama weights", 3
 MANIFEST, LOCK = "manifest.json", "lock"
 WORK = "work-"  # begins the names of files that only an unfinished folder needs
+
+Content = bytes | Iterator[bytes] | Mapping[str, Tensor]
 
 
 def digest(value: Any) -> str:
@@ -131,18 +133,21 @@ class Folder:
     def read(self, name: str) -> dict[str, Tensor]:
         return safetensors.torch.load(read_bytes(self.path / name))
 
-    def write(self, name: str, content: bytes | Mapping[str, Tensor]) -> None:
-        if not isinstance(content, bytes):
+    def write(self, name: str, content: Content) -> None:
+        if isinstance(content, Mapping):
             content = safetensors.torch.save(
                 {key: tensor.cpu().contiguous() for key, tensor in content.items()}
             )
-        checksums, checksum = self.checksums, digest(content)
-        if checksums.get(name, checksum) != checksum and not name.startswith(WORK):
-            # Made again, as with other threads. What came after was fitted to the old one.
-            self.remove(*list(checksums)[list(checksums).index(name) :])
-            self.manifest["result"] = None
-        with replacing(self.path / name) as file:
-            file.write_bytes(content)
+        with replacing(self.path / name) as path, path.open("wb") as file:
+            hasher = hashlib.sha256()
+            for block in [content] if isinstance(content, bytes) else content:
+                hasher.update(block)
+                file.write(block)
+            checksums, checksum = self.checksums, hasher.hexdigest()
+            if checksums.get(name, checksum) != checksum and not name.startswith(WORK):
+                # Made again, as with other threads. What came after was fitted to the old one.
+                self.remove(*list(checksums)[list(checksums).index(name) :])
+                self.manifest["result"] = None
         self.manifest["files"] = list(map(list, (self.checksums | {name: checksum}).items()))
         self._intact[name] = True
         self._save()

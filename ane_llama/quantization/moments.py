@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ane_llama.model.devices import linear_algebra
+from ane_llama.model.input_rotation import InputRotation
 from ane_llama.quantization.gptq import HessianFactor, cholesky_, padding
 
 _STRIP = 256
@@ -15,6 +16,7 @@ _STRIP = 256
 _DAMPING = 0.25
 _RIDGE = 1.5
 _SAMPLES_PER_INPUT = 16
+_STABILITY = 1e-5  # of a variance: more than a rotation in float32 can get wrong
 
 
 def _solve(lower: Tensor, rows: Tensor) -> Tensor:
@@ -86,5 +88,14 @@ class Moments:
         typical = self.inputs.diagonal().median().clamp(min=1e-30)
         return replace(self, inputs=inputs, unit=self.unit * inputs.diagonal().median() / typical)
 
-    def hessian(self) -> HessianFactor:
-        return HessianFactor.of(self.inputs, padding(self.inputs, _DAMPING * self.unit))
+    def hessian(self, rotation: InputRotation | None = None) -> HessianFactor:
+        """Damped before any rotation, which would spread the outliers into the typical variance."""
+        damping = padding(self.inputs, _DAMPING * self.unit)
+        if rotation is None:
+            return HessianFactor.of(self.inputs, damping)
+        rotated = self.inputs.clone()
+        rotated.diagonal().add_(damping)
+        for side in (rotated, rotated.T):
+            for strip in side.split(_STRIP):
+                strip.copy_(rotation(strip))
+        return HessianFactor.of(rotated, _STABILITY * rotated.diagonal())

@@ -30,7 +30,7 @@ class _IntegerMatrix(Matrix):
     """Multiplies in integers with oneDNN: for a sampling step's few rows, 3 to 5 times quicker."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = _rotated(x)
+        rows = _rotated(self.rotation(x) if self.rotation else x)
         steps = rows.abs().amax(1, keepdim=True).clamp_(min=1e-30).div_(127)
         codes = rows.div_(steps).add_(128.5).to(torch.uint8)
         y = torch.ops.onednn.qlinear_pointwise(
@@ -60,4 +60,5 @@ def narrowed(matrix: Matrix, device: torch.device) -> Matrix:
     # Seven bits: without VNNI, a CPU adds pairs of products in 16 bits, which eight would saturate.
     scales = weight.abs().amax(1).clamp_(min=1e-30).div_(63)
     codes = weight.div_(scales[:, None]).round_().to(torch.int8)
-    return _IntegerMatrix(torch.ops.onednn.qlinear_prepack(codes, None), matrix.bias, scales, 8)
+    packed = torch.ops.onednn.qlinear_prepack(codes, None)
+    return _IntegerMatrix(packed, matrix.bias, scales, 8, rotation=matrix.rotation)

@@ -5,12 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.spec import ModelConfig, SublayerSpec
 from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Sublayer
 
 Tensors = Mapping[str, Tensor]
 _NIBBLE_OFFSET = 8  # makes a 4-bit code unsigned
+_SUBLAYER_TENSORS = ("gain", "post_gain", "stream_scale", "writer_scale")
 
 
 def _to_nibbles(codes: Tensor) -> Tensor:
@@ -37,9 +39,14 @@ def _pack(matrices: Mapping[str, Matrix | None], vectors: Mapping[str, Tensor | 
         tensors[f"{name}.scales"] = matrix.scales
         tensors[f"{name}.bias"] = matrix.bias
         tensors[f"{name}.zeros"] = matrix.zeros
+        tensors[f"{name}.rotation"] = matrix.rotation.scales if matrix.rotation else None
         if matrix.table is not None:
             tensors[f"{name}.table"] = matrix.table.clone()  # safetensors refuses shared memory
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def _rotation(tensors: Tensors, name: str) -> InputRotation | None:
+    return InputRotation(tensors[name]) if name in tensors else None
 
 
 def _matrix(tensors: Tensors, name: str) -> Matrix:
@@ -53,7 +60,7 @@ def _matrix(tensors: Tensors, name: str) -> Matrix:
     elif scales is not None:
         bits = 8
     bias, zeros = tensors.get(f"{name}.bias"), tensors.get(f"{name}.zeros")
-    return Matrix(values, bias, scales, bits, zeros, table)
+    return Matrix(values, bias, scales, bits, zeros, table, _rotation(tensors, f"{name}.rotation"))
 
 
 def _optional_matrix(tensors: Tensors, name: str) -> Matrix | None:
@@ -71,7 +78,10 @@ def unpack_embedding(tensors: Tensors) -> Matrix:
 def pack_layer(layer: Layer) -> Tensors:
     vectors: dict[str, Tensor | None] = {}
     for sublayer in layer.sublayers:
-        vectors |= {f"{sublayer.spec.name}_gain": sublayer.gain, **sublayer.vectors}
+        own = {field: getattr(sublayer, field) for field in _SUBLAYER_TENSORS}
+        own["rotation"] = sublayer.rotation and sublayer.rotation.scales
+        vectors |= {f"{sublayer.spec.name}_{field}": tensor for field, tensor in own.items()}
+        vectors |= sublayer.vectors
     return _pack(layer.matrices, vectors)
 
 
@@ -79,7 +89,9 @@ def unpack_layer(tensors: Tensors, config: ModelConfig, index: int) -> Layer:
     def sublayer(spec: SublayerSpec) -> Sublayer:
         matrices = {name: _matrix(tensors, name) for name in spec.mixer.matrix_shapes(config.dim)}
         vectors = {name: tensors[name] for name in spec.mixer.vector_names if name in tensors}
-        return Sublayer(spec, matrices, vectors, tensors.get(f"{spec.name}_gain"))
+        own = {field: tensors.get(f"{spec.name}_{field}") for field in _SUBLAYER_TENSORS}
+        rotation = _rotation(tensors, f"{spec.name}_rotation")
+        return Sublayer(spec, matrices, vectors, rotation=rotation, **own)
 
     return Layer(tuple(map(sublayer, config.layers[index].sublayers)))
 

@@ -16,6 +16,7 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.pte.ngram_table import most_bytes, most_rows
 from ane_llama.quantization.budget import check_groups, weight_bytes
 from ane_llama.quantization.folder import digest, file_digest
+from ane_llama.quantization.layer_inputs import table_bytes
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.text import file_ids
@@ -23,7 +24,7 @@ from ane_llama.tokenizers.text import file_ids
 log = logging.getLogger(__name__)
 
 # Raise it when the same inputs would give other weights, so that no stored ones are reused.
-METHOD_VERSION = 3
+METHOD_VERSION = 4
 _HELD_OUT_TOKENS = 1024
 # Sampling is quick only with many sequences at once, so fewer tokens make shorter sequences.
 _SEQUENCES, _SHORTEST, _LONGEST = 64, 64, 256
@@ -86,7 +87,8 @@ class Plan:
         """Of a .pte without its graph, and with no matrix raised."""
         config = self.checkpoint.config
         table = most_bytes(self.sampled_tokens, config.vocab_size, self.table_rows)
-        return table + len(self.tokenizer or b"") + weight_bytes(config, self.recipe, traded)
+        weights = weight_bytes(config, self.recipe, traded) + table_bytes(config, self.recipe)
+        return table + len(self.tokenizer or b"") + weights
 
     def made_from(self, hashed: bool = True) -> dict[str, Any]:
         """All that decides the weights. A folder is reused only when this is equal."""

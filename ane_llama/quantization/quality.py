@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ane_llama.model.builder import Builder
 from ane_llama.model.linear import WideProducts
+from ane_llama.model.mixers.base import Context, SideInputs
 from ane_llama.model.reference import Reference, embed
 from ane_llama.model.scoring import Score
 from ane_llama.model.spec import ModelConfig
@@ -45,8 +46,9 @@ def _scored_texts(
 def _scored_states(weights: Weights, texts: list[Tensor]) -> tuple[Tensor, ...]:
     reference = Reference(weights.config, weights.residual_scale)
     batches = [embed(weights.embedding, text) for text in texts]
+    sides = [SideInputs(text, weights.table) for text in texts]
     for layer in weights.layers:
-        batches = [reference.layer(layer, x) for x in batches]
+        batches = [reference.layer(layer, x, side) for x, side in zip(batches, sides, strict=True)]
     scored = [x[:, min(x.shape[1] // 2, _SKIPPED) :].flatten(0, 1) for x in batches]
     return torch.cat(scored).split(_SCORED_AT_ONCE)
 
@@ -75,16 +77,17 @@ def measure_fp16_loss(weights: Weights, tokens: Tensor) -> Quality | None:
         Reference(config, scale),
         Builder(config, tokens.shape[1], 0, "fp16", scale),
     )
-    exact = embed(weights.embedding, tokens)
+    exact, side = embed(weights.embedding, tokens), SideInputs(tokens, weights.table)
     ours, given = exact.half(), {}
     for index, layer in enumerate(weights.layers):
         layer = layer.map(lambda _, matrix: matrix.widened())
-        exact = reference.layer(layer, exact)
+        exact = reference.layer(layer, exact, side)
         for sublayer in layer.sublayers:
             static = StaticSublayer(sublayer, builder, index)
+            context = Context(config, sublayer.vectors, side)
             for tensor in static.ports.inputs:
                 if tensor.name not in given:
-                    given[tensor.name] = sublayer.mixer.first_input(config, tensor).half()
+                    given[tensor.name] = sublayer.mixer.first_input(context, tensor).half()
             with WideProducts():
                 ours = static(ours, given)[0]
     logits = reference.logits(weights.head, ours[0].float().nan_to_num(0, 0, 0))

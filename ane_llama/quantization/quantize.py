@@ -5,7 +5,7 @@ back. So a run that is taken up again computes on the very same numbers as one t
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import asdict, fields, replace
 from functools import partial
 
@@ -22,19 +22,22 @@ from ane_llama.pte.ngram_table import pack_ngram_table
 from ane_llama.pte.signature import Quantization
 from ane_llama.quantization import store
 from ane_llama.quantization.budget import allot, matrix_shapes
-from ane_llama.quantization.calibration import Calibration
-from ane_llama.quantization.folder import WORK, Folder
+from ane_llama.quantization.calibration import ROWS, Calibration, Stream
+from ane_llama.quantization.folder import WORK, Content, Folder
 from ane_llama.quantization.gptq import HessianFactor, round_matrix
+from ane_llama.quantization.headroom import Headroom
+from ane_llama.quantization.layer_inputs import packed_table, table_bytes, table_format
 from ane_llama.quantization.packing import pack_embedding, pack_head, pack_layer
 from ane_llama.quantization.plan import Plan
 from ane_llama.quantization.quality import measure_fp16_loss, measure_quality
+from ane_llama.quantization.rotation import Rotation
 from ane_llama.quantization.rounding import nearest
 from ane_llama.quantization.samples import Samples, fixed, openings, sample
 from ane_llama.quantization.scheme import Scheme
 from ane_llama.quantization.sensitivity import Sensitivity, measure_sensitivity
 from ane_llama.quantization.store import EMBEDDING, HEAD, NGRAM_TABLE, TOKENIZER, layer_file
 from ane_llama.quantization.trained import kept_head
-from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
+from ane_llama.quantization.transforms import FloatWeights
 from ane_llama.quantization.uncalibrated import (
     uncalibrated_embedding,
     uncalibrated_head,
@@ -48,8 +51,6 @@ SAMPLES, _SENSITIVITY = "samples.safetensors", "sensitivity.safetensors"
 # and the dialogues, which alternate.
 SENSITIVITY_STRIDE = 7
 _FP16_CHECK_TOKENS = 256
-
-Content = bytes | Mapping[str, Tensor]
 
 
 def quantize(plan: Plan, folder: Folder) -> store.Quantized:
@@ -103,10 +104,15 @@ class _Quantizer:
         self._make(SAMPLES, self._sample)
         samples = Samples(**self.folder.read(SAMPLES))
         self._make(NGRAM_TABLE, partial(self._ngram_table, samples))
+        table, form = self.checkpoint.table, table_format(self.config, self.recipe)
+        if table and form:
+            self._make(
+                store.LAYER_INPUTS, lambda: packed_table(table, form, self.config.vocab_size)
+            )
 
         floats = FloatWeights(self.checkpoint)
         if self.recipe.dtype == "fp16":
-            headroom = Headroom.of(self.config, samples.named_peaks(self.config))
+            headroom = Headroom.of(samples.named_peaks(self.config))
             floats = replace(floats, headroom=headroom)
         text = torch.tensor(plan.text, dtype=torch.long).view(-1, plan.length)
         tokens = torch.cat([text, samples.tokens])[: plan.count]
@@ -202,8 +208,9 @@ class _Quantizer:
         """The bytes that `max_size` leaves for the weights."""
         if self.recipe.max_size is None:
             return None
-        table_bytes = (self.folder.path / NGRAM_TABLE).stat().st_size
-        carried = self.recipe.graph_bytes + len(self.plan.tokenizer or b"") + table_bytes
+        tables = (self.folder.path / NGRAM_TABLE).stat().st_size
+        tables += table_bytes(self.config, self.recipe)
+        carried = self.recipe.graph_bytes + len(self.plan.tokenizer or b"") + tables
         return int(self.recipe.max_size * 1e6) - carried
 
     def _calibrate(self, floats: FloatWeights, tokens: Tensor) -> None:
@@ -233,18 +240,31 @@ class _Quantizer:
 
     def _latest_streams(
         self, floats: FloatWeights, tokens: Tensor, needed: int
-    ) -> tuple[int, Tensor, Tensor]:
+    ) -> tuple[int, Stream, Stream]:
         """The last layer up to `needed` whose input streams are known, and those streams."""
-        for index in range(needed, 0, -1):
-            if self.folder.has(_streams_file(index)):
-                streams = self.folder.read(_streams_file(index))
-                return index, streams["ours"], streams["exact"]
-        return 0, embed(store.stored_embedding(self.folder), tokens), floats.embed(tokens)
+        known = (index for index in range(needed, 0, -1) if self.folder.has(_streams_file(index)))
+        start = next(known, 0)
+        streams: dict[str, dict[str, Tensor]] = {"ours": {}, "exact": {}}
+        if start:
+            for key, tensor in self.folder.read(_streams_file(start)).items():
+                whose, name = key.split("/")
+                streams[whose][name] = tensor
+        else:
+            streams["ours"][ROWS] = embed(store.stored_embedding(self.folder), tokens)
+            streams["exact"][ROWS] = floats.embed(tokens)
+        streams = moved(streams, floats.device)
+        ours = Stream(tokens, store.stored_table(self.folder, self.config), streams["ours"])
+        return start, ours, Stream(tokens, self.checkpoint.table, streams["exact"])
 
     def _calibrate_layer(self, calibration: Calibration, index: int) -> None:
         layer = calibration.layer(index, self.folder.read(_gradients_file(index)))
         self._write(layer_file(index), pack_layer(layer))
         if self.folder.kept:
             streams = {"ours": calibration.ours, "exact": calibration.exact}
-            self._write(_streams_file(index + 1), streams)
+            tensors = {
+                f"{whose}/{name}": tensor
+                for whose, stream in streams.items()
+                for name, tensor in stream.tensors().items()
+            }
+            self._write(_streams_file(index + 1), tensors)
         self.folder.remove(_gradients_file(index), _streams_file(index))

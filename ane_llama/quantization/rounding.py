@@ -123,4 +123,12 @@ def nearest(matrix: Matrix, scheme: Scheme) -> Matrix:
     weight = matrix.dense()
     scales, zeros = _covering(weight, scheme)
     codes, _ = _snap(in_groups(weight, scheme) / scales[..., None], zeros, scheme)
-    return replace(coded(codes.flatten(1), scales, zeros, scheme), bias=matrix.bias)
+    rounded = coded(codes.flatten(1), scales, zeros, scheme)
+    return replace(rounded, bias=matrix.bias, rotation=matrix.rotation)
+
+
+def least_error(weight: Tensor, scheme: Scheme) -> Tensor:
+    """What rounding each weight by itself misses it by, under the best scales."""
+    scales, zeros = fitted(weight, torch.ones_like(weight[0]), scheme)
+    codes, _ = _snap(in_groups(weight, scheme) / scales[..., None], zeros, scheme)
+    return weight - coded(codes.flatten(1), scales, zeros, scheme).dense()

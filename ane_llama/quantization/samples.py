@@ -12,12 +12,13 @@ from torch import Tensor
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.devices import CPU, moved
+from ane_llama.model.mixers.base import SideInputs
 from ane_llama.model.reference import Past, Reference, embed
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import Layer, Weights
 from ane_llama.progress import track
+from ane_llama.quantization.headroom import Activation, bounded_activations
 from ane_llama.quantization.narrow_linear import narrowed
-from ane_llama.quantization.transforms import RESIDUAL, Activation, bounded_activations
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.chat_template import TemplateLimitError
 
@@ -132,7 +133,7 @@ class _Decoder:
     """The reference network in 8 bits, a token at a time over a batch of sequences."""
 
     def __init__(self, weights: Weights, device: torch.device):
-        self._device, self._embedding = device, weights.embedding
+        self._device, self._embedding, self._table = device, weights.embedding, weights.table
         self._reference = Reference(weights.config, weights.residual_scale)
         self._layers: list[Layer] = []
         for layer in track(weights.layers, "Reading", len(weights.layers)):
@@ -140,10 +141,12 @@ class _Decoder:
         blocks = tuple(narrowed(block, device) for block in weights.head.blocks)
         self._head = replace(moved(replace(weights.head, blocks=()), device), blocks=blocks)
         self._memory: list[Tensor] = []
-        self._norms: dict[Activation, Tensor | None] = dict.fromkeys(
-            bounded_activations(weights.config)
-        )
-        self.peaks = torch.zeros(len(self._norms))
+        zero = torch.zeros((), device=device)
+        self._peaks = dict.fromkeys(bounded_activations(weights.config), zero)
+
+    @property
+    def peaks(self) -> Tensor:
+        return torch.stack(list(self._peaks.values())).cpu()
 
     def begin(self, batch: int, length: int, dtype: torch.dtype) -> None:
         self._memory.clear()
@@ -152,18 +155,18 @@ class _Decoder:
             self._memory.append(torch.zeros(shape, dtype=dtype, device=self._device))
 
     def _watch(self, layer: int, name: str, value: Tensor) -> None:
-        if (layer, name) in self._norms:
-            self._norms[layer, name] = torch.linalg.vector_norm(value, dim=-1).max()
+        if (layer, name) in self._peaks:
+            largest = torch.linalg.vector_norm(value, dim=-1).max()
+            self._peaks[layer, name] = self._peaks[layer, name].maximum(largest)
 
     def logits(self, tokens: Tensor, position: int) -> Tensor:
         x, memories = embed(self._embedding, tokens[:, None]).to(self._device), iter(self._memory)
+        side = SideInputs(tokens[:, None], self._table)
         for index, layer in enumerate(self._layers):
             watch = partial(self._watch, index)
             for sublayer in layer.sublayers:
-                x = self._reference.sublayer(sublayer, x, watch, Past(next(memories), position))
-            watch(RESIDUAL, x)
-        norms = [norm for norm in self._norms.values() if norm is not None]
-        self.peaks = self.peaks.maximum(torch.stack(norms).cpu())
+                past = Past(next(memories), position)
+                x = self._reference.sublayer(sublayer, x, side, watch, past)
         return self._reference.logits(self._head, x)[:, 0]
 
 

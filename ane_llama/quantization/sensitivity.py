@@ -13,18 +13,30 @@ from torch import Tensor
 
 from ane_llama.checkpoints import read_head
 from ane_llama.model.devices import moved
+from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.matrix import Matrix
+from ane_llama.model.mixers.base import SideInputs
+from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import BLOCK_ROWS, Layer, Sublayer
 from ane_llama.progress import track
 from ane_llama.quantization.gptq import HessianFactor
+from ane_llama.quantization.rotation import (
+    column_energy,
+    fitted_rotation,
+    has_fixed_stream,
+    is_rotated_in_graph,
+)
+from ane_llama.quantization.rounding import least_error
 from ane_llama.quantization.samples import sample_ids
-from ane_llama.quantization.transforms import FloatWeights, has_rotated_outputs, is_whitened
+from ane_llama.quantization.scheme import Scheme
+from ane_llama.quantization.transforms import FloatWeights, is_whitened
 
 FIRST_TOKEN_FLOOR = 0.05
 OUTPUT_DAMPING = 0.3
 _CHUNK_TOKENS = 512
 _SAMPLES_PER_CHANNEL = 3
 _SPREAD_ROWS_PER_CHANNEL = 16
+_BELL_CURVE_ERROR = 0.108  # of its size, in 4 bits
 _NUMBERS = ("costs", "first_token")
 _TENSORS = ("token_shares", "head_spread", "embedding_gradient")
 
@@ -67,6 +79,17 @@ def token_weights(stream: Tensor) -> Tensor:
     return (lengths.median() / lengths).clamp(max=1)
 
 
+def writer_weights(
+    config: ModelConfig, sublayer: Sublayer, stream: Tensor, written: Tensor
+) -> Tensor:
+    """The same for an error in a writer's outputs. A norm after it divides by their length."""
+    weights = token_weights(stream)
+    if sublayer.post_gain is None:
+        return weights
+    squares = written.square().sum(-1, keepdim=True) + config.dim * sublayer.post_eps(config)
+    return weights * (squares.median() / squares).sqrt()
+
+
 def head_centre(blocks: Iterable[Matrix], shares: Tensor) -> Tensor:
     """What the likely rows have in common."""
     pairs = zip(shares.split(BLOCK_ROWS), blocks, strict=True)
@@ -100,6 +123,20 @@ def measure_sensitivity(
     return _BackwardPass(floats).run(tokens, torch.Generator().manual_seed(seed), keep)
 
 
+@dataclass
+class _Backward:
+    """A chunk of the samples, with the gradient at its stream and at what its layers share."""
+
+    side: SideInputs
+    at_stream: Tensor
+    at_shared: dict[str, Tensor]
+
+    @staticmethod
+    def at_head(side: SideInputs, gradient: Tensor) -> "_Backward":
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in side.shared.items()}
+        return _Backward(side, gradient, zeros)
+
+
 class _BackwardPass:
     def __init__(self, floats: FloatWeights):
         assert floats.rotation
@@ -116,22 +153,28 @@ class _BackwardPass:
         keep: Callable[[int, dict[str, Tensor]], object],
     ) -> Sensitivity:
         n_layers, embedded = self.config.n_layers, self.floats.embed(tokens)
-        streams = [list(embedded.split(max(_CHUNK_TOKENS // tokens.shape[1], 1)))]
+        per_chunk = max(_CHUNK_TOKENS // tokens.shape[1], 1)
+        streams = [list(embedded.split(per_chunk))]
+        sides = [
+            SideInputs(chunk, self.floats.checkpoint.table) for chunk in tokens.split(per_chunk)
+        ]
         for index in range(n_layers):
             layer = self.floats.layer(index)
-            streams.append([self.reference.layer(layer, x) for x in streams[-1]])
+            chunks = zip(streams[-1], sides, strict=True)
+            streams.append([self.reference.layer(layer, x, side) for x, side in chunks])
 
         final = streams.pop()
-        gradients, shares, variances = self._through_head(final, generator)
+        at_head, shares, variances = self._through_head(final, generator)
         spread = self._price_head(final, shares, variances)
+        chunks_back = list(map(_Backward.at_head, sides, at_head))
         for index in track(reversed(range(n_layers)), "Sensitivity", n_layers):
             layer = self.floats.layer(index).folded()
-            gradients, inputs, outputs = self._through_layer(layer, streams.pop(), gradients)
+            inputs, outputs = self._through_layer(layer, streams.pop(), chunks_back)
             moments: dict[str, Tensor] = {}
             for sublayer in layer.sublayers:
                 moments |= self._price_sublayer(f"layers.{index}.", sublayer, inputs, outputs)
             keep(index, moments)
-        at_embedding = self._price_embedding(embedded, gradients)
+        at_embedding = self._price_embedding(embedded, [chunk.at_stream for chunk in chunks_back])
         return Sensitivity(self.costs, self.first_token, shares, spread, at_embedding)
 
     def _through_head(
@@ -140,15 +183,16 @@ class _BackwardPass:
         """The gradient at the stream, each token's share, and the variance of its being chosen."""
         head = moved(read_head(self.floats.checkpoint), self.floats.device)
         shares, variances = torch.zeros(2, self.config.vocab_size, device=self.floats.device)
-        gradients = []
+        gradients, cap = [], self.config.logit_cap
         for x in stream:
             logits = self.reference.logits(head, x)
             probs = logits.softmax(-1)
             shares += probs.sum((0, 1))
-            variances += (probs * (1 - probs)).sum((0, 1))
+            slopes = 1 - (logits / cap).square() if cap else 1
+            variances += (probs * (1 - probs) * slopes**2).sum((0, 1))
             # Cross-entropy's gradient: the probabilities, less 1 at the label.
             labels = sample_ids(logits, generator)[..., None]
-            probs.scatter_add_(2, labels, -torch.ones_like(x[..., :1]))
+            probs.scatter_add_(2, labels, -torch.ones_like(x[..., :1])).mul_(slopes)
             at_norm = torch.zeros_like(x)
             for part, block in zip(probs.split(BLOCK_ROWS, -1), head.blocks, strict=True):
                 at_norm += part @ block.dense()
@@ -167,39 +211,58 @@ class _BackwardPass:
             row_sizes.append(rows.square().mean(1))
             spread += (rows[::stride].T * (share[::stride].sqrt() + 1e-3)) @ rows[::stride]
 
-        normed = self.reference.norm(torch.cat(stream), None)
-        unabsorbed = _unabsorbed(self.rotation.rotate(normed[:, 1:].flatten(0, 1)))
+        normed = self.reference.norm(torch.cat(stream), None)[:, 1:].flatten(0, 1)
+        rows, rotated_spread = self.rotation.rotate(normed), spread
+        if is_whitened(self.config) and has_fixed_stream(self.config):
+            rotation = fitted_rotation(rows.square().sum(0), spread.diagonal(), is_normed=True)
+            rows, rotated_spread = rotation(rows), rotation.undone(rotation.undone(spread).T)
+        unabsorbed = _unabsorbed(rows)
         if is_whitened(self.config):
             # Whitening leaves the geometric mean of the rows' variances for the arithmetic one.
-            geometric = HessianFactor.damped(spread, 0.02).costs.log().mean().exp()
+            geometric = HessianFactor.damped(rotated_spread, 0.02).costs.log().mean().exp()
             unabsorbed *= (geometric / spread.diagonal().mean().clamp(min=1e-20)).item()
         for number, block_costs in enumerate((variances * torch.cat(row_sizes)).split(BLOCK_ROWS)):
             self.costs[f"head.{number}"] = unabsorbed * block_costs.sum().item()
         return spread
 
     def _through_layer(
-        self, layer: Layer, stream: list[Tensor], gradients: list[Tensor]
-    ) -> tuple[list[Tensor], ByLinear, ByLinear]:
-        """The gradient before the layer, each linear's inputs, and the gradient at its outputs."""
-        earlier, names = [], list(layer.matrices)
+        self, layer: Layer, stream: list[Tensor], chunks: list[_Backward]
+    ) -> tuple[ByLinear, ByLinear]:
+        """Each linear's inputs, and the gradient at its outputs. The chunks move back past it."""
+        names = list(layer.matrices)
         inputs: ByLinear = defaultdict(list)
         outputs: ByLinear = defaultdict(list)
-        for x, gradient in zip(stream, gradients, strict=True):
-            seen: dict[str, Tensor] = {}
-            y, weights = x.requires_grad_(), {}
-            for sublayer in layer.sublayers:
-                with torch.enable_grad():
-                    y = self.reference.sublayer(sublayer, y, seen.__setitem__)
-                weights[sublayer.mixer.writer] = token_weights(y)  # as calibration has them
-            at_x, *at_linears = torch.autograd.grad(y, [x, *map(seen.__getitem__, names)], gradient)
-            earlier.append(at_x)
-            for name, at_linear in zip(names, at_linears, strict=True):
-                own_inputs = seen[f"{name}.in"].detach()
-                if name in weights:
-                    own_inputs, at_linear = own_inputs * weights[name], at_linear / weights[name]
-                inputs[name].append(own_inputs)
-                outputs[name].append(at_linear)
-        return earlier, inputs, outputs
+        for x, chunk in zip(stream, chunks, strict=True):
+            shared = {name: t.detach().requires_grad_() for name, t in chunk.side.shared.items()}
+            side = replace(chunk.side, shared=dict(shared))
+            y, seen, weights = self._forward(layer, x.requires_grad_(), side)
+            # What the layer does not make passes through it, and keeps its gradient.
+            chunk.at_stream, *gradients = torch.autograd.grad(
+                [y, *side.shared.values()],
+                [x, *map(seen.__getitem__, names), *shared.values()],
+                [chunk.at_stream, *chunk.at_shared.values()],
+                materialize_grads=True,
+            )
+            chunk.at_shared = dict(zip(shared, gradients[len(names) :], strict=True))
+            for name, gradient in zip(names, gradients, strict=False):
+                inputs[name].append(seen[f"{name}.in"].detach() * weights.get(name, 1))
+                outputs[name].append(gradient / weights.get(name, 1))
+        return inputs, outputs
+
+    def _forward(
+        self, layer: Layer, x: Tensor, side: SideInputs
+    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
+        """Also all activations by name, and by linear its tokens' weights in calibration."""
+        seen: dict[str, Tensor] = {}
+        weights: dict[str, Tensor] = {}
+        for sublayer in layer.sublayers:
+            mixer = sublayer.mixer
+            if not sublayer.spec.pre_norm:
+                weights |= dict.fromkeys(mixer.readers(), token_weights(x))
+            with torch.enable_grad():
+                x = self.reference.sublayer(sublayer, x, side, seen.__setitem__)
+            weights[mixer.writer] = writer_weights(self.config, sublayer, x, seen[mixer.writer])
+        return x, seen, weights
 
     def _price_sublayer(
         self, prefix: str, sublayer: Sublayer, inputs: ByLinear, outputs: ByLinear
@@ -207,28 +270,48 @@ class _BackwardPass:
         """Returns the second moments of the gradients, where they are of use."""
         mixer, moments = sublayer.mixer, {}
         for group in (*mixer.reader_groups(), (mixer.writer,)):
+            rows = torch.cat(inputs.pop(group[0]))
+            rotation = self._rotation_in_graph(sublayer, group[0], rows)
             for name in group:
-                moment = self._price_outputs(prefix, sublayer, name, torch.cat(outputs.pop(name)))
+                gradient = torch.cat(outputs.pop(name))
+                moment = self._price_outputs(prefix, sublayer, name, gradient, rotation)
                 if moment is not None:
                     moments[name] = moment
-            rows = torch.cat(inputs.pop(group[0]))
             first = max(FIRST_TOKEN_FLOOR, *(self.first_token[prefix + name] for name in group))
             rows[:, 0] *= first**0.5
-            unabsorbed = _unabsorbed(self.rotation.inputs(mixer, group[0], rows.flatten(0, 1)))
+            rows = self.rotation.inputs(mixer, group[0], rows.flatten(0, 1))
+            unabsorbed = _unabsorbed(rotation(rows) if rotation else rows)
             for name in group:
                 self.costs[prefix + name] *= unabsorbed
         return moments
 
+    def _rotation_in_graph(
+        self, sublayer: Sublayer, name: str, inputs: Tensor
+    ) -> InputRotation | None:
+        """About the one that calibration will fit, but for a factor, which cancels in a cost."""
+        mixer = sublayer.mixer
+        if not is_rotated_in_graph(self.config, mixer, name):
+            return None
+        sharing = [name] if name == mixer.writer else mixer.readers()
+        energy = column_energy(sublayer.matrices[each] for each in sharing)
+        return fitted_rotation(inputs[:, 1:].square().sum((0, 1)), energy, is_normed=False)
+
     def _price_outputs(
-        self, prefix: str, sublayer: Sublayer, name: str, gradient: Tensor
+        self,
+        prefix: str,
+        sublayer: Sublayer,
+        name: str,
+        gradient: Tensor,
+        rotation: InputRotation | None,
     ) -> Tensor | None:
         mixer, by_position = sublayer.mixer, gradient.square().sum((0, 2))
         first_share = by_position[0] / by_position[1:].mean().clamp(min=1e-30)
         self.first_token[prefix + name] = first_share.item()
 
         later = self.rotation.outputs(mixer, name, gradient[:, 1:].flatten(0, 1))
-        row_sizes = sublayer.matrices[name].values.square().mean(1)
-        if has_rotated_outputs(mixer, name):  # which makes the rows alike
+        weight = sublayer.matrices[name].values
+        row_sizes = (rotation.undone(weight) if rotation else weight).square().mean(1)
+        if self.rotation.has_outputs(mixer, name):  # which makes the rows alike
             row_sizes = row_sizes.mean().expand_as(row_sizes)
         energy, moment = later.square().sum(0), None
         independent = mixer.independent_readers and name != mixer.writer
@@ -244,6 +327,9 @@ class _BackwardPass:
         """Returns the gradient's second moment."""
         rows = self.rotation.rotate(torch.cat(gradients).flatten(0, 1))
         row_sizes = embedded.square().mean(2).view(-1, 1).sqrt()
+        if has_fixed_stream(self.config):  # so the rows keep their outliers
+            errors = least_error(embedded.flatten(0, 1), Scheme(4))
+            row_sizes = errors.square().mean(1, keepdim=True).sqrt() / _BELL_CURVE_ERROR
         self.costs["embedding"] = _unabsorbed(rows * row_sizes) * len(rows)
         rows /= rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)  # or a few would decide
         moment = rows.T @ rows

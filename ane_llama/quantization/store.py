@@ -13,9 +13,11 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_bytes
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.spec import ModelConfig
+from ane_llama.model.table import PackedTable
 from ane_llama.model.weights import Layer, LayersOnDisk, Weights
 from ane_llama.pte.signature import Quality, Quantization
 from ane_llama.quantization.folder import LOCK, MANIFEST, Folder, is_weights_folder
+from ane_llama.quantization.layer_inputs import table_format
 from ane_llama.quantization.packing import unpack_embedding, unpack_head, unpack_layer
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.records import record
@@ -23,6 +25,7 @@ from ane_llama.tokenizers import Tokenizer, unpack_tokenizer
 
 TOKENIZER, NGRAM_TABLE = "tokenizer.zip", "ngram_table.npz"
 EMBEDDING, HEAD = "embedding.safetensors", "head.safetensors"
+LAYER_INPUTS = "layer_inputs.bin"
 _FIRST_WITH_PRIVATE_TEXT = 3  # before this format, the table also held the user's calibration text
 
 
@@ -65,8 +68,17 @@ def _config(folder: Folder) -> ModelConfig:
     return ModelConfig.from_json(folder.manifest["made_from"]["config"])
 
 
+def _recipe(folder: Folder) -> Recipe:
+    return Recipe.from_json(folder.manifest["made_from"]["recipe"])
+
+
 def stored_embedding(folder: Folder) -> Matrix:
     return unpack_embedding(folder.read(EMBEDDING))
+
+
+def stored_table(folder: Folder, config: ModelConfig) -> PackedTable | None:
+    form = table_format(config, _recipe(folder))
+    return PackedTable(folder.path / LAYER_INPUTS, form, config.vocab_size) if form else None
 
 
 def stored_layer(folder: Folder, config: ModelConfig, index: int) -> Layer:
@@ -76,13 +88,17 @@ def stored_layer(folder: Folder, config: ModelConfig, index: int) -> Layer:
 def stored_weights(folder: Folder, config: ModelConfig, residual_scale: float) -> Weights:
     layers = LayersOnDisk(config.n_layers, partial(stored_layer, folder, config))
     head = unpack_head(folder.read(HEAD), config)
-    return Weights(config, stored_embedding(folder), layers, head, residual_scale)
+    table = stored_table(folder, config)
+    return Weights(config, stored_embedding(folder), layers, head, residual_scale, table)
 
 
 def missing_files(folder: Folder) -> list[str]:
     """Of those that lowering needs, the ones not yet made or since damaged."""
+    config = _config(folder)
     names = [TOKENIZER] if folder.manifest["made_from"]["tokenizer"] else []
-    names += [NGRAM_TABLE, EMBEDDING, *map(layer_file, range(_config(folder).n_layers)), HEAD]
+    names += [NGRAM_TABLE, EMBEDDING, *map(layer_file, range(config.n_layers)), HEAD]
+    if config.table_shape:
+        names.append(LAYER_INPUTS)
     return [name for name in names if not folder.has(name)]
 
 
@@ -102,7 +118,7 @@ def read_quantized(folder: Folder, tokenizer: Tokenizer | None) -> Quantized:
     return Quantized(
         folder=folder,
         weights=stored_weights(folder, _config(folder), result["residual_scale"]),
-        recipe=Recipe.from_json(folder.manifest["made_from"]["recipe"]),
+        recipe=_recipe(folder),
         quantization=record(Quantization, result["quantization"]),
         quality=Quality.from_json(result["quality"]),
         fp16_loss=Quality.from_json(result["fp16_loss"]),

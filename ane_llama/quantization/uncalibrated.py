@@ -31,7 +31,8 @@ def uncalibrated_layer(
         return layer.folded().map(lambda name, m: _narrow(f"a layer's {name}", recipe.dtype, m))
     # The norms' gains stay ops of their own: folded in, they would crowd out the small weights.
     rounded = kept if keep_integers else nearest
-    return layer.map(lambda _, matrix: rounded(matrix, scheme))
+    in_floats = [name for sublayer in layer.sublayers for name in sublayer.mixer.float_readers]
+    return layer.map(lambda name, m: m if name in in_floats else rounded(m, scheme))
 
 
 def uncalibrated_head(floats: FloatWeights, recipe: Recipe) -> Head:

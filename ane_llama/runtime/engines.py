@@ -43,7 +43,7 @@ class EagerEngine:
         shapes = (signature.seq_length, signature.cache_size, signature.dtype)
         methods, interface = eager_network(weights, *shapes)
         self._methods, self._device = methods.to(device), device
-        self.signature = replace(signature, interface=interface)
+        self.signature = replace(signature, interface=interface, table=weights.table)
 
     def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), WideProducts() if self.signature.dtype == "fp16" else nullcontext():

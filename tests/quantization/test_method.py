@@ -9,13 +9,15 @@ from ane_llama.model.matrix import Matrix
 from ane_llama.model.weights import Weights
 from ane_llama.quantization.budget import choose, listed
 from ane_llama.quantization.gptq import HessianFactor, _sweep, round_matrix
+from ane_llama.quantization.headroom import Headroom
 from ane_llama.quantization.moments import Moments
 from ane_llama.quantization.recipe import Recipe
+from ane_llama.quantization.rotation import Rotation
 from ane_llama.quantization.rounding import nearest
 from ane_llama.quantization.samples import fixed, openings, sample
 from ane_llama.quantization.scheme import Scheme
 from ane_llama.quantization.sensitivity import measure_sensitivity
-from ane_llama.quantization.transforms import FloatWeights, Headroom, Rotation
+from ane_llama.quantization.transforms import FloatWeights
 from ane_llama.quantization.uncalibrated import (
     uncalibrated_embedding,
     uncalibrated_head,
@@ -42,9 +44,7 @@ def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, se
     model, ids = hf_model(tmp_path, family, **settings), random_ids(30)
     checkpoint = open_checkpoint(tmp_path)
     peaks = {(i, name): 1e5 for i in range(2) for name in ("v", "up", "down.in", "residual")}
-    source = FloatWeights(
-        checkpoint, Headroom.of(checkpoint.config, peaks), Rotation.random(checkpoint.config, 0)
-    )
+    source = FloatWeights(checkpoint, Headroom.of(peaks), Rotation.random(checkpoint.config, 0))
     recipe = Recipe(dtype="fp32")
     layers = [uncalibrated_layer(source, recipe, i) for i in range(2)]
     parts = (uncalibrated_embedding(source, recipe), layers, uncalibrated_head(source, recipe))

@@ -5,7 +5,7 @@ import math
 import torch
 
 from ane_llama.analysis.stages.long_run import LongRun, run_past_a_move
-from ane_llama.analysis.stages.outcome import EXACT_KL, REPORT, Failed, Skipped, compare
+from ane_llama.analysis.stages.outcome import EXACT_KL, REPORT, Failed, compare
 from ane_llama.analysis.stages.plain_runner import PlainRunner, visible
 from ane_llama.analysis.stages.subject import FEW_TEXTS, Subject
 from ane_llama.checkpoints import Checkpoint
@@ -50,8 +50,8 @@ def static_graph(subject: Subject) -> str:
         if session.manager.sink_shift:  # which no mask can express
             break
     ours = torch.cat(steps)
-    mask = visible(len(ours), signature.cache_size, session.manager.n_sinks)
-    expected = reference_logits(weights, ids[: len(ours)], mask=mask)
+    masks = visible(signature.interface, len(ours), signature.cache_size, session.manager.n_sinks)
+    expected = reference_logits(weights, ids[: len(ours)], masks)
     return compare([ours], [expected], "the reference network, with eviction", EXACT_KL, REPORT)
 
 
@@ -103,10 +103,8 @@ def lowered_program(subject: Subject) -> str:
     if run.cache_size < signature.cache_size:
         cache = f"only {run.cache_size} of its {signature.cache_size} slots"
     findings.append(f"evicting from {cache}, {_against_source(subject, run)}")
-    if run.plain is None:
-        findings.append("the sinks' move is not checked for a model with other state than K and V")
-        raise Skipped("; ".join(findings))
-    findings.append(_against_plain_runner(signature, run, run.plain))
+    if run.plain:
+        findings.append(_against_plain_runner(signature, run, run.plain))
     return "; ".join(findings)
 
 
@@ -114,10 +112,10 @@ def _against_source(subject: Subject, run: LongRun) -> str:
     """Up to the sinks' move, a mask states the rule for the reference network."""
     positions = list(run.unmoved)
     length = positions[-1] + 1
-    mask = visible(length, run.cache_size, run.n_sinks)
+    masks = visible(subject.signature.interface, length, run.cache_size, run.n_sinks)
     weights = subject.weights
     # Logits for every token of so long a text could take gigabytes.
-    states = final_states(weights, torch.tensor([run.ids[:length]]), mask)[0, positions]
+    states = final_states(weights, torch.tensor([run.ids[:length]]), masks)[0, positions]
     expected = Reference(weights.config, weights.residual_scale).logits(weights.head, states)
     ours = torch.stack(list(run.unmoved.values()))
     limit = _LONG_TEXT_MARGIN * _weights_limit(subject, len(positions))
@@ -131,14 +129,14 @@ def _against_plain_runner(signature: Signature, run: LongRun, plain: PlainRunner
     if not run.sinks_error <= _SINKS_ERROR:
         raise Failed(f"after their move, the sinks' keys are {run.sinks_error:.0%} off. {REPORT}")
 
-    # It takes a step for each token, so it is given the last before the move and the first after.
-    position = max(run.unmoved)
-    ours, expected = [run.unmoved[position]], [plain.logits(run.ids[position], position, 0)]
-    against = "a plain runner"
-    if run.moved:
-        position = min(run.moved)
-        ours.append(run.moved[position])
-        expected.append(plain.logits(run.ids[position], position, run.sink_shift))
+    # It takes a step for each token, so it is given one before the move and the first after.
+    ours, expected, against = [], [], "a plain runner"
+    if run.before and run.before.position >= run.cache_size:
+        ours.append(run.unmoved[run.before.position])
+        expected.append(plain.logits(run.before.tensors, run.before.position, 0))
+    if run.after:
+        ours.append(run.moved[run.after.position])
+        expected.append(plain.logits(run.after.tensors, run.after.position, run.sink_shift))
         against += ", past a move of the sinks"
     rounding = FP16_KL if signature.dtype == "fp16" else EXACT_KL
     limit = _SINGLE_TOKENS_MARGIN * (rounding + _rounded_inputs_kl(signature))

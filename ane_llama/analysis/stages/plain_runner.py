@@ -11,44 +11,53 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ane_llama.model.interface import MASKED, State, TensorSpec
-from ane_llama.model.matrix import DTYPES
+from ane_llama.model.interface import MASKED, Interface, State, TensorSpec
 from ane_llama.runtime.engines import Engine
 from ane_llama.runtime.session import Step
 
 
-def visible(length: int, cache_size: int, n_sinks: int) -> Tensor:
-    """Whether token i sees token j: the sinks, the rest of the cache before it, and itself."""
+def visible(interface: Interface, length: int, cache_size: int, n_sinks: int) -> dict[str, Tensor]:
+    """By cache group, whether token i sees token j: sinks, the latest tokens, and itself."""
     query, key = torch.arange(length)[:, None], torch.arange(length)
-    return (key <= query) & ((key < n_sinks) | (query - key <= cache_size - n_sinks))
+    masks = {}
+    for name, group in interface.groups.items():
+        pinned, latest = n_sinks, cache_size - n_sinks
+        if not group.sinks:
+            pinned, latest = 0, min(cache_size, (group.window or length) - 1)
+        masks[name] = (key <= query) & ((key < pinned) | (query - key <= latest))
+    return masks
 
 
 class PlainRunner:
-    """Notes the keys and values of another runner's steps, and computes any token again from them.
+    """Notes the keys and values of another runner's steps, and computes a step's first token again.
 
     Attention sees only distances. So keys are noted without RoPE, and the token to compute stands
-    at position 0, with its keys rotated to their distances behind it.
+    at position 0, with its keys rotated to their distances behind it. The inputs of a cache group
+    that has no sinks, such as a recurrent state, are taken as that runner gave them.
     """
 
     def __init__(self, engine: Engine, cache_size: int, n_sinks: int):
         self._engine, self._cache_size, self._n_sinks = engine, cache_size, n_sinks
         self._interface = engine.signature.interface
+        groups = self._interface.groups
+        self._states = [state for state in self._interface.states if groups[state.group].sinks]
         self._noted: dict[str, list[Tensor]] = defaultdict(list)  # by the name of a K or V input
 
     def note(self, inputs: Sequence[Tensor], step: Step) -> None:
         specs = [spec for spec in self._interface.step.outputs if spec.role == "state_rows"]
         outputs = {spec.name: tensor for spec, tensor in zip(specs, step.new_kv, strict=True)}
-        for state in self._interface.states:
+        for state in self._states:
             keys, values = (outputs[name][:, :, : step.rows] for name in state.outputs)
             if state.rotated:
                 keys = _rotated(keys, -self._angles(inputs, state)[: step.rows], state)
             for name, rows in zip(state.inputs, (keys, values), strict=True):
                 self._noted[name].append(rows.clone())  # the next step overwrites the outputs
 
-    def logits(self, token: int, position: int, sink_shift: int) -> Tensor:
-        """For a position at which the cache is full."""
+    def logits(self, given: Sequence[Tensor], position: int, sink_shift: int) -> Tensor:
+        """For row 0 of a step with these inputs, at a position where the cache is full."""
         cache = self._cache(position, sink_shift)
-        inputs = [self._input(spec, token, cache) for spec in self._interface.step.inputs]
+        pairs = zip(self._interface.step.inputs, given, strict=True)
+        inputs = [self._input(spec, tensor, cache) for spec, tensor in pairs]
         outputs = self._engine.run(self._interface.step_method, inputs)
         return Step(self._engine, outputs, 1).logits(0)
 
@@ -57,7 +66,7 @@ class PlainRunner:
         names = (spec.name for spec in self._interface.step.inputs)
         given, cache = dict(zip(names, inputs, strict=True)), self._cache(position, sink_shift)
         errors = []
-        for state in self._interface.states:
+        for state in self._states:
             theirs, ours = (held[state.inputs[0]][:, :, : self._n_sinks] for held in (given, cache))
             if state.rotated:
                 theirs = _rotated(theirs, -self._angles(inputs, state)[0], state)
@@ -71,7 +80,7 @@ class PlainRunner:
         in_view = torch.cat([sinks, window])
         distances = torch.cat([sinks + sink_shift, window]) - position
         cache = {name: torch.cat(rows, 2)[:, :, in_view] for name, rows in self._noted.items()}
-        for state in self._interface.states:
+        for state in self._states:
             rope = self._interface.groups[state.group].rope
             if state.rotated and rope:
                 angles = distances[:, None] * torch.tensor(rope.frequencies, dtype=torch.float64)
@@ -79,12 +88,12 @@ class PlainRunner:
                 cache[keys] = _rotated(cache[keys], angles, state)
         return cache
 
-    def _input(self, spec: TensorSpec, token: int, cache: dict[str, Tensor]) -> Tensor:
-        """Every row holds the token, and sees the cache and the first row."""
-        tensor = torch.zeros(spec.shape, dtype=DTYPES[spec.dtype])  # as `sin` is at position 0
-        if spec.role == "tokens":
-            return tensor.fill_(token)
-        group = self._interface.groups[str(spec.group)]
+    def _input(self, spec: TensorSpec, given: Tensor, cache: dict[str, Tensor]) -> Tensor:
+        """Every row sees the cache and the first row."""
+        group = self._interface.groups.get(spec.group or "")
+        if group is None or not group.sinks or spec.role == "query_scale":
+            return given
+        tensor = torch.zeros_like(given)  # as `sin` is at position 0
         if spec.role == "state":
             tensor[:, :, : self._cache_size] = cache[spec.name]
         elif spec.role == "mask":

@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ane_llama.checkpoints.settings import Keys, Settings
-from ane_llama.model.spec import LayerSpec
+from ane_llama.model.mixers.base import Shape
+from ane_llama.model.spec import LayerSpec, ModelConfig
+from ane_llama.model.table import Table
 
 
 class Role(NamedTuple):
@@ -23,6 +27,13 @@ class Measure(NamedTuple):
 
     tensor: str
     per: str | None = None
+
+
+class TableForm(NamedTuple):
+    """How a family's per-layer embeddings follow from tensors outside its layers."""
+
+    shapes: Callable[[ModelConfig, Settings], dict[str, Shape]]
+    open: Callable[[ModelConfig, Callable[[str], Tensor]], Table]  # with a reader of tensors
 
 
 @dataclass(frozen=True)
@@ -44,16 +55,26 @@ class Family:
     measures: Mapping[str, Measure]
     # Hugging Face's modules that have another name than their role's, or hold several roles' rows.
     modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    offset_gains: tuple[str, ...] = ()  # the norms whose gain is 1 plus what is stored
+    # Roles that a file may hold although the layer has no use for them.
+    leftovers: Callable[[LayerSpec], tuple[str, ...]] = lambda layer: ()
+    table: TableForm | None = None
 
     # Its config.json.
+    wrappers: Mapping[str, bool] = field(default_factory=dict)  # see `WRAPPERS`
     keys: tuple[str, ...]  # beyond those that every family has
     optional: Callable[[Keys], dict[str, bool]]  # which optional roles its layers have
     sliding_window: Callable[[Keys], int | None]
+    layer_types: Callable[[Keys], Any] = lambda keys: keys.values.get("layer_types") or []
+    mixer_types: tuple[str, ...] = ()  # those among them that are not attention
+    # From the model's keys and RoPE's in their flat form: RoPE's keys for the sliding layers.
+    sliding_rope: Callable[[Keys, dict[str, Any]], dict[str, Any]] = lambda _, rope: rope
     adjust: Callable[[Keys, Settings], Settings] = lambda _, settings: settings
     defaults: Mapping[str, Any] = field(default_factory=dict)  # transformers' own
     only: Mapping[str, tuple] = field(default_factory=dict)  # the values that are implemented
     scalings: Mapping[str, str] = field(default_factory=dict)  # RoPE scalings read as others
     partial_rope: bool = False
+    query_growth: str | None = None  # the key beside RoPE's that gives `Rope.query_growth`
 
     gguf: GgufForm | None = None
 
@@ -63,6 +84,9 @@ FAMILIES: dict[str, Family] = {
     module.name: import_module(f"{__name__}.{module.name}").FAMILY
     for module in pkgutil.iter_modules(__path__)
 }
+# Multimodal model types, whose "text_config" is by default of this family. A family lists its own,
+# each with the default of its "tie_word_embeddings".
+WRAPPERS = {wrapper: name for name, family in FAMILIES.items() for wrapper in family.wrappers}
 # For settings that name no family, such as a params.json.
 DEFAULT_FAMILY = FAMILIES["llama"]
 

@@ -1,10 +1,11 @@
 """Llama, TinyLlama and SmolLM2. The other families state how they differ from it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from ane_llama.checkpoints.families import Family, GgufForm, Measure, Role
-from ane_llama.checkpoints.settings import Keys, Settings
-from ane_llama.model.mixers import Attention, Mlp
+from ane_llama.checkpoints.settings import FULL, Keys, Settings
+from ane_llama.model.mixers import Attention, Mixer, Mlp
 from ane_llama.model.spec import LayerSpec, SublayerSpec
 
 _Q_ROWS, _KV_ROWS = "n_heads*head_dim", "n_kv_heads*head_dim"
@@ -18,6 +19,11 @@ def _matrix(modules: str, rows: str, columns: str, follows_rope: bool = False) -
 def _norm(modules: str, size: str, follows_rope: bool = False) -> Role:
     hf, meta, torchtune = modules.split()
     return Role((f"{hf}.weight", f"{meta}.weight", f"{torchtune}.scale"), (size,), follows_rope)
+
+
+def hf_role(spelling: str, *axes: str, follows_rope: bool = False) -> Role:
+    """A tensor that only Hugging Face's files have."""
+    return Role((spelling,) * 3, axes, follows_rope)
 
 
 def _bias(matrix: Role) -> Role:
@@ -59,16 +65,31 @@ _MEASURES = {
 }
 
 
-def _layer(sizes: Mapping[str, int], settings: Settings, index: int) -> LayerSpec:
-    attention = Attention(
+def attention(sizes: Mapping[str, int], settings: Settings, index: int, **traits: Any) -> Attention:
+    return Attention(
         sizes["n_heads"],
         sizes["n_kv_heads"],
         sizes["head_dim"],
-        rotated=settings.has_rope(index),
-        qk_norm=settings.extras.get("q_norm", False),
+        settings.group(index),
+        settings.has_rope(index),
+        **{"qk_norm": settings.extras.get("q_norm", False)} | traits,
     )
-    mlp = Mlp(sizes["hidden_dim"])
-    return LayerSpec((SublayerSpec("attention", attention), SublayerSpec("ffn", mlp)))
+
+
+def layer_of(mixer: Mixer, mlp: Mlp, **norms: bool) -> LayerSpec:
+    """Whatever mixes the tokens stands in attention's place, and has its norms."""
+    return LayerSpec((SublayerSpec("attention", mixer, **norms), SublayerSpec("ffn", mlp, **norms)))
+
+
+def _layer(sizes: Mapping[str, int], settings: Settings, index: int) -> LayerSpec:
+    return layer_of(attention(sizes, settings, index), Mlp(sizes["hidden_dim"]))
+
+
+def full_every(keys: Keys, interval: int, otherwise: str) -> Any:
+    """The stated "layer_types", or else full attention at the end of each run of so many layers."""
+    numbers = range(1, keys.size("num_hidden_layers") + 1)
+    usual = [otherwise if number % interval else FULL for number in numbers]
+    return keys.values.get("layer_types") or usual
 
 
 def biases(names: str = "") -> dict[str, bool]:

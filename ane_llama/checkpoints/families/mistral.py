@@ -16,5 +16,7 @@ FAMILY = replace(
     keys=(),
     optional=lambda _: llama.biases(),
     sliding_window=sliding_window,
+    layer_types=lambda _: [],  # its window holds in every layer, whatever the key says
+    wrappers={"mistral3": True},
     gguf=None,  # the converter writes it as a Llama
 )

@@ -1,21 +1,21 @@
 """Qwen2 and Qwen2.5: biases on Q, K and V, and perhaps a sliding window in the later layers."""
 
 from dataclasses import replace
+from typing import Any
 
 from ane_llama.checkpoints.families import GgufForm, llama, mistral
-from ane_llama.checkpoints.settings import Keys
+from ane_llama.checkpoints.settings import FULL, SLIDING, Keys
 
 
 def _sliding_window(keys: Keys) -> int | None:
-    first_windowed = keys.values.get("max_window_layers", 28)
-    never_reached = (
-        not keys.values.get("layer_types")
-        and type(first_windowed) is int
-        and first_windowed >= keys.size("num_hidden_layers")
-    )
-    if never_reached or not keys.flag("use_sliding_window"):
-        return None
-    return mistral.sliding_window(keys)
+    return mistral.sliding_window(keys) if keys.flag("use_sliding_window") else None
+
+
+def _layer_types(keys: Keys) -> Any:
+    if keys.values.get("layer_types") or not _sliding_window(keys):
+        return keys.values.get("layer_types") or []
+    first = keys.count("max_window_layers") if "max_window_layers" in keys else 28
+    return [FULL if layer < first else SLIDING for layer in range(keys.size("num_hidden_layers"))]
 
 
 FAMILY = replace(
@@ -23,5 +23,6 @@ FAMILY = replace(
     keys=("use_sliding_window", "max_window_layers"),
     optional=lambda _: llama.biases("q k v"),
     sliding_window=_sliding_window,
+    layer_types=_layer_types,
     gguf=GgufForm(interleaved=False),
 )

@@ -1,16 +1,18 @@
 """SmolLM3: some layers, by default every fourth, have no RoPE."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 from ane_llama.checkpoints.families import GgufForm, llama
-from ane_llama.checkpoints.settings import Keys, Settings
+from ane_llama.checkpoints.settings import FULL, SLIDING, Keys
 from ane_llama.errors import AneLlamaError
 
 
-def _adjust(keys: Keys, settings: Settings) -> Settings:
+def _has_rope(keys: Keys) -> Callable[[int], bool]:
     if "no_rope_layers" not in keys:
         interval = keys.size("no_rope_layer_interval")
-        return replace(settings, has_rope=lambda layer: (layer + 1) % interval != 0)
+        return lambda layer: (layer + 1) % interval != 0
     flags, count = keys.values["no_rope_layers"], keys.size("num_hidden_layers")
     is_list = isinstance(flags, list) and len(flags) >= count
     if not is_list or any(flag not in (0, 1) for flag in flags):
@@ -19,7 +21,15 @@ def _adjust(keys: Keys, settings: Settings) -> Settings:
             f"It must hold 0 or 1 for each of {count} layers."
         )
     # Despite the key's name, 1 is a layer with RoPE.
-    return replace(settings, has_rope=lambda layer: bool(flags[layer]))
+    return lambda layer: bool(flags[layer])
+
+
+def _layer_types(keys: Keys) -> Any:
+    """A window is for the layers without RoPE."""
+    if "layer_types" in keys or not _sliding_window(keys):
+        return keys.values.get("layer_types") or []
+    rotated = map(_has_rope(keys), range(keys.size("num_hidden_layers")))
+    return [FULL if has_rope else SLIDING for has_rope in rotated]
 
 
 def _sliding_window(keys: Keys) -> int | None:
@@ -32,7 +42,8 @@ FAMILY = replace(
     llama.FAMILY,
     keys=(*llama.FAMILY.keys, "no_rope_layers", "no_rope_layer_interval", "use_sliding_window"),
     sliding_window=_sliding_window,
-    adjust=_adjust,
+    layer_types=_layer_types,
+    adjust=lambda keys, settings: replace(settings, has_rope=_has_rope(keys)),
     defaults={
         "no_rope_layer_interval": 4,
         "tie_word_embeddings": True,

@@ -1,8 +1,8 @@
 """What every mixer provides. docs/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -12,6 +12,7 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.model.builder import Builder
 from ane_llama.model.interface import CacheGroup, State, TensorSpec
 from ane_llama.model.matrix import Matrix
+from ane_llama.model.table import Table
 from ane_llama.records import record
 
 if TYPE_CHECKING:
@@ -20,8 +21,24 @@ if TYPE_CHECKING:
 Matrices = Mapping[str, Matrix]
 Vectors = Mapping[str, Tensor]
 Shape = tuple[int, ...]
+Watch = Callable[[str, Tensor], object]  # sees activations by name
+# The power of two, at most 1, that keeps these activations in fp16 when they are so much larger.
+Shrink = Callable[[Sequence[str], float], float]
 
 _KINDS: dict[str, type["Mixer"]] = {}
+
+
+@dataclass(frozen=True)
+class SideInputs:
+    """What goes through the layers with a batch of sequences, beside its residual stream."""
+
+    tokens: Tensor  # [batch, tokens]
+    table: Table | None = None
+    shared: dict[str, Tensor] = field(default_factory=dict)  # that a layer leaves for later ones
+
+
+def ignore(name: str, activation: Tensor) -> None:
+    """The `Watch` of no one."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +47,10 @@ class Context:
 
     config: "ModelConfig"
     vectors: Vectors
-    mask: Tensor | None = None  # which tokens each token sees; by default all up to itself
+    side: SideInputs
+    # By cache group, which tokens each token sees. By default it sees what it did in training.
+    masks: Mapping[str, Tensor] = field(default_factory=dict)
+    watch: Watch = ignore
 
 
 @dataclass(frozen=True)
@@ -38,7 +58,8 @@ class LinearPath:
     """A reader in whose output the mixer is linear, so that the writer can undo a change to it."""
 
     reader: str
-    # The activations that scaling the reader shrinks: a matrix's output, or NAME.in for its input.
+    # The activations that scaling the reader shrinks: a matrix's output, NAME.in for its input,
+    # or what `mix_next` shows to the context's `watch`.
     bounded: tuple[str, ...]
     rotation_size: int | None = None  # each run of this many channels may be rotated alike
 
@@ -73,6 +94,8 @@ class Mixer(ABC):
     linear_path: LinearPath | None = None
     fuses_readers: ClassVar[bool] = False  # whether the static module stacks them into one linear
     independent_readers: ClassVar[bool] = False  # whether errors in their outputs hardly interact
+    float_readers: ClassVar[tuple[str, ...]] = ()  # too small and too sensitive to round
+    gates_output: bool = False  # then no rotation of the writer's inputs folds into a reader
 
     def __init_subclass__(cls) -> None:
         _KINDS[cls.kind] = cls
@@ -106,6 +129,16 @@ class Mixer(ABC):
         """From the checkpoint's tensors, with constants folded in so that the graph has no op."""
         return matrices, vectors
 
+    def watched(self) -> tuple[str, ...]:
+        """The activations, named as in `LinearPath`, whose sizes `with_headroom` asks about."""
+        return ()
+
+    def with_headroom(
+        self, matrices: Matrices, vectors: Vectors, shrink: Shrink
+    ) -> tuple[Matrices, Vectors]:
+        """The same function, with what feeds a norm of its own scaled to fit fp16."""
+        return matrices, vectors
+
     def cache_groups(self, config: "ModelConfig", slots: int) -> dict[str, CacheGroup]:
         """The groups that its states belong to."""
         return {}
@@ -118,7 +151,7 @@ class Mixer(ABC):
         """`mix` for one more token of each sequence. `memory` is [batch, *memory_shape]."""
         return self.mix(context, *read)
 
-    def first_input(self, config: "ModelConfig", tensor: TensorSpec) -> Tensor:
+    def first_input(self, context: Context, tensor: TensorSpec) -> Tensor:
         """One of the static module's inputs, for a step that holds the start of a text."""
         return torch.zeros(tensor.shape)
 
@@ -133,6 +166,10 @@ class Mixer(ABC):
     def constant_values(self, rows: int) -> int:
         """How many floats the static module stores beside its matrices, erring high."""
         return 0
+
+    def graph_ops(self, rows: int) -> int:
+        """How many ops the static module has beside its linears, erring high."""
+        return 30
 
     def describe(self) -> str:
         return self.kind

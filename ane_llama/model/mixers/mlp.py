@@ -1,11 +1,11 @@
-"""The gated feed-forward network, SwiGLU."""
+"""The gated feed-forward network: SwiGLU or GeGLU."""
 
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from torch.nn.functional import silu
 
 from ane_llama.config import MAX_AXIS
+from ane_llama.model import activations
 from ane_llama.model.builder import Builder
 from ane_llama.model.mixers.base import Context, LinearPath, Matrices, Mixer, StaticMixer, Vectors
 
@@ -13,6 +13,7 @@ from ane_llama.model.mixers.base import Context, LinearPath, Matrices, Mixer, St
 @dataclass(frozen=True)
 class Mlp(Mixer):
     hidden_dim: int
+    activation: str = "silu"
 
     kind = "mlp"
     writer = "down"
@@ -27,7 +28,7 @@ class Mlp(Mixer):
 
     def mix(self, context: Context, *read: Tensor) -> Tensor:
         gate, up = read
-        return silu(gate).mul_(up)
+        return activations.REFERENCE[self.activation](gate).mul_(up)
 
     def static(
         self, matrices: Matrices, vectors: Vectors, builder: Builder, layer: int
@@ -36,6 +37,9 @@ class Mlp(Mixer):
 
     def widest_axis(self) -> int:
         return min(self.hidden_dim, MAX_AXIS)
+
+    def graph_ops(self, rows: int) -> int:
+        return 14
 
     def describe(self) -> str:
         return f"MLP of {self.hidden_dim}"
@@ -46,6 +50,7 @@ class StaticMlp(StaticMixer):
 
     def __init__(self, spec: Mlp, matrices: Matrices, builder: Builder):
         super().__init__()
+        self.activation = builder.activation(spec.activation)
         self.gate, self.up, self.down = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for start in range(0, spec.hidden_dim, MAX_AXIS):
             units = slice(start, start + MAX_AXIS)
@@ -55,5 +60,5 @@ class StaticMlp(StaticMixer):
 
     def forward(self, x: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, ...]:
         parts = zip(self.gate, self.up, self.down, strict=True)
-        first, *others = (down(silu(gate(x)) * up(x)) for gate, up, down in parts)
+        first, *others = (down(self.activation(gate(x)) * up(x)) for gate, up, down in parts)
         return (sum(others, first),)

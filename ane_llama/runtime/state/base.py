@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from ane_llama.model.interface import CacheGroup, State, TensorSpec
+from ane_llama.model.table import Table
 
 Arrays = dict[str, np.ndarray]
 
@@ -25,6 +26,7 @@ class GroupSpec:
     seq_length: int
     slots: int  # how many of the group's slots to use
     eviction: str
+    table: Table | None = field(default=None, compare=False, repr=False)  # the signature's
 
 
 @dataclass(frozen=True)

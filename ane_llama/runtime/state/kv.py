@@ -9,20 +9,21 @@ import torch
 from torch import Tensor
 
 from ane_llama.config import Rope
-from ane_llama.errors import AneLlamaError
 from ane_llama.model.interface import MASKED
 from ane_llama.model.matrix import DTYPES
-from ane_llama.model.rope import rope_tables
+from ane_llama.model.rope import query_scales, rope_tables
 from ane_llama.runtime.state.base import Arrays, GroupSpec, GroupState, StepRows
 from ane_llama.runtime.state.keydiff import KeyDiff
 from ane_llama.runtime.state.policy import Policy
 from ane_llama.runtime.state.ring import Ring
 from ane_llama.runtime.state.rotation import rotate_keys
+from ane_llama.runtime.state.shapes import check_shapes, damaged, first_input
 from ane_llama.runtime.state.store import EMPTY, KEYS, ORIGINAL_KEYS, VALUES, Entry, Store, UndoLog
 
 POLICIES: dict[str, type[Policy]] = {"sinks": Ring, "keydiff": KeyDiff}
 UNDO_TOKENS = 1024  # the log holds this many evicted tokens, or a whole cache if that is more
 ORIGIN_STRIDE = 256  # as far as export checks fp16 against fp32
+_ROPE_ROLES = ("cos", "sin", "query_scale")
 
 
 class KvCache(GroupState):
@@ -33,7 +34,7 @@ class KvCache(GroupState):
     scores. Attention sees only distances, so the origin changes nothing else.
     """
 
-    roles = frozenset({"cos", "sin", "mask", "state"})
+    roles = frozenset({*_ROPE_ROLES, "mask", "state"})
 
     def __init__(self, spec: GroupSpec):
         super().__init__(spec)
@@ -116,6 +117,8 @@ class KvCache(GroupState):
             "sin": sin.numpy().astype(dtype).take(step.depths, 0),
             "mask": self._mask(step, levels),
         }
+        if "query_scale" in self._made.values():
+            by_role["query_scale"] = query_scales(self._rope, step.positions).numpy().astype(dtype)
         made = {name: torch.from_numpy(by_role[role]) for name, role in self._made.items()}
         return made | self._lent
 
@@ -212,34 +215,12 @@ class KvCache(GroupState):
 
 
 def _check_shapes(spec: GroupSpec) -> None:
-    """The layers of a group share one block, so they must agree."""
     rows, slots, rope = spec.seq_length, spec.group.slots, spec.group.rope
-    held = [name for state in spec.states for name in state.inputs]
-    added = [name for state in spec.states for name in state.outputs]
-    tensors = [*spec.inputs.values(), *spec.outputs.values()]
-    fits = (
-        all(len(state.inputs) == len(state.outputs) == 2 for state in spec.states)
-        and sorted(held) == sorted(t.name for t in tensors if t.role == "state")
-        and sorted(added) == sorted(spec.outputs)
-        and len(spec.inputs[held[0]].shape) == 4
-    )
-    if fits:
-        _, heads, _, head_dim = spec.inputs[held[0]].shape
-        rope_width = 2 * len(rope.frequencies) if rope else 0
-        shapes = {
-            "cos": (rows, rope_width),
-            "sin": (rows, rope_width),
-            "mask": (rows, slots + rows),
-            "state": (1, heads, slots, head_dim),
-            "state_rows": (1, heads, rows, head_dim),
-        }
-        fits = (
-            all(t.shape == shapes[t.role] and t.dtype == tensors[0].dtype for t in tensors)
-            and all(rope_width == head_dim for state in spec.states if state.rotated)
-            and all(len(state.key_offset) in (0, heads * head_dim) for state in spec.states)
-        )
-    if not fits:
-        raise AneLlamaError(
-            f"the signature is damaged: the tensors of its cache group {spec.name!r} do not fit "
-            "together. Copy the file again, or export it again."
-        )
+    _, heads, _, head_dim = first_input(spec, rank=4).shape
+    rope_width = 2 * len(rope.frequencies) if rope else 0
+    shared = dict.fromkeys(_ROPE_ROLES, (rows, rope_width)) | {"mask": (rows, slots + rows)}
+    check_shapes(spec, [(1, heads, slots, head_dim)] * 2, [(1, heads, rows, head_dim)] * 2, shared)
+    for state in spec.states:
+        has_wrong_rope = state.rotated and rope_width != head_dim
+        if has_wrong_rope or len(state.key_offset) not in (0, heads * head_dim):
+            raise damaged(spec)

@@ -1,0 +1,71 @@
+"""A gate on the stream picks from a second embedding, of which each layer has its own."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from ane_llama.model import activations
+from ane_llama.model.builder import Builder
+from ane_llama.model.interface import CacheGroup, State, TensorSpec
+from ane_llama.model.mixers.base import Context, Matrices, Mixer, SideInputs, StaticMixer, Vectors
+
+if TYPE_CHECKING:
+    from ane_llama.model.spec import ModelConfig
+
+GROUP = "layer_inputs"
+
+
+@dataclass(frozen=True)
+class LayerInput(Mixer):
+    width: int
+    column: int  # which of a token's rows in the table is this layer's
+    activation: str
+
+    kind = "layer_input"
+    writer = "input_out"
+
+    def readers(self) -> dict[str, int]:
+        return {"input_gate": self.width}
+
+    def mixed_width(self) -> int:
+        return self.width
+
+    def cache_groups(self, config: "ModelConfig", slots: int) -> dict[str, CacheGroup]:
+        return {GROUP: CacheGroup(slots=1, sinks=False)}
+
+    def _rows(self, side: SideInputs) -> Tensor:
+        assert side.table
+        rows = side.table.look_up(side.tokens.flatten(), slice(self.column, self.column + 1))
+        return rows.view(*side.tokens.shape, self.width)
+
+    def mix(self, context: Context, *read: Tensor) -> Tensor:
+        (gate,) = read
+        rows = self._rows(context.side).to(gate.device)
+        return activations.REFERENCE[self.activation](gate) * rows
+
+    def first_input(self, context: Context, tensor: TensorSpec) -> Tensor:
+        return self._rows(context.side)
+
+    def static(
+        self, matrices: Matrices, vectors: Vectors, builder: Builder, layer: int
+    ) -> StaticMixer:
+        return StaticLayerInput(self, matrices, builder, layer)
+
+    def describe(self) -> str:
+        return f"per-layer embeddings of {self.width}"
+
+
+class StaticLayerInput(StaticMixer):
+    def __init__(self, spec: LayerInput, matrices: Matrices, builder: Builder, layer: int):
+        super().__init__()
+        self.gate = builder.split_linear(matrices["input_gate"])
+        self.activation = builder.activation(spec.activation)
+        self.out = builder.split_linear(matrices[spec.writer])
+        shape = (1, builder.rows, spec.width)
+        rows = builder.tensor(f"layer_input_{layer}", shape, "layer_input", GROUP)
+        self.inputs = (rows,)
+        self.states = (State("lookup", GROUP, (rows.name,), ()),)
+
+    def forward(self, x: Tensor, given: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        return (self.out(self.activation(self.gate(x)) * given[self.inputs[0].name]),)
