@@ -47,6 +47,13 @@ class GgufForm:
     has_rope: Callable[[Mapping[str, Any]], bool] = lambda own: True
 
 
+class MlxForm(NamedTuple):
+    """Where mlx-lm's model differs from transformers'."""
+
+    whole_gains: bool = False  # it stores the `offset_gains` with their 1 added
+    keeps_tied_head: bool = False  # a head in the files stays apart from the embedding
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     # Its layers, and its names for their tensors.
@@ -77,6 +84,7 @@ class Family:
     query_growth: str | None = None  # the key beside RoPE's that gives `Rope.query_growth`
 
     gguf: GgufForm | None = None
+    mlx: MlxForm = field(default_factory=MlxForm)
 
 
 # By "model_type", which is the module's name.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ane_llama.checkpoints.families import llama, olmo2, qwen3
+from ane_llama.checkpoints.families import MlxForm, llama, olmo2, qwen3
 from ane_llama.checkpoints.settings import SLIDING, Keys, Multipliers, Settings
 from ane_llama.model.mixers import Mlp
 from ane_llama.model.spec import LayerSpec
@@ -72,4 +72,5 @@ FAMILY = replace(
         "use_bidirectional_attention": (False, "vision"),
     },
     gguf=None,
+    mlx=MlxForm(keeps_tied_head=True),
 )

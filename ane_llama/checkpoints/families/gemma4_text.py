@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ane_llama.checkpoints.families import TableForm, gemma3_text, llama
+from ane_llama.checkpoints.families import MlxForm, TableForm, gemma3_text, llama
 from ane_llama.checkpoints.families.gemma3_text import ACTIVATION
 from ane_llama.checkpoints.settings import FULL, SLIDING, Keys, Settings
 from ane_llama.errors import AneLlamaError
@@ -169,4 +169,5 @@ FAMILY = replace(
     layer_types=_layer_types,
     defaults=_DEFAULTS,
     only={**gemma3_text.FAMILY.only, "enable_moe_block": (False,)},
+    mlx=MlxForm(),
 )

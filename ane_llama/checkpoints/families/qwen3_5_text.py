@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from ane_llama.checkpoints.families import llama, qwen3
+from ane_llama.checkpoints.families import MlxForm, llama, qwen3
 from ane_llama.checkpoints.settings import Keys, Settings
 from ane_llama.model.mixers import DeltaNet, Mixer, Mlp
 from ane_llama.model.spec import LayerSpec
@@ -81,4 +81,5 @@ FAMILY = replace(
     defaults=_DEFAULTS,
     partial_rope=True,
     gguf=None,
+    mlx=MlxForm(whole_gains=True),
 )
