@@ -1,17 +1,13 @@
-"""Read adapter_config.json: which modules a LoRA adapter changes, and by how much."""
+"""Read peft's adapter_config.json: which modules a LoRA adapter changes, and by how much."""
 
 import re
 from pathlib import Path
 from typing import Any
 
+from ane_llama.checkpoints.adapter_module import SUBTRACTED_INITS
 from ane_llama.checkpoints.settings import Keys
 from ane_llama.errors import AneLlamaError
-from ane_llama.files import read_json
 
-ADAPTER_CONFIG = "adapter_config.json"
-
-# These start the adapter as a part of the base's weights, which peft subtracts at every load.
-SUBTRACTED_INITS = ("pissa", "olora")
 _OTHER_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 # The values that are merged here. Any other key that is set must be read, or harmless.
 _ONLY: dict[str, tuple] = {
@@ -47,16 +43,16 @@ _DEFAULT_RANK_AND_ALPHA = 8
 class AdapterConfig:
     """A module's `path` is its name in the model, as peft's patterns see it."""
 
-    def __init__(self, path: Path):
-        self.keys = keys = Keys(str(path), read_json(path))
+    def __init__(self, keys: Keys):
+        self.keys = keys
         self._values = values = keys.values
         refused = [key for key in _ONLY if key in keys and values[key] not in _ONLY[key]]
         refused += [key for key in keys.unread((*_READ, *_ONLY), _HARMLESS) if values[key]]
         if refused:
             raise AneLlamaError(
-                f"{path} has {keys.show(refused[0])}, which is not merged here. Where peft can "
-                "merge it, save the model after merge_and_unload(), and give that. Remove a key "
-                "only if you know it to have no effect."
+                f"{keys.source} has {keys.show(refused[0])}, which is not merged here. Where peft "
+                "can merge it, save the model after merge_and_unload(), and give that. Remove a "
+                "key only if you know it to have no effect."
             )
         self.init = values.get("init_lora_weights")
         self.dora = keys.flag("use_dora")

@@ -30,6 +30,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # as the file spells it
     load: Callable[[], torch.Tensor]  # returns a copy that the caller owns
+    dequantized_from: str | None = None  # where the file packs it, and `load` gives floats
 
 
 def _list_safetensors(path: Path) -> list[StoredTensor]:

@@ -7,9 +7,15 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from ane_llama.checkpoints.adapter import ADAPTER_FILES, Adapter
-from ane_llama.checkpoints.adapter_config import ADAPTER_CONFIG
+from ane_llama.checkpoints.adapter import Adapter
 from ane_llama.checkpoints.adapter_evidence import Matrices, adapted_matrices, is_merged
+from ane_llama.checkpoints.adapter_files import (
+    ADAPTER_CONFIG,
+    choose_weights,
+    has_adapter,
+    is_adapter_weights,
+    not_whole,
+)
 from ane_llama.checkpoints.formats import is_gguf
 from ane_llama.checkpoints.gguf_file import Gguf
 from ane_llama.checkpoints.hub import Download, locate, locate_offline
@@ -18,62 +24,66 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.files import named, read_json
 from ane_llama.tokenizers import TOKENIZER_FILES, Tokenizer, load_tokenizer
 from ane_llama.tokenizers.gguf_vocabulary import gguf_tokenizer
+from ane_llama.tokenizers.loading import TOKENIZER_JSON
+from ane_llama.tokenizers.settings import COMPANIONS
 
 log = logging.getLogger(__name__)
 
+_INDEX = "model.safetensors.index.json"
+_SHARDS = "model-*.safetensors"
 # In the order in which transformers looks for them.
 _HF_SETS = (
     "model.safetensors",
-    "model.safetensors.index.json",
+    _INDEX,
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
 _OTHER_SETS = (
-    "model-*.safetensors",
+    _SHARDS,
     "pytorch_model-*.bin",
     "consolidated.*.pth",
     "consolidated.safetensors",
 )
 _ANY_SET = ("*.safetensors", "*.pth", "*.pt", "*.ckpt", "*.bin", "*.gguf")
 _NOT_WEIGHTS = re.compile(
-    r"\.|tok|adapter_model|mmproj|value_head|training_args|optimizer|scheduler|scaler|rng_state"
-    r"|recipe_state",
+    r"\.|tok|adapter_model|(\d+_)?adapters\.|mmproj|value_head|training_args|optimizer|scheduler"
+    r"|scaler|rng_state|recipe_state",
     re.IGNORECASE,
 )
 _HF_SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
 _PARAMS = "params.json"
-_SMALL_FILES = ("generation_config.json", _PARAMS, ADAPTER_CONFIG, *TOKENIZER_FILES)
+_QUICK_LOOK = 8  # matrices
+_SETTINGS_FILES = ("generation_config.json", _PARAMS, ADAPTER_CONFIG)
 
 
-def find_model(source: str | Path, adapter: str | Path | None) -> tuple[list[Path], Path | None]:
-    """The weight files, and the folder of an adapter to merge into them.
+def find_model(source: str | Path, adapter: str | Path | None) -> tuple[list[Path], Adapter | None]:
+    """The weight files, and an adapter to merge into them.
 
     There are no files where the adapter is to go on the base that it names.
     """
     path = locate(source, partial(_fetch_weights, str(source)))
-    folder = path if path.is_dir() else path.parent
-    given = _adapter_folder(adapter) if adapter is not None else None
-    given_here = given is not None and given.samefile(folder)
-
+    folder = _folder_of(path)
+    given = None if adapter is None else locate(adapter, partial(_fetch_adapter, str(adapter)))
     files = _files_in(path) if path.is_dir() else _files_with(path)
-    own = folder if _has_adapter(_names(path) if path.is_dir() else [path.name]) else None
-    if files and (own or given_here):
-        files, own = _beside_adapter(files, folder, stated=given_here)
-    elif not own and not given and named(folder, ADAPTER_CONFIG):
-        log.warning("%s is used alone, without the LoRA adapter beside it.", path)
+    has_own = has_adapter(_names(path) if path.is_dir() else [path.name])
 
-    if given is None or given_here:
-        return files, own
-    if own:
+    if given is None or _folder_of(given).samefile(folder):
+        if not files:
+            return [], Adapter(given if given and given.is_file() else path)
+        if given or has_own:
+            return _beside_adapter(files, given or folder, stated=given is not None)
+        if named(folder, ADAPTER_CONFIG):
+            log.warning("%s is used alone, without the LoRA adapter beside it.", path)
+        return files, None
+    if has_own and (not files or _beside_adapter(files, folder, stated=False)[1]):
         raise AneLlamaError(
-            f"{own} holds a LoRA adapter, and `adapter` names another. Give `checkpoint` the "
+            f"{folder} holds a LoRA adapter, and `adapter` names another. Give `checkpoint` the "
             "base's weight file, or merge the first."
         )
-    return files, given
+    return files, _unless_merged(files, Adapter(given))
 
 
-def _adapter_folder(source: str | Path) -> Path:
-    path = locate(source, _fetch_adapter)
+def _folder_of(path: Path) -> Path:
     return path if path.is_dir() else path.parent
 
 
@@ -89,7 +99,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _files_with(file: Path) -> list[Path]:
-    if _has_adapter([file.name]):
+    if has_adapter([file.name]):
         return []
     return _all_present(file.parent, _whole_set(file.name, _names(file.parent), file.with_name))
 
@@ -101,31 +111,28 @@ def _all_present(folder: Path, names: list[str]) -> list[Path]:
     return [folder / name for name in names]
 
 
-def _has_adapter(names: list[str]) -> bool:
-    return bool(_among(names, [ADAPTER_CONFIG, *ADAPTER_FILES]))
-
-
 def _is_adapter_alone(names: list[str]) -> bool:
     """Trainers leave files of any name beside an adapter. A model has a usual name, or params."""
-    if not _has_adapter(names):
+    if not has_adapter(names):
         return False
     sets = _ANY_SET if _among(names, [_PARAMS]) else (*_HF_SETS, *_OTHER_SETS)
     return not _weight_files(names, sets)
 
 
 def _beside_adapter(
-    files: list[Path], folder: Path, stated: bool
-) -> tuple[list[Path], Path | None]:
+    files: list[Path], path: Path, stated: bool
+) -> tuple[list[Path], Adapter | None]:
     """What to use of a folder that holds both. `stated`: the user asked for them together."""
+    folder = _folder_of(path)
     if_merged = f"If they are the merged model, give {files[0]} as `checkpoint`."
     try:
-        adapter = Adapter(folder)
+        adapter = Adapter(path)
     except AneLlamaError as error:
         raise AneLlamaError(f"{error} There are weights beside it. {if_merged}") from error
     weights = {} if is_gguf(files[0]) else adapted_matrices(adapter, files)
     if not weights and not stated and not named(folder, _PARAMS):
         log.info("%s is not a model, so the adapter goes on the base that it names.", files[0])
-        return [], folder
+        return [], adapter
 
     merged = is_merged(adapter, weights, _named_base(adapter))
     if merged:
@@ -137,17 +144,29 @@ def _beside_adapter(
             f"already have it merged in. {if_merged} If they are the base, add {folder} as "
             "`adapter`."
         )
-    return files, folder
+    return files, adapter
+
+
+def _unless_merged(files: list[Path], adapter: Adapter) -> Adapter | None:
+    """The user says that these weights are its base, which holds unless they clearly are not."""
+    if is_gguf(files[0]):
+        return adapter
+    weights = adapted_matrices(adapter, files)
+    if is_merged(adapter, weights, _named_base(adapter), _QUICK_LOOK):
+        log.warning("%s already holds %s, which is not merged again.", files[0], adapter.folder)
+        return None
+    return adapter
 
 
 def _named_base(adapter: Adapter) -> Matrices:
     """The base that the adapter names, if it is on this machine. Nothing is downloaded."""
     folder = locate_offline(adapter.base) if adapter.base else None
     # Merged weights may have been saved over a base that shares a folder with an adapter.
-    if folder is None or not folder.is_dir() or _has_adapter(_names(folder)):
+    if folder is None or not folder.is_dir() or has_adapter(_names(folder)):
         return {}
     try:
-        return adapted_matrices(adapter, transformers_set(folder) or ())
+        chosen = _choose(folder, _names(folder), folder.joinpath)
+        return adapted_matrices(adapter, _all_present(folder, chosen))
     except AneLlamaError:  # such as a download that was broken off
         return {}
 
@@ -193,6 +212,8 @@ def _choose(where: str | Path, names: list[str], path_of: Callable[[str], Path])
     for pattern in (*_HF_SETS, *_OTHER_SETS, *_ANY_SET):
         candidates = _weight_files(names, [pattern])
         sets = sorted({tuple(_whole_set(name, names, path_of)) for name in candidates})
+        if sets and pattern == _INDEX and _is_stale(sets[0], names):
+            continue
         if len(sets) > 1:
             found = ", ".join(files[0] for files in sets)
             raise AneLlamaError(
@@ -201,6 +222,11 @@ def _choose(where: str | Path, names: list[str], path_of: Callable[[str], Path])
         if sets:
             return list(sets[0])
     raise AneLlamaError(f"{where} holds no weights ({', '.join(_ANY_SET)}). Check the path.")
+
+
+def _is_stale(listed: Sequence[str], names: list[str]) -> bool:
+    """mlx-vlm used to copy the original's index over that of the shards that it wrote."""
+    return not set(listed) & set(names) and bool(_among(names, [_SHARDS]))
 
 
 def _whole_set(name: str, names: list[str], path_of: Callable[[str], Path]) -> list[str]:
@@ -222,30 +248,42 @@ def _whole_set(name: str, names: list[str], path_of: Callable[[str], Path]) -> l
     return [name]
 
 
+def _tokenizer_files(names: list[str]) -> list[str]:
+    """Beside a tokenizer.json, the vocabulary's other forms are not read."""
+    has_json = _among(names, [TOKENIZER_JSON])
+    return _among(names, (TOKENIZER_JSON, *COMPANIONS) if has_json else TOKENIZER_FILES)
+
+
+def _small_files(names: list[str]) -> list[str]:
+    return [*_among(names, _SETTINGS_FILES), *_tokenizer_files(names)]
+
+
 def _fetch_weights(source: str, names: list[str], file: str | None, download: Download) -> None:
-    if _has_adapter([file] if file else names):
-        _fetch_adapter(names, None, download)
+    if has_adapter([file] if file else names):
+        _fetch_adapter(source, names, file, download)
         if file or _is_adapter_alone(names):
             return
     chosen = _whole_set(file, names, download) if file else _choose(source, names, download)
     # The weights come last, so a cache that holds them holds the rest too.
-    for name in _among(names, _SMALL_FILES):
+    for name in _small_files(names):
         download(name)
     for name in chosen:
         if name in names:
             download(name)
 
 
-def _fetch_adapter(names: list[str], _: str | None, download: Download) -> None:
-    weights = _among(names, ADAPTER_FILES[:1]) or _among(names, ADAPTER_FILES)
-    if not weights:
-        raise AneLlamaError(f"the adapter's repository has no {ADAPTER_FILES[0]}. Check the name.")
-    for name in (*_among(names, _SMALL_FILES), weights[0]):
+def _fetch_adapter(source: str, names: list[str], file: str | None, download: Download) -> None:
+    configs = _among(names, [ADAPTER_CONFIG])
+    if not configs:
+        raise not_whole(source, ADAPTER_CONFIG)
+    if not (file and is_adapter_weights(file)):
+        file = choose_weights(source, names, download(configs[0]))
+    for name in (*_small_files(names), file):
         download(name)
 
 
 def _fetch_tokenizer(source: str, names: list[str], file: str | None, download: Download) -> None:
-    wanted = _among(names, [file or "", *TOKENIZER_FILES])
+    wanted = _among(names, [file, *TOKENIZER_FILES]) if file else _tokenizer_files(names)
     if not wanted:
         raise AneLlamaError(
             f"{source} has no tokenizer.json or tokenizer.model. Give the tokenizer's file."

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
 from itertools import chain
@@ -12,10 +13,12 @@ from ane_llama.checkpoints.architecture import Architecture
 from ane_llama.checkpoints.checkpoint import Checkpoint, describe
 from ane_llama.checkpoints.families import family_of
 from ane_llama.checkpoints.folding import Folding
-from ane_llama.checkpoints.formats import is_gguf, list_file
+from ane_llama.checkpoints.formats import StoredTensor, is_gguf, list_file
 from ane_llama.checkpoints.gguf_file import Gguf
 from ane_llama.checkpoints.locate import find_model, open_tokenizer, transformers_set
 from ane_llama.checkpoints.meta_shards import join_shards
+from ane_llama.checkpoints.mlx_quantization import dequantized, quantized_as
+from ane_llama.checkpoints.mlx_tensors import in_hf_layout
 from ane_llama.checkpoints.params import apply_factor, check_params, find_settings
 from ane_llama.checkpoints.settings import Settings
 from ane_llama.checkpoints.tensors import (
@@ -23,7 +26,6 @@ from ane_llama.checkpoints.tensors import (
     META_SHARD,
     Tensors,
     by_canonical_name,
-    hf_modules,
     naming_style,
     split_fused,
 )
@@ -37,6 +39,8 @@ _QUANTIZED_COPY = re.compile(
     r"(-unsloth)?[-_](bnb[-_])?([48]-?bit|int[48]|nf4|gptq|awq)\b.*", re.IGNORECASE
 )
 
+Opened = tuple[Checkpoint, Settings]
+
 
 def open_checkpoint(
     source: str | Path,
@@ -47,25 +51,27 @@ def open_checkpoint(
     adapter: str | Path | None = None,
 ) -> Checkpoint:
     """A file, a folder or a Hugging Face id. Names and shapes are checked; no weights are read."""
-    files, folder = find_model(source, adapter)
-    lora = Adapter(folder) if folder else None
+    files, lora = find_model(source, adapter)
     if lora and not files:
-        checkpoint = _open_base(lora, params, rope_scale_factor)
+        checkpoint, settings = _open_base(lora, params, rope_scale_factor)
     else:
-        checkpoint = _open(files, params, rope_scale_factor)
-    checkpoint = _with_adapter(checkpoint, lora) if lora else checkpoint
+        checkpoint, settings = _open(files, params, rope_scale_factor)
+    if lora:
+        checkpoint = _with_adapter(checkpoint, settings, lora)
     return replace(
         checkpoint, named_tokenizer=None if tokenizer is None else open_tokenizer(tokenizer)
     )
 
 
-def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None) -> Checkpoint:
-    way_out = f"Give the float base as `checkpoint`, and {adapter.folder} as `adapter`."
+def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None) -> Opened:
+    wanted = "base" if adapter.files.by_mlx else "float base"
+    way_out = f"Give the {wanted} as `checkpoint`, and {adapter.folder} as `adapter`."
     base = adapter.base
     if base is None:
-        raise AneLlamaError(f"{adapter.files[0]} names no base model. {way_out}")
+        raise AneLlamaError(f"{adapter.files.config} names no base model. {way_out}")
     suffix = _QUANTIZED_COPY.search(base)
-    if suffix and not Path(base).exists():  # before gigabytes are downloaded
+    # Before gigabytes are downloaded. MLX's quantized copies are read.
+    if suffix and not adapter.files.by_mlx and not Path(base).exists():
         raise AneLlamaError(
             f"the adapter's base, {base}, is a quantized copy, most likely of "
             f"{base[: suffix.start()]}. {way_out}"
@@ -73,7 +79,7 @@ def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None
     try:
         files, other = find_model(base, None)
         if other:
-            raise AneLlamaError(f"{other} holds a LoRA adapter itself.")
+            raise AneLlamaError(f"{other.folder} holds a LoRA adapter itself.")
         return _open(files, params, factor)
     except AneLlamaError as error:
         raise AneLlamaError(
@@ -81,9 +87,13 @@ def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None
         ) from error
 
 
-def _with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
-    tied = base.tensors["head"] is base.tensors["embedding"]
-    vocab_size = adapter.fit(base.tensors, tied, hf_modules(base.family))
+def _with_adapter(base: Checkpoint, settings: Settings, adapter: Adapter) -> Checkpoint:
+    leftovers = {
+        f"layers.{index}.{name}"
+        for index, layer in enumerate(base.config.layers)
+        for name in base.family.leftovers(layer)
+    }
+    vocab_size = adapter.fit(base.tensors, base.family, bool(settings.tied), leftovers)
 
     def tokenizer() -> Tokenizer | None:
         if is_gguf(base.weight_files[0]):
@@ -96,45 +106,60 @@ def _with_adapter(base: Checkpoint, adapter: Adapter) -> Checkpoint:
         stop_ids=tuple(dict.fromkeys(base.config.stop_ids + adapter.stop_ids)),
         generation=adapter.generation(base.config.generation),
     )
-    return replace(base, config=config, adapter=adapter, own_tokenizer=tokenizer)
+    return replace(base, config=config, adapter=adapter, own_tokenizer=cache(tokenizer))
 
 
-def _open(files: list[Path], params: str | Path | None, factor: float | None) -> Checkpoint:
+def _open(files: list[Path], params: str | Path | None, factor: float | None) -> Opened:
     if is_gguf(files[0]):
         return _open_gguf(Gguf.read(files), files, params, factor)
-    folder = files[0].parent
     listings, embedded = zip(*map(list_file, files), strict=True)
-    style = naming_style(tensor for listing in listings for tensor in listing)
-    settings = find_settings(params, folder, style, embedded[0])
+    style = naming_style(chain.from_iterable(listings))
+    settings = find_settings(params, files[0].parent, style, embedded[0])
     settings = replace(settings, rope=apply_factor(settings, factor))
+    is_meta_shard = META_SHARD.fullmatch(files[0].name)
+    if style == HF and not is_meta_shard:
+        return _open_hf(files, list(chain.from_iterable(listings)), settings), settings
+
     family = family_of(settings)
-    spelled = [[(tensor.name, tensor) for tensor in listing] for listing in listings]
-    if META_SHARD.fullmatch(files[0].name):
-        shards = [by_canonical_name(listing, family, style) for listing in spelled]
+    if is_meta_shard:
+        shards = [by_canonical_name(_spelled(listing), family, style) for listing in listings]
         tensors = join_shards(files, shards, settings)
     else:
-        tensors = by_canonical_name(chain.from_iterable(spelled), family, style)
+        tensors = by_canonical_name(_spelled(chain.from_iterable(listings)), family, style)
     checkpoint = _checkpoint(files, tensors, settings, style)
     if style != HF:
-        is_silent = settings.half_split is None
-        return replace(
+        checkpoint = replace(
             checkpoint,
             interleaved=not settings.half_split,
-            order_from="default" if is_silent else "settings",
+            order_from="default" if settings.half_split is None else "settings",
         )
+    return checkpoint, settings
+
+
+def _spelled(tensors: Iterable[StoredTensor]) -> list[tuple[str, StoredTensor]]:
+    return [(tensor.name, tensor) for tensor in tensors]
+
+
+def _open_hf(files: list[Path], stored: list[StoredTensor], settings: Settings) -> Checkpoint:
+    folder, family = files[0].parent, family_of(settings)
     if settings.half_split is False:
         log.info(
             'Hugging Face tensors have a known Q/K order, so "use_hf_rope": false is not used.'
         )
+    restored = in_hf_layout(dequantized(stored, Path(settings.source)), family)
+    tensors = by_canonical_name(_spelled(restored), family, HF)
     own_config = Path(settings.source).resolve() == (folder / "config.json").resolve()
-    if own_config and transformers_set(folder) == files:
-        return replace(checkpoint, hf_folder=folder)
-    return checkpoint
+    as_in_transformers = own_config and restored == stored and transformers_set(folder) == files
+    return replace(
+        _checkpoint(files, tensors, settings, HF),
+        hf_folder=folder if as_in_transformers else None,
+        quantized_as=quantized_as(tensors.values()),
+    )
 
 
 def _open_gguf(
     gguf: Gguf, files: list[Path], params: str | Path | None, factor: float | None
-) -> Checkpoint:
+) -> Opened:
     if factor is not None:
         raise AneLlamaError(
             f"`rope_scale_factor` would have no effect: {gguf.path} states its RoPE. Leave it out."
@@ -144,12 +169,13 @@ def _open_gguf(
     checkpoint = _checkpoint(files, tensors, settings, HF)
     if params is not None:
         check_params(params, checkpoint.config)
-    return replace(
+    opened = replace(
         checkpoint,
         interleaved=gguf.form.interleaved,
         own_tokenizer=lambda: gguf_tokenizer(gguf.values, gguf.path) or checkpoint.own_tokenizer(),
         quantized_as=gguf.quantized_as,
     )
+    return opened, settings
 
 
 def _checkpoint(files: list[Path], tensors: Tensors, settings: Settings, style: int) -> Checkpoint:

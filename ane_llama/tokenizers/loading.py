@@ -37,7 +37,8 @@ from ane_llama.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_MAIN_FILES = ("tokenizer.json", "tokenizer.model", "tok*.model")
+TOKENIZER_JSON = "tokenizer.json"
+_MAIN_FILES = (TOKENIZER_JSON, "tokenizer.model", "tok*.model")
 _VOCAB = "vocab.json"
 _MERGES = "merges.txt"
 TOKENIZER_FILES = (*_MAIN_FILES, _VOCAB, _MERGES, *COMPANIONS)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import re
+import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import httpx2
@@ -70,7 +72,8 @@ def test_one_listing_and_one_set_of_weights(hub):
     (remote / "model.safetensors").unlink()
     hub.model.save_pretrained(remote, max_shard_size="100KB")
     wanted = {file.name for file in remote.iterdir()}
-    for name in ("pytorch_model.bin", "consolidated.safetensors", "README.md"):
+    duplicates = ("pytorch_model.bin", "consolidated.safetensors", "tokenizer.model", "tekken.json")
+    for name in (*duplicates, "vocab.json", "merges.txt", "README.md"):
         (remote / name).touch()
     checkpoint = open_checkpoint("owner/name")
     assert checkpoint.hf_folder == checkpoint.folder
@@ -149,6 +152,32 @@ def test_a_cached_base_tells_whether_an_adapter_is_merged(hub, tmp_path):
     assert not hub.downloaded
     open_checkpoint("owner/name")
     assert torch.equal(open_checkpoint(folder).read("head"), hub.model.lm_head.weight)
+
+
+def test_an_index_of_shards_that_the_repository_lacks_is_passed_over(hub):
+    remote = hub.folder / COMMITS["main"]
+    (remote / "model.safetensors").unlink()
+    hub.model.save_pretrained(remote, max_shard_size="300KB")
+    index = {"weight_map": {"lm_head.weight": "model-00001-of-00009.safetensors"}}
+    (remote / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert torch.equal(open_checkpoint("owner/name").read("head"), hub.model.lm_head.weight)
+
+
+@pytest.mark.parametrize("file", ["adapters.safetensors", "0000100_adapters.safetensors"])
+def test_an_mlx_adapter_and_the_quantized_base_that_it_names(hub, file):
+    golden, remote = Path(__file__).parents[1] / "mlx_folders", hub.folder / COMMITS["v2"]
+    shutil.copytree(golden / "llama", remote / "llama-4bit")
+    shutil.copytree(golden / "llama-lora", remote / "lora")
+    shutil.copy(remote / "lora/adapters.safetensors", remote / "lora/0000100_adapters.safetensors")
+    path = remote / "lora/adapter_config.json"
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"model": "owner/name/llama-4bit@v2"})
+    )
+    inside = "lora" if file == "adapters.safetensors" else f"lora/{file}"
+    head = open_checkpoint(f"owner/name/{inside}@v2").read("head")
+    assert torch.equal(head, open_checkpoint(golden / "llama-lora").read("head"))
+    weights = [name for name in hub.downloaded if name.endswith(".safetensors")]
+    assert weights == [f"lora/{file}", "llama-4bit/model.safetensors"]
 
 
 def test_the_template_for_tools_is_downloaded(hub):

@@ -1,20 +1,14 @@
 """The stage `checkpoint`: the file was made from it, and we read it as transformers does."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
+from ane_llama.analysis.stages.in_transformers import NotLoaded, libraries_for, their_logits
 from ane_llama.analysis.stages.outcome import EXACT_KL, Failed, Skipped, compare
 from ane_llama.analysis.stages.subject import Subject
 from ane_llama.checkpoints import Checkpoint, fingerprint
-from ane_llama.progress import quiet_libraries
 
 _FIX = "Give `checkpoint` and `params` the files that the .pte was exported from, or export again."
 _SAME_WEIGHTS = 0.02  # fingerprints are this near, whatever the format and dtype
@@ -62,47 +56,13 @@ def _check_fingerprint(found: Sequence[float], recorded: Sequence[float]) -> Non
 
 
 def _compare_with_transformers(subject: Subject, source: Checkpoint) -> str:
-    libraries = ["transformers", "peft"] if source.adapter else ["transformers"]
-    peer = " and ".join(libraries)
-    unchecked = f"the .pte was made from these weights, but they were not compared with {peer}"
-    if source.hf_folder is None:
-        raise Skipped(f"{unchecked}: this is not a Hugging Face checkpoint.")
-    if not all(map(find_spec, libraries)):
-        raise Skipped(f"{unchecked}. Run `pip install {' '.join(libraries)}`.")
-
-    with quiet_libraries(), _without_progress_bars():
-        model = _in_transformers(source)
-        expected = [model(torch.tensor([text])).logits[0] for text in subject.texts]
+    peer = " and ".join(libraries_for(source))
+    try:
+        expected = their_logits(source, subject.texts)
+    except NotLoaded as reason:
+        raise Skipped(
+            f"the .pte was made from these weights, but they were not compared with {peer}: "
+            f"{reason}"
+        ) from reason
     fix = "Please report this with the config.json."
     return compare(subject.source_logits, expected, peer, EXACT_KL, fix)
-
-
-@contextmanager
-def _without_progress_bars() -> Iterator[None]:
-    from transformers.utils import logging
-
-    def silent(factory: Any, arguments: Any, options: Any) -> Any:
-        return factory(*arguments, **options | {"disable": True})
-
-    before = logging.set_tqdm_hook(silent)
-    try:
-        yield
-    finally:
-        logging.set_tqdm_hook(before)
-
-
-def _in_transformers(source: Checkpoint) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    # A folder without any adapter, which transformers would load its own way.
-    with tempfile.TemporaryDirectory() as base:
-        for file in source.folder.absolute().iterdir():
-            if not file.name.lower().startswith("adapter_"):
-                Path(base, file.name).symlink_to(file)
-        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    if source.adapter is None:
-        return model
-    from peft import PeftModel
-
-    model.resize_token_embeddings(source.config.vocab_size, mean_resizing=False)
-    return PeftModel.from_pretrained(model, source.adapter.folder, torch_device="cpu").eval()
