@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ane_llama.checkpoints.formats import StoredTensor
 from ane_llama.checkpoints.settings import Keys
+from ane_llama.checkpoints.tensors import bare_name
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import named, read_json
 
@@ -138,7 +139,8 @@ def dequantized(tensors: Iterable[StoredTensor], params: Path | None = None) -> 
     """
     tensors = list(tensors)
     by_name = {tensor.name: tensor for tensor in tensors}
-    packed = [t for t in tensors if t.dtype == _PACKED and _sibling(t, "scales") in by_name]
+    in_text_model = [tensor for tensor in tensors if bare_name(tensor.name)]
+    packed = [t for t in in_text_model if t.dtype == _PACKED and _sibling(t, "scales") in by_name]
     if not packed:
         return tensors
     path = named(packed[0].file.parent, "config.json") or params

@@ -114,6 +114,16 @@ def test_scales_may_lie_in_another_shard_and_widths_may_be_unlisted(golden):
     assert_as_in_mlx(open_checkpoint(folder), "qwen3_5")
 
 
+def test_a_quantized_vision_tower_is_not_looked_at(golden):
+    path = golden / "qwen3_5/model.safetensors"
+    tower = {
+        "vision_tower.proj.weight": torch.zeros(2, 4, 3, dtype=torch.uint32),
+        "vision_tower.proj.scales": torch.zeros(2, 4, 1),
+    }
+    save_file(load_file(path) | tower, path)
+    assert_as_in_mlx(open_checkpoint(golden / "qwen3_5"), "qwen3_5")
+
+
 @pytest.mark.parametrize(
     ("stated", "words"),
     [
