@@ -15,7 +15,7 @@ from ane_llama.checkpoints.families import family_of
 from ane_llama.checkpoints.folding import Folding
 from ane_llama.checkpoints.formats import StoredTensor, is_gguf, list_file
 from ane_llama.checkpoints.gguf_file import Gguf
-from ane_llama.checkpoints.locate import find_model, open_tokenizer, transformers_set
+from ane_llama.checkpoints.locate import find_model, open_tokenizer
 from ane_llama.checkpoints.meta_shards import join_shards
 from ane_llama.checkpoints.mlx_quantization import dequantized, quantized_as
 from ane_llama.checkpoints.mlx_tensors import in_hf_layout
@@ -29,6 +29,7 @@ from ane_llama.checkpoints.tensors import (
     naming_style,
     split_fused,
 )
+from ane_llama.checkpoints.weight_sets import transformers_set
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import Tokenizer, find_tokenizer
 from ane_llama.tokenizers.gguf_vocabulary import gguf_tokenizer
