@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from ane_llama.files import check_space
+from ane_llama.model.products import product
 from ane_llama.quantization.budget import matrix_shapes
 from ane_llama.quantization.folder import Folder, folder_bytes
 from ane_llama.quantization.plan import Plan
@@ -39,7 +40,7 @@ def _multiply_adds_per_second(device: torch.device) -> float:
     x, best = torch.ones(size, size, device=device), math.inf
     for _ in range(8):
         start = time.perf_counter()
-        (x @ x)[0, 0].item()
+        product(x, x)[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return size**3 / best
 

@@ -11,6 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
+from ane_llama.model.products import linear
+
 BLOCK = 128  # channels that are mixed with each other
 
 
@@ -46,7 +48,7 @@ class InputRotation:
 
     def _mixed(self, rows: Tensor) -> Tensor:
         size = self.scales.shape[1]
-        return (rows.reshape(-1, size) @ _hadamard(size).to(rows.device)).view(rows.shape)
+        return linear(rows.reshape(-1, size), _hadamard(size).to(rows.device)).view(rows.shape)
 
 
 class StaticRotation(nn.Module):

@@ -6,9 +6,9 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ane_llama.model.input_rotation import InputRotation
+from ane_llama.model.products import linear
 
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32, "int32": torch.int32}
 _CACHED_VALUES = 2**20  # a block of this many stays in the CPU's cache

@@ -14,6 +14,7 @@ from torch import Tensor
 from ane_llama.model.devices import linear_algebra, moved
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.mixers.base import SideInputs
+from ane_llama.model.products import product
 from ane_llama.model.table import Table
 from ane_llama.model.weights import Head, Layer, Sublayer
 from ane_llama.quantization.gptq import HessianFactor, round_matrix
@@ -140,7 +141,7 @@ class Calibration:
             moments.count_first(self._first_token_weight(prefix + name for name in group))
             compensation, hessian = moments.regress(), moments.hessian(rotation)
             for name in group:
-                weight = matrices[name].values.addmm(matrices[name].values, compensation)
+                weight = matrices[name].values + product(matrices[name].values, compensation)
                 matrix = Matrix(
                     rotation.undone(weight) if rotation else weight, matrices[name].bias
                 )
@@ -231,6 +232,6 @@ class Calibration:
         centre = head_centre(unrotated.head_blocks(), sensitivity.token_shares)
         blocks = []
         for number, block in enumerate(unrotated.head_blocks()):
-            centred = Matrix((block.values - centre) @ transform)
+            centred = Matrix(product(block.values - centre, transform))
             blocks.append(round_matrix(centred, hessian, self._schemes[f"head.{number}"], tries=1))
         return Head(tuple(blocks), None, whitening, Matrix(centre[None] @ transform))

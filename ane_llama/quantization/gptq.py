@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ane_llama.model.devices import linear_algebra
 from ane_llama.model.matrix import Matrix, stack
+from ane_llama.model.products import product
 from ane_llama.quantization.rounding import coded, fitted, snap_row, storable
 from ane_llama.quantization.scheme import Scheme
 
@@ -96,7 +97,7 @@ def _sweep(
     for start in range(0, len(weight), _PANEL):
         panel = slice(start, start + _PANEL)
         if start:
-            targets = (weight[panel] + hessian.carry[panel, :start] @ errors[:start]).cpu()
+            targets = (weight[panel] + product(hessian.carry[panel, :start], errors[:start])).cpu()
         else:
             targets = weight[panel].clone().cpu()
         own_errors = errors[panel].cpu()

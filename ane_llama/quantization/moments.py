@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ane_llama.model.devices import linear_algebra
 from ane_llama.model.input_rotation import InputRotation
+from ane_llama.model.products import linear
 from ane_llama.quantization.gptq import HessianFactor, cholesky_, padding
 
 _STRIP = 256
@@ -24,11 +25,11 @@ def _solve(lower: Tensor, rows: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(lower.T, half, upper=True).T
 
 
-def _add_lower_triangle(moment: Tensor, x: Tensor) -> None:
-    """Of XᵀX, in strips: torch has no symmetric product."""
+def _add_lower_triangle(moment: Tensor, channels: Tensor) -> None:
+    """Of XᵀX from Xᵀ, in strips: torch has no symmetric product."""
     for start in range(0, len(moment), _STRIP):
         end = start + _STRIP
-        moment[start:end, :end].addmm_(x[:, start:end].T, x[:, :end])
+        moment[start:end, :end] += linear(channels[start:end], channels[:end])
 
 
 def _fill_upper_triangle(moment: Tensor) -> None:
@@ -61,9 +62,9 @@ class Moments:
             tokens += x.shape[0] * x.shape[1]
             first_inputs.append(x[:, 0].clone())
             first_targets.append(y[:, 0].clone())
-            later_x, later_y = x[:, 1:].flatten(0, 1), y[:, 1:].flatten(0, 1)
-            cross.addmm_(later_y.T, later_x)
-            _add_lower_triangle(inputs, later_x)
+            channels = x[:, 1:].flatten(0, 1).T.contiguous()
+            cross += linear(y[:, 1:].flatten(0, 1).T, channels)
+            _add_lower_triangle(inputs, channels)
         _fill_upper_triangle(inputs)
         unit = inputs.diagonal().median() * (_SAMPLES_PER_INPUT * width / tokens) ** 0.5
         return Moments(inputs, cross, unit, torch.cat(first_inputs), torch.cat(first_targets))

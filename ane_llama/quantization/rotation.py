@@ -15,6 +15,7 @@ from torch import Tensor
 from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.mixers import Mixer
+from ane_llama.model.products import product
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import Layer
 
@@ -73,7 +74,7 @@ class Rotation:
         return Rotation(residual, {size: orthogonal(size) for size in sizes if size})
 
     def rotate(self, rows: Tensor) -> Tensor:
-        return rows if self.residual is None else rows @ self.residual
+        return rows if self.residual is None else product(rows, self.residual)
 
     def _inner(self, mixer: Mixer) -> Tensor | None:
         return self.inner.get(mixer.linear_path.rotation_size or 0) if mixer.linear_path else None

@@ -16,6 +16,7 @@ from ane_llama.model.devices import moved
 from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.mixers.base import SideInputs
+from ane_llama.model.products import product
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import BLOCK_ROWS, Layer, Sublayer
 from ane_llama.progress import track
@@ -108,7 +109,7 @@ def _unabsorbed(inputs: Tensor) -> float:
     for start in range(sets):
         part = inputs[:, start::sets]
         freedom = count - torch.arange(part.shape[1], device=part.device).flip(0)
-        total += (HessianFactor.damped(part.T @ part, 0.01).costs / freedom).sum().item()
+        total += (HessianFactor.damped(product(part.T, part), 0.01).costs / freedom).sum().item()
     return total
 
 
@@ -195,7 +196,7 @@ class _BackwardPass:
             probs.scatter_add_(2, labels, -torch.ones_like(x[..., :1])).mul_(slopes)
             at_norm = torch.zeros_like(x)
             for part, block in zip(probs.split(BLOCK_ROWS, -1), head.blocks, strict=True):
-                at_norm += part @ block.dense()
+                at_norm += product(part, block.dense())
             with torch.enable_grad():
                 normed = self.reference.norm(x.requires_grad_(), head.gain)
             gradients.append(torch.autograd.grad(normed, x, at_norm)[0])
@@ -317,7 +318,7 @@ class _BackwardPass:
         independent = mixer.independent_readers and name != mixer.writer
         enough_samples = len(later) >= 2 * later.shape[1]
         if enough_samples and not independent:
-            moment = later.T @ later
+            moment = product(later.T, later)
             factor = HessianFactor.damped(moment, OUTPUT_DAMPING)
             energy = energy.minimum(factor.costs[factor.order.argsort()])
         self.costs[prefix + name] = (energy @ row_sizes).item()
