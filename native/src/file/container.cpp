@@ -1,6 +1,7 @@
 #include "file/container.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
@@ -52,6 +53,19 @@ class File {
                     static_cast<uInt>(bytes.size()));
     }
     return value;
+  }
+
+  // Its last bytes, which stay readable after the file is closed.
+  std::shared_ptr<const uint8_t> map_end(uint64_t count) const {
+    require(count <= size, kEndsEarly);
+    const uint64_t lead = (size - count) % sysconf(_SC_PAGESIZE);
+    const uint64_t length = lead + count;
+    void* start = mmap(nullptr, length, PROT_READ, MAP_SHARED, descriptor_,
+                       static_cast<off_t>(size - length));
+    if (start == MAP_FAILED) throw std::bad_alloc();
+    madvise(start, length, MADV_RANDOM);  // or the system reads ahead
+    const auto unmap = [start, length](const uint8_t* /*bytes*/) { munmap(start, length); };
+    return {static_cast<const uint8_t*>(start) + lead, unmap};
   }
 
   uint64_t size = 0;
@@ -236,8 +250,13 @@ Contents read_contents(const std::string& path) {
   const auto unzipped = [&methods](const char* name) {
     return methods[name].empty() ? Files() : unzip(methods[name]);
   };
-  return {Signature::parse(signature), unzipped("ane_llama_tokenizer"),
-          unzipped("ane_llama_drafter"), methods["ane_llama_chat"]};
+  Signature parsed = Signature::parse(signature);
+  EmbeddingTable& table = parsed.table;
+  if (table.layers != 0) {
+    table.rows = file.map_end(parsed.vocab_size * table.layers * table.row_bytes());
+  }
+  return {std::move(parsed), unzipped("ane_llama_tokenizer"), unzipped("ane_llama_drafter"),
+          methods["ane_llama_chat"]};
 }
 
 }  // namespace ane_llama

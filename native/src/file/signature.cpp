@@ -14,8 +14,9 @@ constexpr const char* kUpgradeRunner = "Upgrade the runner, or export again with
 constexpr const char* kSignatureMisfit = "its signature's sizes disagree";
 // In the order of their enums.
 constexpr std::array kDtypeNames = {"int32", "fp16", "fp32"};
-constexpr std::array kRoleNames = {"tokens",     "cos",    "sin",    "mask",        "state",
-                                   "state_rows", "hidden", "logits", "logit_offset"};
+constexpr std::array kRoleNames = {
+    "tokens", "cos",          "sin",         "mask", "state",     "state_rows", "hidden",
+    "logits", "logit_offset", "query_scale", "taps", "ancestors", "layer_input"};
 
 template <class Enum, class Names>
 Enum parse_enum(const Json& tensor, const char* key, const Names& names) {
@@ -94,9 +95,27 @@ CacheGroup parse_group(std::string_view name, const Json& stored) {
   group.window = length_or_zero(stored["window"]);
   group.trained_length = length_or_zero(stored["trained_length"]);
   group.sinks = stored["sinks"].flag().value_or(true);
-  group.frequencies = parse_numbers(stored["rope"]["frequencies"]);
-  if (stored["rope"].has("amplitude")) group.amplitude = stored["rope"]["amplitude"].number();
+  const Json rope = stored["rope"];
+  group.frequencies = parse_numbers(rope["frequencies"]);
+  if (rope.has("amplitude")) group.amplitude = rope["amplitude"].number();
+  if (rope.has("query_growth")) group.query_growth = rope["query_growth"].number();
+  if (rope.has("query_period")) group.query_period = rope["query_period"].integer(1, INT32_MAX);
   return group;
+}
+
+EmbeddingTable parse_table(const Json& stored) {
+  constexpr int32_t kMostLayers = 1 << 12;  // so that its size in bytes cannot overflow
+  EmbeddingTable table;
+  if (stored.is_null()) return table;
+  table.layers = stored["layers"].integer(1, kMostLayers);
+  table.width = stored["width"].integer(1, kLongestAxis);
+  table.bits = stored["bits"].integer(4, 32);
+  table.groups = stored["groups"].integer(0, kLongestAxis);
+  const bool has_floats = table.groups == 0 && (table.bits == 16 || table.bits == 32);
+  const bool has_whole_bytes = table.bits == 8 || (table.bits == 4 && table.width % 2 == 0);
+  const bool has_integers = has_whole_bytes && table.groups != 0 && table.width % table.groups == 0;
+  require(has_floats || has_integers, "its per-layer embeddings have an unknown form");
+  return table;
 }
 
 State parse_state(const Json& stored, const Method& body) {
@@ -226,6 +245,7 @@ Signature Signature::parse(std::string_view json) {
   found.generation = GenerationDefaults::parse(all["generation"]);
   found.methods.push_back(parse_body(all["methods"]));
   found.groups = parse_groups(all, found.body());
+  found.table = parse_table(all["table_format"]);
   check_body(found);
   if (places_with(Role::kLogits, found.body().outputs).empty()) {
     add_head(all["methods"]["head"], found);

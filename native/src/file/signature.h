@@ -1,6 +1,7 @@
 // What a runner needs of the signature. docs/runner-contract.md specifies it.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -23,6 +24,10 @@ enum class Role : uint8_t {
   kHidden,
   kLogits,
   kLogitOffset,
+  kQueryScale,
+  kTaps,
+  kAncestors,
+  kLayerInput,
 };
 
 using Shape = std::vector<size_t>;
@@ -61,7 +66,24 @@ struct CacheGroup {
   bool sinks = true;
   std::vector<double> frequencies;
   double amplitude = 1;
+  double query_growth = 0;
+  size_t query_period = 1;
   std::vector<State> states;
+};
+
+// The per-layer embeddings, which are the file's last bytes: for each token, a row for each layer.
+struct EmbeddingTable {
+  size_t layers = 0;  // 0 for no table
+  size_t width = 0;
+  size_t bits = 0;
+  size_t groups = 0;                    // of a row of integers, each with an fp16 scale
+  std::shared_ptr<const uint8_t> rows;  // mapped, so that only those in use are ever read
+
+  size_t value_bytes() const { return width * bits / 8; }
+  size_t row_bytes() const { return value_bytes() + groups * sizeof(uint16_t); }
+  const uint8_t* row(size_t token, size_t layer) const {
+    return rows.get() + (token * layers + layer) * row_bytes();
+  }
 };
 
 struct Signature {
@@ -74,6 +96,7 @@ struct Signature {
   GenerationDefaults generation;
   std::vector<Method> methods;  // the body, and then the head unless the body gives the logits
   std::vector<CacheGroup> groups;
+  EmbeddingTable table;
   size_t hidden = 0;                   // its place among the body's outputs, if there is a head
   std::vector<size_t> logit_parts;     // their places among the head's outputs
   std::optional<size_t> logit_offset;  // likewise

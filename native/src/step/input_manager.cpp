@@ -2,16 +2,27 @@
 
 #include <algorithm>
 
+#include "step/state/conv_rows.h"
+#include "step/state/delta_matrices.h"
+#include "step/state/lookup.h"
+
 namespace ane_llama {
 
 InputManager::InputManager(const Signature& signature)
     : signature_(signature),
-      step_{0, 0, Ids(signature.seq_length), Ids(signature.seq_length)},
+      step_{0, 0, Ids(signature.seq_length), Ids(signature.seq_length), Ids(signature.seq_length)},
       tokens_(signature.seq_length * sizeof(int32_t)) {
   for (const TensorSpec& input : signature.body().inputs) {
     inputs_.push_back(input.role == Role::kTokens ? tokens_.data() : nullptr);
   }
-  for (const CacheGroup& group : signature.groups) add_state(group);
+  for (const CacheGroup& group : signature.groups) {
+    GroupState* state = states_.emplace_back(new_state(group)).get();
+    if (state->can_rewind(0)) {
+      rewinding_.push_back(state);
+    } else {
+      waypoints_.add(state);
+    }
+  }
   // A local window forgets only what its layers could not see anyway.
   for (const KvCache* cache : caches_) {
     if (!cache->is_exact()) lossy_.push_back(cache);
@@ -19,14 +30,17 @@ InputManager::InputManager(const Signature& signature)
   if (lossy_.empty()) lossy_.assign(caches_.begin(), caches_.end());
 }
 
-void InputManager::add_state(const CacheGroup& group) {
+std::unique_ptr<GroupState> InputManager::new_state(const CacheGroup& group) {
+  if (group.kind == "conv") return std::make_unique<ConvRows>(signature_, group);
+  if (group.kind == "delta") return std::make_unique<DeltaMatrices>(signature_, group);
+  if (group.kind == "lookup") return std::make_unique<Lookup>(signature_, group);
   if (group.kind != "kv") {
     throw unknown_to_this_release("cache group '" + group.name + "' has states of kind '" +
                                   group.kind + "'");
   }
   auto cache = std::make_unique<KvCache>(signature_, group);
   caches_.push_back(cache.get());
-  states_.push_back(std::move(cache));
+  return cache;
 }
 
 size_t InputManager::room() const {
@@ -57,7 +71,8 @@ void InputManager::choose(const Eviction& eviction) {
 
 size_t InputManager::reuse(const Ids& ids, const Eviction& eviction) {
   const auto shared_end = std::mismatch(ids_.begin(), ids_.end(), ids.begin(), ids.end() - 1).first;
-  size_t length = shared_end - ids_.begin();
+  const size_t shared = shared_end - ids_.begin();
+  size_t length = shared;
   // Another choice makes no difference until the first eviction.
   for (const KvCache* cache : caches_) {
     if (eviction != eviction_ && cache->has_sinks()) {
@@ -65,20 +80,24 @@ size_t InputManager::reuse(const Ids& ids, const Eviction& eviction) {
           std::min({length, cache->policy().capacity(), cache->policy_for(eviction)->capacity()});
     }
   }
-  if (length < ids_.size()) {
-    const auto can_rewind = [length](const auto& state) { return state->can_rewind(length); };
-    if (!std::all_of(states_.begin(), states_.end(), can_rewind)) length = 0;
-    for (const auto& state : states_) {
-      if (length == 0) {
-        state->reset();
-      } else {
-        state->rewind(length);
-      }
-    }
-    ids_.resize(length);
-  }
+  length = waypoints_.reachable(length, ids_.size());
+  const auto can_rewind = [length](const GroupState* state) { return state->can_rewind(length); };
+  if (!std::all_of(rewinding_.begin(), rewinding_.end(), can_rewind)) length = 0;
+  if (length < ids_.size()) go_back(length);
   choose(eviction);
+  waypoints_.plan(ids.size(), shared, length);
   return length;
+}
+
+void InputManager::go_back(size_t length) {
+  if (length == 0) {
+    for (const auto& state : states_) state->reset();
+    waypoints_.replace({});
+  } else {
+    for (GroupState* state : rewinding_) state->rewind(length);
+    waypoints_.go_back(length);
+  }
+  ids_.resize(length);
 }
 
 const Tensors& InputManager::prepare(const Rows& rows) {
@@ -88,7 +107,7 @@ const Tensors& InputManager::prepare(const Rows& rows) {
   for (size_t row = 0; row < signature_.seq_length; ++row) {
     // Padding repeats row 0, so it computes nothing that could overflow on its own.
     const size_t source = row < step_.count ? row : 0;
-    tokens[row] = rows.tokens[source];
+    tokens[row] = step_.tokens[row] = rows.tokens[source];
     step_.parents[row] = rows.parents[source];
     step_.depths[row] = source == 0 ? 0 : step_.depths[rows.parents[source]] + 1;
   }
@@ -97,13 +116,15 @@ const Tensors& InputManager::prepare(const Rows& rows) {
 }
 
 void InputManager::commit(const Tensors& outputs, const Ids& path) {
-  const auto* tokens = reinterpret_cast<const int32_t*>(tokens_.data());
-  for (const int32_t row : path) ids_.push_back(tokens[row]);
+  // Too few pinned tokens are not worth a step of their own, and so end none.
+  const size_t system_end = eviction_.n_sinks >= signature_.seq_length ? eviction_.n_sinks : 0;
+  waypoints_.before_commit(ids_.size(), path.size(), system_end);
+  for (const int32_t row : path) ids_.push_back(step_.tokens[row]);
   for (const auto& state : states_) state->commit(outputs, path);
 }
 
 InputManager::Snapshot InputManager::snapshot() const {
-  Snapshot snapshot{ids_, eviction_, {}};
+  Snapshot snapshot{ids_, eviction_, {}, waypoints_.taken()};
   for (const auto& state : states_) snapshot.states.push_back(state->snapshot());
   return snapshot;
 }
@@ -113,6 +134,7 @@ void InputManager::restore(const Snapshot& snapshot) {
     states_[index]->restore(snapshot.states.at(index));
   }
   ids_ = snapshot.ids;
+  waypoints_.replace(snapshot.waypoints);
   choose(snapshot.eviction);
 }
 

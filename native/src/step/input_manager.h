@@ -3,6 +3,7 @@
 #pragma once
 
 #include "step/state/kv_cache.h"
+#include "step/waypoints.h"
 
 namespace ane_llama {
 
@@ -17,6 +18,7 @@ class InputManager {
     Ids ids;
     Eviction eviction;
     std::vector<std::any> states;
+    Waypoints::Taken waypoints;
   };
 
   explicit InputManager(const Signature& signature);
@@ -45,11 +47,14 @@ class InputManager {
   const std::vector<const KvCache*>& lossy_caches() const { return lossy_; }
 
  private:
-  void add_state(const CacheGroup& group);
+  std::unique_ptr<GroupState> new_state(const CacheGroup& group);
+  void go_back(size_t length);
   void choose(const Eviction& eviction);
 
   const Signature& signature_;
   std::vector<std::unique_ptr<GroupState>> states_;
+  std::vector<GroupState*> rewinding_;
+  Waypoints waypoints_;  // of the others
   std::vector<KvCache*> caches_;
   std::vector<const KvCache*> lossy_;
   Ids ids_;

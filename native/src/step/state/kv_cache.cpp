@@ -4,6 +4,7 @@
 
 #include "step/state/keydiff.h"
 #include "step/state/ring.h"
+#include "step/state/shapes.h"
 
 namespace ane_llama {
 namespace {
@@ -12,44 +13,22 @@ constexpr float kMasked = -30000;
 constexpr size_t kUndoTokens = 256;
 constexpr size_t kOriginStride = 256;  // as far as export checks fp16 against fp32
 
-// The layers of a group share one block, so they must agree.
 void check_kv_shapes(const Signature& signature, const CacheGroup& group) {
-  constexpr const char* kMisfit = "the tensors of a cache group do not fit together";
-  const Method& body = signature.body();
-  for (const State& state : group.states) {
-    require(state.inputs.size() == 2 && state.outputs.size() == 2, kMisfit);
-  }
-  const TensorSpec& first = body.inputs[group.states.front().inputs[kKeys]];
-  require(first.shape.size() == 4, kMisfit);
+  const TensorSpec& first = first_input(signature.body(), group, 4);
   const size_t rows = signature.seq_length;
   const size_t heads = first.shape[1];
   const size_t head_dim = first.shape[3];
-  const size_t rope_width = 2 * group.frequencies.size();
-  const auto expect = [&](const TensorSpec& tensor, Role role, const Shape& shape) {
-    require(tensor.role == role && tensor.group == group.name, kMisfit);
-    require(tensor.shape == shape && tensor.dtype == first.dtype, kMisfit);
-  };
-
-  std::vector<bool> is_held(body.inputs.size());
+  const Shape held = {1, heads, group.slots, head_dim};
+  const Shape added = {1, heads, rows, head_dim};
+  const Shape rope = {rows, 2 * group.frequencies.size()};
+  const std::map<Role, Shape> shared = {{Role::kCos, rope},
+                                        {Role::kSin, rope},
+                                        {Role::kQueryScale, rope},
+                                        {Role::kMask, {rows, group.slots + rows}}};
+  check_shapes(signature.body(), group, {{held, held}, {added, added}, shared});
   for (const State& state : group.states) {
-    require(!state.rotated || rope_width == head_dim, kMisfit);
-    require(state.key_offset.empty() || state.key_offset.size() == heads * head_dim, kMisfit);
-    for (const size_t plane : {kKeys, kValues}) {
-      expect(body.inputs[state.inputs[plane]], Role::kState, {1, heads, group.slots, head_dim});
-      expect(body.outputs[state.outputs[plane]], Role::kStateRows, {1, heads, rows, head_dim});
-      is_held[state.inputs[plane]] = true;
-    }
-  }
-  for (size_t place = 0; place < body.inputs.size(); ++place) {
-    const TensorSpec& input = body.inputs[place];
-    if (input.group != group.name || is_held[place]) continue;
-    if (input.role == Role::kCos || input.role == Role::kSin) {
-      expect(input, input.role, {rows, rope_width});
-    } else if (input.role == Role::kMask) {
-      expect(input, input.role, {rows, group.slots + rows});
-    } else {
-      throw unknown_role(input);
-    }
+    require(!state.rotated || rope.back() == head_dim, kGroupMisfit);
+    require(state.key_offset.empty() || state.key_offset.size() == heads * head_dim, kGroupMisfit);
   }
 }
 
@@ -75,6 +54,7 @@ KvCache::KvCache(const Signature& signature, const CacheGroup& group)
       rotation_(group.frequencies),
       cos_(rows_ * 2 * group.frequencies.size() * sizeof(float)),
       sin_(cos_),
+      query_scales_(cos_),
       mask_(rows_ * (group.slots + rows_) * sizeof(float)),
       level_rows_(rows_) {}
 
@@ -176,15 +156,26 @@ void KvCache::fill_rows(const StepRows& step, T* mask) {
   }
 }
 
+template <class T>
+void KvCache::fill_query_scales(const StepRows& step, T* scales) const {
+  const size_t width = 2 * group_.frequencies.size();
+  for (size_t row = 0; row < rows_; ++row) {
+    const size_t periods = (step.start + step.depths[row]) / group_.query_period;
+    const double scale = 1 + group_.query_growth * std::log1p(static_cast<double>(periods));
+    std::fill_n(scales + row * width, width, static_cast<float>(scale));
+  }
+}
+
 void KvCache::prepare(const StepRows& step, Tensors& inputs) {
   typed(held_.store.half, mask_.data(), [&](auto* mask) { fill_rows(step, mask); });
-  for (size_t place = 0; place < inputs.size(); ++place) {
-    const TensorSpec& input = body_.inputs[place];
-    if (input.role == Role::kState || input.group != group_.name) continue;
-    if (input.role == Role::kCos) inputs[place] = cos_.data();
-    if (input.role == Role::kSin) inputs[place] = sin_.data();
-    if (input.role == Role::kMask) inputs[place] = mask_.data();
+  if (group_.query_growth != 0) {
+    typed(held_.store.half, query_scales_.data(),
+          [&](auto* rows) { fill_query_scales(step, rows); });
   }
+  lend(body_, group_, Role::kCos, cos_.data(), inputs);
+  lend(body_, group_, Role::kSin, sin_.data(), inputs);
+  lend(body_, group_, Role::kQueryScale, query_scales_.data(), inputs);
+  lend(body_, group_, Role::kMask, mask_.data(), inputs);
   for (size_t layer = 0; layer < group_.states.size(); ++layer) {
     for (const size_t plane : {kKeys, kValues}) {
       inputs[group_.states[layer].inputs[plane]] = held_.store.at(layer, plane, 0, 0);

@@ -50,6 +50,8 @@ class KvCache : public GroupState {
   void fill_level(int32_t position, T* cos, T* sin, T* mask) const;
   template <class T>
   void fill_rows(const StepRows& step, T* mask);
+  template <class T>
+  void fill_query_scales(const StepRows& step, T* scales) const;
   void save_sinks();
   void rotate_since(size_t origin, size_t shift);
   void rotate_head(size_t layer, size_t head, size_t count);
@@ -60,7 +62,7 @@ class KvCache : public GroupState {
   Held held_;
   std::unique_ptr<Policy> policy_;
   Rotation rotation_;
-  Buffer cos_, sin_, mask_;
+  Buffer cos_, sin_, query_scales_, mask_;
   std::vector<size_t> level_rows_;  // a row of each depth of the step's tree
 };
 

@@ -13,6 +13,7 @@ struct StepRows {
   size_t count = 0;  // the rows that are not padding
   Ids parents;       // -1 for a row that follows the last committed token
   Ids depths;
+  Ids tokens;
 };
 
 // The states of one cache group.
@@ -30,7 +31,8 @@ class GroupState {
 
   // How many positions the next step may span.
   virtual size_t room() const { return SIZE_MAX; }
-  // Whether it can go back to its first `length` tokens. If not, they are fed again.
+  // Whether it can go back to its first `length` tokens. One that says no even when it is
+  // empty goes back by waypoints.
   virtual bool can_rewind(size_t /*length*/) const { return false; }
   virtual void rewind(size_t /*length*/) {}
 };

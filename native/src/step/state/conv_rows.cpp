@@ -1,0 +1,70 @@
+#include "step/state/conv_rows.h"
+
+#include <algorithm>
+
+#include "step/state/shapes.h"
+
+namespace ane_llama {
+namespace {
+
+const TensorSpec& checked_conv_input(const Signature& signature, const CacheGroup& group) {
+  const TensorSpec& first = first_input(signature.body(), group, 3);
+  const size_t rows = signature.seq_length;
+  const size_t channels = first.shape.back();
+  check_shapes(signature.body(), group,
+               {{{1, group.slots, channels}},
+                {{1, rows, channels}},
+                {{Role::kTaps, {1, group.slots * rows, group.slots + rows}}}});
+  return first;
+}
+
+}  // namespace
+
+ConvRows::ConvRows(const Signature& signature, const CacheGroup& group)
+    : body_(signature.body()),
+      group_(group),
+      input_(checked_conv_input(signature, group)),
+      rows_(signature.seq_length),
+      row_bytes_(input_.shape.back() * input_.value_bytes()),
+      held_(group.states.size() * input_.bytes()),
+      taps_(group.slots * rows_ * (group.slots + rows_) * sizeof(float)) {}
+
+void ConvRows::reset() { std::memset(held_.data(), 0, group_.states.size() * input_.bytes()); }
+
+// The columns are the slots and then the step's rows.
+template <class T>
+void ConvRows::fill_taps(const StepRows& step, T* taps) const {
+  const size_t slots = group_.slots;
+  const size_t columns = slots + rows_;
+  std::fill_n(taps, slots * rows_ * columns, T(0.0F));
+  for (size_t row = 0; row < rows_; ++row) {
+    size_t column = slots + row;
+    for (size_t slot = slots; slot-- > 0;) {
+      column = column < slots ? column - 1 : slots + step.parents[column - slots];
+      taps[(slot * rows_ + row) * columns + column] = 1.0F;
+    }
+  }
+}
+
+void ConvRows::prepare(const StepRows& step, Tensors& inputs) {
+  typed(input_.half(), taps_.data(), [&](auto* taps) { fill_taps(step, taps); });
+  lend(body_, group_, Role::kTaps, taps_.data(), inputs);
+  for (size_t layer = 0; layer < group_.states.size(); ++layer) {
+    inputs[group_.states[layer].inputs.front()] = row_at(layer, 0);
+  }
+}
+
+void ConvRows::commit(const Tensors& outputs, const Ids& path) {
+  const size_t added = std::min(path.size(), group_.slots);
+  const size_t kept = group_.slots - added;
+  for (size_t layer = 0; layer < group_.states.size(); ++layer) {
+    const auto* rows = static_cast<const char*>(outputs[group_.states[layer].outputs.front()]);
+    std::memmove(row_at(layer, 0), row_at(layer, added), kept * row_bytes_);
+    for (size_t index = 0; index < added; ++index) {
+      const size_t row = path[path.size() - added + index];
+      std::memcpy(row_at(layer, kept + index), rows + row * row_bytes_, row_bytes_);
+    }
+  }
+}
+
+}  // namespace ane_llama

@@ -1,0 +1,28 @@
+// Per-layer embeddings, which the host looks up for each step. Nothing outlives the step.
+#pragma once
+
+#include "step/state/state.h"
+#include "step/values.h"
+
+namespace ane_llama {
+
+// Its states, in order, are the table's layers.
+class Lookup : public GroupState {
+ public:
+  Lookup(const Signature& signature, const CacheGroup& group);
+
+  void reset() override {}
+  void prepare(const StepRows& step, Tensors& inputs) override;
+  void commit(const Tensors& /*outputs*/, const Ids& /*path*/) override {}
+  std::any snapshot() const override { return {}; }
+  void restore(const std::any& /*snapshot*/) override {}
+  bool can_rewind(size_t /*length*/) const override { return true; }
+
+ private:
+  const EmbeddingTable& table_;
+  const CacheGroup& group_;
+  const TensorSpec& input_;  // of the first layer
+  Buffer rows_;
+};
+
+}  // namespace ane_llama
