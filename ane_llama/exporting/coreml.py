@@ -3,7 +3,7 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
@@ -149,6 +149,15 @@ def _prepare(program: ExportedProgram) -> None:
     program._verifiers = [Verifier]
 
 
+def _even_runs(sizes: Sequence[int]) -> list[range]:
+    """The fewest that each stay under the limit."""
+    for count in range(1, len(sizes) + 1):
+        edges = [len(sizes) * number // count for number in range(count + 1)]
+        if all(sum(sizes[start:end]) < PIECE_BYTES for start, end in pairwise(edges)):
+            break
+    return [range(start, end) for start, end in pairwise(edges)]
+
+
 class CoreMLLowering(Lowering):
     """The embedding and the head are pieces of their own.
 
@@ -159,17 +168,14 @@ class CoreMLLowering(Lowering):
         return self.lower(Embedding(table, self.builder), [self.builder.tokens])
 
     def divide(self, layers: Sequence[Layer]) -> list[range]:
-        """The fewest even runs that each stay under the limit."""
+        return _even_runs([self._stored_bytes(layer.matrices.values()) for layer in layers])
+
+    def divide_head(self, blocks: Sequence[Matrix]) -> list[range]:
+        return _even_runs([self._stored_bytes([block]) for block in blocks])
+
+    def _stored_bytes(self, matrices: Iterable[Matrix]) -> int:
         float_bits = 8 * self.builder.torch_dtype.itemsize
-        sizes = [
-            sum(matrix.stored_bytes(float_bits) for matrix in layer.matrices.values())
-            for layer in layers
-        ]
-        for count in range(1, len(layers) + 1):
-            edges = [len(layers) * number // count for number in range(count + 1)]
-            if all(sum(sizes[start:end]) < PIECE_BYTES for start, end in pairwise(edges)):
-                break
-        return [range(start, end) for start, end in pairwise(edges)]
+        return sum(matrix.stored_bytes(float_bits) for matrix in matrices)
 
     def _compile_specs(self) -> Any:
         half = self.target.dtype == "fp16"

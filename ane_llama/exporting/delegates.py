@@ -41,6 +41,10 @@ class Lowering(ABC):
     def divide(self, layers: Sequence[Layer]) -> list[range]:
         """The layers of each piece."""
 
+    def divide_head(self, blocks: Sequence[Matrix]) -> list[range]:
+        """The blocks of each of the head's pieces."""
+        return [range(len(blocks))]
+
     @abstractmethod
     def lower(self, piece: nn.Module, inputs: Sequence[TensorSpec]) -> nn.Module:
         """The piece may give up its weights."""

@@ -6,6 +6,7 @@ import math
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,11 +15,12 @@ from ane_llama.exporting.memory import import_quickly, release_memory, without_b
 from ane_llama.exporting.options import Target
 from ane_llama.files import reading
 from ane_llama.model.input_rotation import BLOCK
-from ane_llama.model.interface import BODY, HEAD
+from ane_llama.model.interface import BODY, HEAD, Method, TensorSpec
 from ane_llama.model.matrix import DTYPES
 from ane_llama.model.norm import EPS_COLUMNS, joined_width
 from ane_llama.model.spec import ModelConfig, SublayerSpec
 from ane_llama.model.static import Body, Layers, Logits, interface_of
+from ane_llama.model.weights import Head
 from ane_llama.progress import quiet_libraries, track
 from ane_llama.pte.container import Contents, write_checksum
 from ane_llama.pte.ngram_table import with_votes
@@ -29,6 +31,9 @@ from ane_llama.quantization.rotation import is_rotated_in_graph
 from ane_llama.quantization.store import LAYER_INPUTS, Quantized
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.turn_format import turn_format
+
+if TYPE_CHECKING:
+    from ane_llama.exporting.delegates import Lowering
 
 log = logging.getLogger(__name__)
 
@@ -102,15 +107,25 @@ def chat_format(tokenizer: Tokenizer | None) -> bytes | None:
     return json.dumps(found).encode()
 
 
-class _Method(nn.Module):
-    """A lowered piece can only be called from a module, and not exported by itself."""
+class _HeadPieces(nn.Module):
+    """Each gives a run of the vocabulary."""
 
-    def __init__(self, piece: nn.Module):
+    def __init__(self, head: Head, lowering: "Lowering"):
         super().__init__()
-        self.piece = piece
+        builder, runs = lowering.builder, lowering.divide_head(head.blocks)
+        self.pieces = nn.ModuleList()
+        outputs: tuple[TensorSpec, ...] = ()
+        for run in runs:
+            needs_centre = run == runs[-1] or builder.config.logit_cap
+            blocks = head.blocks[run.start : run.stop]
+            own = replace(head, blocks=blocks, centre=head.centre if needs_centre else None)
+            logits = Logits(own, builder, first=len(outputs))
+            outputs += logits.method.outputs
+            self.pieces.append(lowering.lower(logits, [builder.hidden]))
+        self.method = Method((builder.hidden,), outputs)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.piece(x))
+        return tuple(part for piece in self.pieces for part in piece(x))
 
 
 @without_bookkeeping()
@@ -133,16 +148,17 @@ def lower(quantized: Quantized, target: Target, path: Path) -> Signature:
         release_memory()
 
     for _ in track([path], "Writing", 1):
-        body, head = Body(embedding, pieces), Logits(weights.head, builder)
+        with quiet_libraries():
+            body, head = Body(embedding, pieces), _HeadPieces(weights.head, lowering)
+        interface = interface_of(body, head.method, builder)
         contents = Contents(
-            replace(_signature(quantized, target), interface=interface_of(body, head, builder)),
+            replace(_signature(quantized, target), interface=interface),
             tokenizer.pack() if tokenizer else None,
             with_votes(quantized.ngram_table),
             chat,
         )
         with quiet_libraries():
-            methods = {BODY: body, HEAD: _Method(lowering.lower(head, [builder.hidden]))}
-            _write(methods, contents, path)
+            _write({BODY: body, HEAD: head}, contents, path)
         if weights.table:  # after the program, where ExecuTorch never loads it
             with reading(quantized.folder.path / LAYER_INPUTS) as table, path.open("ab") as file:
                 shutil.copyfileobj(table, file)

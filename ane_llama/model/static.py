@@ -117,14 +117,15 @@ class Body(nn.Module):
 class Logits(nn.Module):
     """The final norm and the head. Its parts stay apart: a vocabulary exceeds the axis limit."""
 
-    def __init__(self, head: Head, builder: Builder):
+    def __init__(self, head: Head, builder: Builder, first: int = 0):
+        """`head` may be a run of the vocabulary, whose first part then has the number `first`."""
         super().__init__()
         self.norm = builder.residual_norm(head.gain)
         self.whitening = builder.split_linear(head.whitening) if head.whitening else nn.Identity()
         parts = builder.parts(head.blocks)
         outputs = [
             builder.tensor(f"logits_{number}", (1, builder.rows, len(part)), "logits")
-            for number, part in enumerate(parts)
+            for number, part in enumerate(parts, first)
         ]
         self.parts = nn.ModuleList(builder.linear(part) for part in parts)
         self.centre = builder.linear(head.centre) if head.centre else None
@@ -143,11 +144,11 @@ class Logits(nn.Module):
         return tuple((sum(offsets, part) * (1 / self.cap)).tanh() * self.cap for part in parts)
 
 
-def interface_of(body: Body, head: Logits, builder: Builder) -> Interface:
+def interface_of(body: Body, head: Method, builder: Builder) -> Interface:
     ports = body.ports
     step = Method((builder.tokens, *ports.inputs), (builder.hidden, *ports.outputs))
     groups = builder.config.cache_groups(builder.slots)
-    return Interface({BODY: step, HEAD: head.method}, groups, ports.states)
+    return Interface({BODY: step, HEAD: head}, groups, ports.states)
 
 
 def eager_network(
@@ -158,4 +159,4 @@ def eager_network(
     layers = Layers(weights.layers, 0, builder)
     body = Body(Embedding(weights.embedding, builder), [(layers, layers.ports)])
     head = Logits(weights.head, builder)
-    return nn.ModuleDict({BODY: body, HEAD: head}), interface_of(body, head, builder)
+    return nn.ModuleDict({BODY: body, HEAD: head}), interface_of(body, head.method, builder)
