@@ -158,7 +158,7 @@ def _check_writable(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, keep_mode: bool = True) -> Iterator[Path]:
     """A file or folder to write, which takes the target's place once it is complete."""
     target = Path(os.path.realpath(path))
     stream = _is_stream(path)
@@ -169,7 +169,7 @@ def replacing(path: Path) -> Iterator[Path]:
         if stream:  # a pipe or a device is written to, and must not be renamed over
             path.write_bytes(partial.read_bytes())
             return
-        if target.exists():
+        if keep_mode and target.exists():
             shutil.copymode(target, partial)
         if partial.is_dir():
             shutil.rmtree(target, ignore_errors=True)

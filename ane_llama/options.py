@@ -3,7 +3,7 @@
 import math
 import os
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -20,6 +20,7 @@ CHOICES = {
     "engine": ("executorch", "emulator"),
 }
 _MOST_TOKENS = 2**24
+MOST_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,23 @@ def _are_texts(value: Any) -> bool:
     return isinstance(texts, list | tuple) and all(isinstance(x, str) and x for x in texts)
 
 
+def _is_bias(token: Any, bias: Any) -> bool:
+    is_id = isinstance(token, int | str) and str(token).isascii() and str(token).isdigit()
+    return is_id and len(str(token)) < 10 and _is_number(bias) and -100 <= bias <= 100
+
+
 COUNT = whole(1)
+PENALTY = real("from -2 to 2, where 0 is none", lambda x: -2 <= x <= 2)
+BIASES = Rule(
+    "a dict from token ids to numbers from -100 to 100",
+    lambda x: isinstance(x, Mapping) and all(_is_bias(*pair) for pair in x.items()),
+    lambda x: {int(token): float(bias) for token, bias in x.items()},
+)
+LOGPROBS = Rule(
+    f"True, or the number of alternatives, from 0 to {MOST_LOGPROBS}",
+    lambda x: isinstance(x, int) and 0 <= x <= MOST_LOGPROBS,
+    lambda x: (0 if x else None) if isinstance(x, bool) else x,
+)
 PATH = Rule("a path", _is_path, lambda path: os.path.expanduser(os.fsdecode(path)))
 SWITCH = Rule("True or False", lambda x: isinstance(x, int) and x in (0, 1), bool)
 TEXT = Rule("a text", lambda x: isinstance(x, str), str)
@@ -115,6 +132,10 @@ OPTIONS: dict[str, Rule] = {
     "top_k": whole(0),
     "min_p": real("from 0 (no limit) to 1", lambda x: 0 <= x <= 1),
     "repetition_penalty": real("from 0.001 to 1000, where 1 is none", lambda x: 1e-3 <= x <= 1e3),
+    "presence_penalty": PENALTY,
+    "frequency_penalty": PENALTY,
+    "logit_bias": BIASES,
+    "logprobs": LOGPROBS,
     "seed": whole(),
     "stop": TEXTS,
     "speculation": SWITCH,

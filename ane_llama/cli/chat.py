@@ -8,6 +8,7 @@ import random
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ane_llama.cli import generating, with_flags
@@ -75,7 +76,10 @@ class _Conversation:
         options: "DecodingOptions",
         system: str | None,
         variables: dict[str, Any] | None,
+        prompt_cache: Path | None,
     ):
+        from ane_llama.cli.prompt_cache import PromptCache
+
         self._model = model
         self._options = options
         self._variables = variables
@@ -83,6 +87,7 @@ class _Conversation:
         self.forget()
         # What no turn could mend is refused before the first.
         self._request("?", replace(options, max_seq_length=None))
+        self._saved = PromptCache(model, prompt_cache)
 
     def forget(self) -> None:
         self._messages = list(self._start)
@@ -104,7 +109,7 @@ class _Conversation:
         """Print the reply, and keep what there is of it. False if the reader left."""
         reply = {"role": "assistant", "content": ""}
         self._messages.append(reply)
-        stream = self._model.run(request, self._numbers)
+        stream = self._model.run(request, self._numbers, after_prompt=self._saved.update)
         result = stream.result
         try:
             if not generating.print_reply(stream):
@@ -132,7 +137,7 @@ def main(args: argparse.Namespace) -> int:
     variables = _template_variables(args)
     model = generating.open_model(args)
     generating.note_unused(options, model)
-    conversation = _Conversation(model, options, args.system, variables)
+    conversation = _Conversation(model, options, args.system, variables, args.prompt_cache)
 
     typed = sys.stdin.isatty()
     status = 0

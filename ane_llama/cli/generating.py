@@ -2,11 +2,10 @@
 
 import argparse
 import logging
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ane_llama.cli import flags
-from ane_llama.cli.streams import show
+from ane_llama.cli.streams import note, show
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import read_json
 from ane_llama.options import CHOICES
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from ane_llama.runtime.generation import Generation
     from ane_llama.runtime.model import Model
     from ane_llama.runtime.sampling import DecodingOptions
+    from ane_llama.runtime.stream import Stream
 
 log = logging.getLogger(__name__)
 
@@ -68,6 +68,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write only JSON that this schema accepts",
     )
+    add(
+        "--prompt_cache",
+        type=flags.path,
+        metavar="FILE",
+        help="a saved prompt: made if absent, and else reused as far as it matches",
+    )
 
 
 def decoding_options(args: argparse.Namespace) -> "DecodingOptions":
@@ -84,6 +90,7 @@ def decoding_options(args: argparse.Namespace) -> "DecodingOptions":
         max_seq_length=args.max_seq_length,
         speculation=not args.no_speculation,
         stop=args.stop,
+        logprobs=getattr(args, "logprobs", None),
         json_schema=read_json(args.json_schema) if args.json_schema else None,
     )
 
@@ -131,9 +138,21 @@ def _open_file(args: argparse.Namespace) -> "Model":
     return model
 
 
-def print_reply(fragments: Iterable[str]) -> bool:
-    """False if the reader left, as with `| head`, which ends the generation."""
-    return all(show(fragment, end="", verbatim=True) for fragment in fragments) and show()
+def print_reply(stream: "Stream") -> bool:
+    """Reasoning goes to stderr. False if the reader left, as with `| head`, which ends it all."""
+    is_reasoning = False
+    for reasoning, text in stream.fragments:
+        if reasoning:
+            note(reasoning, end="")
+            is_reasoning = True
+        if text and is_reasoning:
+            note("")
+            is_reasoning = False
+        if text and not show(text, end="", verbatim=True):
+            return False
+    if is_reasoning:
+        note("")
+    return show()
 
 
 def report(result: "Generation") -> None:

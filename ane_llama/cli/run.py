@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from dataclasses import asdict
-from itertools import chain
 from pathlib import Path
 
 from ane_llama.cli import flags, generating
@@ -24,6 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a UTF-8 text, taken whole; - is stdin",
     )
+    parser.add_argument(
+        "--logprobs",
+        type=int,
+        metavar="N",
+        help="with --json, each token's log probability, and those of the N likeliest",
+    )
 
 
 def _prompt(args: argparse.Namespace) -> str:
@@ -37,15 +42,20 @@ def _prompt(args: argparse.Namespace) -> str:
 
 
 def main(args: argparse.Namespace) -> int:
+    from ane_llama.cli.prompt_cache import PromptCache
+
+    if not args.json:
+        flags.refuse(args, ("logprobs",), "without --json")
     prompt = _prompt(args)
     options = generating.decoding_options(args)
     model = generating.open_model(args)
     generating.note_unused(options, model)
-    stream = model.continue_prompt(prompt, options)
+    saved = PromptCache(model, args.prompt_cache)
+    stream = model.continue_prompt(prompt, options, after_prompt=saved.update)
     if args.json:
         list(stream)
         show(json.dumps(asdict(stream.result)))
-    elif not generating.print_reply(chain([prompt], stream)):
+    elif not (show(prompt, end="", verbatim=True) and generating.print_reply(stream)):
         return 0
     generating.report(stream.result)
     return 0

@@ -103,6 +103,7 @@ def main(args: argparse.Namespace) -> int:
             app,
             log_config=None,
             lifespan="off",
+            ws="none",
             timeout_graceful_shutdown=1,
             limit_concurrency=_MOST_CONNECTIONS,
         )

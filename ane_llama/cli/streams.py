@@ -45,6 +45,6 @@ def show(text: str = "", end: str = "\n", *, verbatim: bool = False) -> bool:
     return True
 
 
-def note(text: str) -> None:
+def note(text: str, end: str = "\n") -> None:
     with suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(text), end=end, file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ import os
 import re
 import struct
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ _HEADER = struct.Struct("<4x4s8xQQQ")
 # The first covers only the segments, and is all that the oldest files have.
 _SEGMENTS_CRC, _FILE_CRC, _BLANK = "crc32:", "file-crc32:", "--------"
 _SIGNATURE, _FILE_CHECKSUM = "ane_llama_signature", "ane_llama_file_checksum"
+_SEGMENTS_CHECKSUM = "ane_llama_checksum"
 _BLOBS = ("ane_llama_tokenizer", "ane_llama_drafter", "ane_llama_chat")
 _TENSOR = 5  # a union tag
 
@@ -36,6 +37,7 @@ class Contents:
     tokenizer: bytes | None
     ngram_table: bytes | None
     chat: bytes | None = None
+    checksum: str = field(default="", compare=False)  # of the file that it was read from
 
     def constant_methods(self) -> dict[str, Any]:
         methods: dict[str, Any] = {
@@ -120,7 +122,7 @@ def _intact(path: Path, data: memoryview, constants: dict[str, bytes]) -> bool:
     if _FILE_CHECKSUM in constants or not constants:
         return not constants  # another exporter's file has nothing to check
     expected = _SEGMENTS_CRC.encode() + _crc(path, (base, len(data)))
-    return constants.get("ane_llama_checksum") == expected
+    return constants.get(_SEGMENTS_CHECKSUM) == expected
 
 
 def find_contents(path: Path) -> Contents | None:
@@ -140,7 +142,9 @@ def find_contents(path: Path) -> Contents | None:
         raise _damaged(path, f"it does not match its checksum{also}")
     if signature is None:
         return None
-    return Contents(_with_table(signature, path), *map(constants.get, _BLOBS))
+    tokenizer, ngram_table, chat = map(constants.get, _BLOBS)
+    checksum = constants.get(_FILE_CHECKSUM) or constants[_SEGMENTS_CHECKSUM]
+    return Contents(_with_table(signature, path), tokenizer, ngram_table, chat, checksum.decode())
 
 
 def _with_table(signature: Signature, path: Path) -> Signature:

@@ -5,12 +5,13 @@ from contextlib import suppress
 from typing import Any
 
 from ane_llama.errors import AneLlamaError
+from ane_llama.tokenizers.reply_form import REASONING_KEYS
 
 _ROLES = ("system", "user", "assistant", "tool")
 
 
 def checked_messages(messages: Any) -> list[dict[str, Any]]:
-    messages = _plain("messages", messages)
+    messages = plain("messages", messages)
     if not isinstance(messages, list) or not messages:
         raise AneLlamaError(
             '`messages` must be a list of one or more like {"role": "user", "content": "Hello"}.'
@@ -18,24 +19,8 @@ def checked_messages(messages: Any) -> list[dict[str, Any]]:
     return [_message(message, f"message {index}") for index, message in enumerate(messages)]
 
 
-def checked_tools(tools: Any) -> list[dict[str, Any]] | None:
-    """None for no tools, as templates expect."""
-    tools = _plain("tools", [] if tools is None else tools)
-    if not isinstance(tools, list) or not all(map(_is_tool, tools)):
-        raise AneLlamaError(
-            "`tools` must be a list of ones like "
-            '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
-        )
-    return tools or None
-
-
-def function_of(tool: dict[str, Any]) -> dict[str, Any]:
-    """A tool may also be given as its function alone."""
-    return tool.get("function", tool)
-
-
 def checked_variables(variables: Any) -> dict[str, Any]:
-    variables = _plain("chat_template_kwargs", {} if variables is None else variables)
+    variables = plain("chat_template_kwargs", {} if variables is None else variables)
     if not isinstance(variables, dict):
         raise AneLlamaError(
             '`chat_template_kwargs` must be a JSON object, like {"enable_thinking": false}.'
@@ -43,7 +28,7 @@ def checked_variables(variables: Any) -> dict[str, Any]:
     return variables
 
 
-def _plain(name: str, value: Any) -> Any:
+def plain(name: str, value: Any) -> Any:
     """A copy that holds only JSON's types."""
     try:
         return json.loads(json.dumps(value, allow_nan=False))
@@ -51,11 +36,6 @@ def _plain(name: str, value: Any) -> Any:
         raise AneLlamaError(
             f"`{name}` must hold only dicts, lists, texts and numbers ({error})."
         ) from error
-
-
-def _is_tool(tool: Any) -> bool:
-    function = function_of(tool) if isinstance(tool, dict) else None
-    return isinstance(function, dict) and isinstance(function.get("name"), str)
 
 
 def _message(message: Any, where: str) -> dict[str, Any]:
@@ -68,6 +48,7 @@ def _message(message: Any, where: str) -> dict[str, Any]:
         if not isinstance(calls, list):
             raise AneLlamaError(f'the "tool_calls" of {where} must be a list.')
         message["tool_calls"] = [_call(call, where) for call in calls]
+    if calls or any(key in message for key in REASONING_KEYS):
         message.setdefault("content", "")
     return message | {"content": _content(message.get("content"), where)}
 

@@ -5,11 +5,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.sampling import Sampler
 from ane_llama.runtime.session import Session, Step
 
-_DRAFTERS_LOOK_BACK = 4096  # tokens of a reused prompt
+_DRAFTERS_LOOK_BACK = 4096  # tokens before a prompt's last step
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Generation:
     reused_tokens: int = 0  # of the prompt, that the cache held already
     evicted_tokens: int = 0  # of the prompt and the reply, that the cache no longer holds
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    reasoning: str = ""
+    logprobs: list[dict[str, Any]] | None = None  # one for each of `token_ids`, if asked for
 
     def is_complete(self) -> bool:
         """Whether the text came to its own end, and was not cut short by a limit."""
@@ -41,35 +45,41 @@ def decode(
     stop_ids: Collection[int],
     ends_text: Callable[[int], bool] = lambda token: False,
     cancelled: Callable[[], bool] = lambda: False,
+    on_token: Callable[[int, Tensor], None] = lambda token, logits: None,
+    after_prompt: Callable[[], None] = lambda: None,
 ) -> Iterator[int]:
     """Feed the part of the result's prompt that is not reused. Then fill in the result.
 
-    It yields the new ids. `ends_text` sees each as it is sampled. `cancelled` is asked between
-    model calls, and leaves no stop reason.
+    It yields the new ids. `ends_text` and `on_token` see each as it is sampled. `cancelled` is
+    asked between model calls, and leaves no stop reason. `after_prompt` is called while the cache
+    holds just the prompt, once the first token is out.
     """
 
-    def accept(token: int) -> bool:
-        """Record a sampled token, and say whether to go on."""
+    def sample(logits: Tensor) -> int | None:
+        """Record the next token. None if the generation ends."""
+        token = sampler(logits)
         if token in stop_ids:
             result.stop_reason = "stop_token"
         else:
             result.token_ids.append(token)
+            on_token(token, logits)
             result.stop_reason = "stop_text" if ends_text(token) else _limit_met(result, sampler)
-        return result.stop_reason is None
+        return None if result.stop_reason else token
 
     start = time.perf_counter()
     last_step = _prefill(session, result, drafter, cancelled)
     result.evicted_tokens = session.manager.evicted_tokens
     if last_step is None:
         return
-    accept(sampler(last_step.logits(-1)))
+    sample(last_step.logits(-1))
     result.prefill_seconds = time.perf_counter() - start
     yield from list(result.token_ids)
+    after_prompt()
 
     while result.stop_reason is None and not cancelled():
         start = time.perf_counter()
         emitted = len(result.token_ids)
-        _decode_step(session, result.token_ids[-1], sampler, drafter, accept)
+        _decode_step(session, result.token_ids[-1], sampler, drafter, sample)
         result.evicted_tokens = session.manager.evicted_tokens
         result.decode_calls += 1
         result.decode_seconds += time.perf_counter() - start
@@ -90,18 +100,16 @@ def _prefill(
     session: Session, result: Generation, drafter: Drafter | None, cancelled: Callable[[], bool]
 ) -> Step | None:
     """The prompt's last step, or None if it was cancelled."""
-    prompt, fed = result.prompt_token_ids, result.reused_tokens
-    if drafter:
-        drafter.extend(prompt[:fed][-_DRAFTERS_LOOK_BACK:])
-    for step in session.feed(prompt[fed:]):
+    prompt = result.prompt_token_ids
+    for fed in session.feed(prompt[result.reused_tokens :]):
         if cancelled():
             return None
-        chunk = prompt[fed : fed + step.rows]
-        fed += step.rows
-        if drafter:
-            if fed == len(prompt):  # the other chunks never run the head
-                drafter.learn(chunk, range(-1, len(chunk) - 1), step.parts)
-            drafter.extend(chunk)
+        step = fed
+    if drafter:  # what it knows must not depend on how much was reused
+        drafter.extend(prompt[: -step.rows][-_DRAFTERS_LOOK_BACK:])
+        chunk = prompt[-step.rows :]
+        drafter.learn(chunk, range(-1, len(chunk) - 1), step.parts)
+        drafter.extend(chunk)
     return step
 
 
@@ -110,7 +118,7 @@ def _decode_step(
     last_token: int,
     sampler: Sampler,
     drafter: Drafter | None,
-    accept: Callable[[int], bool],
+    sample: Callable[[Tensor], int | None],
 ) -> None:
     """Call the model once, and sample for as long as the draft has the next token's row."""
     tokens: Sequence[int] = [last_token]
@@ -123,8 +131,8 @@ def _decode_step(
     child_rows = {edge: row for row, edge in enumerate(zip(parents, tokens, strict=True))}
     path = [0]
     while True:
-        token = sampler(step.logits(path[-1]))
-        if not accept(token) or (path[-1], token) not in child_rows:
+        token = sample(step.logits(path[-1]))
+        if token is None or (path[-1], token) not in child_rows:
             break
         path.append(child_rows[path[-1], token])
 

@@ -137,7 +137,7 @@ class InputManager:
         with self._changing():
             self.ids: list[int] = []
             # As far as `prompt_room` divided the text: that much is rounded as in a new cache.
-            self._step_ends = [0]
+            self.step_ends = [0]
             self._waypoints.clear()
             for state in self._states:
                 state.reset()
@@ -187,8 +187,8 @@ class InputManager:
         start = self.position
         with self._changing():
             self._waypoints.before_commit(start, len(path), self._system_end(self.n_sinks))
-            if self._step_ends[-1] == start and path == list(range(self.prompt_room)):
-                self._step_ends.append(start + len(path))
+            if self.step_ends[-1] == start and path == list(range(self.prompt_room)):
+                self.step_ends.append(start + len(path))
             for state in self._states:
                 state.commit(outputs, path)
             self.ids += [tokens[row] for row in path]
@@ -201,7 +201,7 @@ class InputManager:
         """
         check_sinks(n_sinks, self._sink_limit)
         shared = shared_length(self.ids, ids[:-1])
-        step_ends = self._step_ends_under(n_sinks)
+        step_ends = self._ends_under(n_sinks)
         length = self._reachable(shared, n_sinks, step_ends if whole_steps else None)
         if length:
             with self._changing():
@@ -210,12 +210,16 @@ class InputManager:
                     for state in self._rewinding:
                         state.rewind(length)
                 del self.ids[length:]
-                self._step_ends = [end for end in step_ends if end <= length]
+                self.step_ends = [end for end in step_ends if end <= length]
                 self._pin(n_sinks)
         else:
             self.reset(n_sinks=n_sinks)
         self._waypoints.plan(len(ids), shared, length)
         return length
+
+    def take_waypoint(self) -> None:
+        """Make sure that `reuse` can come back to the present position."""
+        self._waypoints.take(self.position, self._system_end(self.n_sinks))
 
     def snapshot(self) -> Snapshot:
         """A copy of all that is committed."""
@@ -226,7 +230,7 @@ class InputManager:
             self.n_sinks,
             states={state.spec.name: state.snapshot() for state in self._states},
             waypoints=dict(self._waypoints.taken),
-            step_ends=tuple(self._step_ends),
+            step_ends=tuple(self.step_ends),
         )
 
     def restore(self, snapshot: Snapshot) -> None:
@@ -239,7 +243,7 @@ class InputManager:
             for state in self._states:
                 state.restore(snapshot.states[state.spec.name])
             self.ids = list(snapshot.ids)
-            self._step_ends = list(snapshot.step_ends)
+            self.step_ends = list(snapshot.step_ends)
             self._waypoints.clear()
             self._waypoints.taken.update(snapshot.waypoints)
             self._pin(snapshot.n_sinks)
@@ -252,10 +256,10 @@ class InputManager:
         """0 where the pinned tokens are too few to be worth a step of their own."""
         return n_sinks if n_sinks >= self._signature.seq_length else 0
 
-    def _step_ends_under(self, n_sinks: int) -> list[int]:
+    def _ends_under(self, n_sinks: int) -> list[int]:
         """Those that a prompt with that many sinks would have too."""
         old, new = self._system_end(self.n_sinks), self._system_end(n_sinks)
-        ends = self._step_ends
+        ends = self.step_ends
         if old and old != new:
             ends = [end for end in ends if end < old]
         if new and new != old:
@@ -264,7 +268,7 @@ class InputManager:
 
     def _reachable(self, shared: int, n_sinks: int, step_ends: Sequence[int] | None) -> int:
         """The most tokens, up to `shared`, that every state can go back to."""
-        if not self._intact:
+        if not self.is_intact:
             return 0
         limit = shared
         if n_sinks != self.n_sinks:  # which makes no difference until the first eviction
@@ -285,13 +289,13 @@ class InputManager:
     @contextmanager
     def _changing(self) -> Iterator[None]:
         """Ctrl-C in the middle of a change leaves the states marked as unfit for use."""
-        self._intact = False
+        self.is_intact = False
         self._prepared = ((), ())
         yield
-        self._intact = True
+        self.is_intact = True
 
     def _check_intact(self) -> None:
-        if not self._intact:
+        if not self.is_intact:
             raise AneLlamaError(
                 "a change to the cache was interrupted. Call `reset`, `reuse` or `restore` first."
             )

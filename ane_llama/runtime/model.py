@@ -1,38 +1,46 @@
 """A model with its tokenizer: text in, text out. The Python interface and the commands use it."""
 
+import hashlib
+import json
 import logging
 import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from ane_llama.checkpoints.named_tokenizer import choose_tokenizer
 from ane_llama.errors import AneLlamaError, TooLong
+from ane_llama.files import reading
 from ane_llama.options import checked, optional
 from ane_llama.pte.container import read_contents
 from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.pte.signature import Signature
-from ane_llama.runtime.chat import checked_messages, checked_tools, checked_variables, function_of
+from ane_llama.runtime.chat import checked_messages, checked_variables
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.engines import Engine, open_engine
 from ane_llama.runtime.generation import Generation, decode
-from ane_llama.runtime.grammar import Grammar, Grammars
+from ane_llama.runtime.grammar import Vocabulary
 from ane_llama.runtime.input_manager import default_sinks
+from ane_llama.runtime.logprobs import token_logprobs
 from ane_llama.runtime.reply import Reply
+from ane_llama.runtime.reply_rules import ReplyRules, chat_rules, prompt_rules
 from ane_llama.runtime.sampling import DecodingOptions, Sampler
+from ane_llama.runtime.saved_prompt import restore_prompt, write_prompt
 from ane_llama.runtime.session import Session
+from ane_llama.runtime.steering import Steering
 from ane_llama.runtime.stream import Stream
-from ane_llama.runtime.tool_calls import CallReader, call_reader
+from ane_llama.runtime.tools.toolbox import checked_toolbox
 from ane_llama.tokenizers import ChatTemplate, Tokenizer, unpack_tokenizer
-from ane_llama.tokenizers.call_form import CallForm
+from ane_llama.tokenizers.reply_form import ReplyForm
 
 log = logging.getLogger(__name__)
 
 _NO_OPTIONS = DecodingOptions()
 _PINNED_SHARE = 0.75  # of the cache, at most: beyond it a conversation has no room
-_PROMPT_END_TOKENS = 32  # enough to spell any tag that opens reasoning
 
 
 @dataclass(frozen=True)
@@ -42,8 +50,7 @@ class Request:
     ids: list[int]
     options: DecodingOptions
     n_sinks: int
-    grammar: Grammar | None = None
-    calls: CallReader | None = None
+    rules: ReplyRules
 
 
 class Model:
@@ -58,17 +65,21 @@ class Model:
         n_sinks: int | None = None,
         files: Sequence[Path] = (),
         eviction: str | None = None,
+        checksum: str | None = None,
     ):
+        """`checksum` stands for the content of `files`, where they carry one."""
         self.signature = signature
         self.tokenizer = tokenizer
         self.files = (*files, *tokenizer.files)  # no output may replace these
         self.last: Generation | None = None
+        self._own_files, self._checksum = files, checksum
         self._engine_for = engine_for
         self._ngram_table = ngram_table
         self._eviction = eviction
         self._n_sinks = default_sinks(signature.cache_size) if n_sinks is None else n_sinks
         self._stop_ids = {*signature.stop_ids, *tokenizer.stop_ids}
         self._vocab_size = min(tokenizer.vocab_size, signature.vocab_size)
+        self._vocabulary = cache(partial(Vocabulary, tokenizer, self._stop_ids, self._vocab_size))
 
     @cached_property
     def session(self) -> Session:
@@ -77,8 +88,16 @@ class Model:
         return Session(engine, self._n_sinks, self.signature.cache_size, self._eviction)
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self._stop_ids, self._vocab_size)
+    def _fingerprint(self) -> str:
+        """What ties a saved prompt to this model."""
+        if self._checksum:
+            return self._checksum
+        digest = hashlib.sha256(self.signature.to_json().encode())
+        for path in self._own_files:
+            with reading(path) as file:
+                while block := file.read(1 << 22):
+                    digest.update(block)
+        return f"sha256:{digest.hexdigest()}"
 
     def resized(
         self,
@@ -96,7 +115,9 @@ class Model:
             self._engine_for,
             self._ngram_table,
             n_sinks,
-            eviction=eviction,
+            self._own_files,
+            eviction,
+            self._checksum,
         )
 
     def drafter(self) -> Drafter:
@@ -107,6 +128,16 @@ class Model:
         """Become as if just loaded. A stream that is still open cannot go on."""
         self.last = None
         self.session.manager.reset(n_sinks=self._n_sinks)
+
+    def save_state(self, path: str | Path) -> None:
+        """Write all that the cache holds. It replaces no file but a saved prompt."""
+        snapshot = self.session.manager.snapshot()
+        write_prompt(Path(checked("path", path)), snapshot, self._fingerprint)
+
+    def load_state(self, path: str | Path) -> None:
+        """Become as this model was at `save_state`. A stream that is still open cannot go on."""
+        restore_prompt(Path(checked("path", path)), self.session.manager, self._fingerprint)
+        self.last = None
 
     def stream(self, prompt: str, **options: Any) -> Stream:
         """The continuation of a prompt, in fragments. The options are `DecodingOptions`' fields."""
@@ -121,6 +152,7 @@ class Model:
         messages: Sequence[Mapping[str, Any]],
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Stream:
@@ -129,6 +161,7 @@ class Model:
             messages,
             options=DecodingOptions(**options),
             tools=tools,
+            tool_choice=tool_choice,
             chat_template_kwargs=chat_template_kwargs,
         )
         return self.run(request)
@@ -137,7 +170,8 @@ class Model:
         """The whole reply. Takes the options of `chat_stream`."""
         return "".join(self.chat_stream(messages, **options))
 
-    def continue_prompt(self, prompt: str, options: DecodingOptions) -> Stream:
+    def continue_prompt(self, prompt: str, options: DecodingOptions, **hooks: Any) -> Stream:
+        """`hooks` are `run`'s."""
         request = self.prompt_request(prompt, options)
         if len(request.ids) > self.signature.cache_size:
             log.warning(
@@ -146,7 +180,7 @@ class Model:
                 len(request.ids),
                 self.signature.cache_size,
             )
-        return self.run(request)
+        return self.run(request, **hooks)
 
     def prompt_request(self, prompt: str, options: DecodingOptions = _NO_OPTIONS) -> Request:
         ids = self.tokenizer.encode_prompt(checked("prompt", prompt))
@@ -157,8 +191,9 @@ class Model:
             )
         if options.max_seq_length is None:
             options = replace(options, max_seq_length=self.signature.max_seq_length)
-        _check_length(ids, options)
-        return Request(ids, options, self._n_sinks, self._grammar(options))
+        self._check(ids, options)
+        rules = prompt_rules(self.tokenizer, self._vocabulary, ids, options.json_schema)
+        return Request(ids, options, self._n_sinks, rules)
 
     def chat_request(
         self,
@@ -166,52 +201,71 @@ class Model:
         *,
         options: DecodingOptions = _NO_OPTIONS,
         tools: Any = None,
+        tool_choice: Any = None,
         chat_template_kwargs: Any = None,
     ) -> Request:
-        template = self._chat_template()
+        template = self.chat_template
         messages = checked_messages(messages)
-        tools = checked_tools(tools)
+        toolbox = checked_toolbox(tools, tool_choice)
+        tools = toolbox.shown if toolbox else None
         variables = checked_variables(chat_template_kwargs)
         ids, pinned = template.encode(messages, tools, variables)
         self._check_pinned(pinned, with_tools=bool(tools))
-        _check_length(ids, options)
-        grammar = self._grammar(options)
+        self._check(ids, options)
+        rules = chat_rules(
+            self.tokenizer, self._vocabulary, ids, options.json_schema, toolbox, self._stop_ids
+        )
 
         n_sinks = max(pinned, self._n_sinks)
         history = template.history_length(ids, messages, tools, variables)
         room = self._room_for_a_reply(len(ids), history, n_sinks)
         if options.n_steps is None:
             options = replace(options, n_steps=room)
-
-        calls = None
-        if tools:
-            schemas = {f["name"]: f.get("parameters") for f in map(function_of, tools)}
-            if grammar:  # it allows only bare JSON, whatever the template's form and the prompt
-                calls = call_reader(CallForm(), schemas)
-            else:
-                prompt_end = self.tokenizer.spelled(ids[-_PROMPT_END_TOKENS:])
-                calls = call_reader(template.call_form(tools, variables), schemas, prompt_end)
-        return Request(ids, options, n_sinks, grammar, calls)
+        return Request(ids, options, n_sinks, rules)
 
     def run(
         self,
         request: Request,
         numbers: random.Random | None = None,
         cancelled: Callable[[], bool] = lambda: False,
+        after_prompt: Callable[[], None] = lambda: None,
+        whole_steps: bool = False,
     ) -> Stream:
-        """`numbers` goes on from an earlier call's random numbers, in place of the seed's."""
-        ids, options, defaults = request.ids, request.options, self.signature.generation
-        reused = self.session.manager.reuse(ids, request.n_sinks)
-        self.last = result = Generation(self.session.engine.name, ids, reused_tokens=reused)
-        sampler = Sampler(options, self._vocab_size, ids, request.grammar, numbers, defaults)
-        drafter = self.drafter() if options.speculation else None
-        reply = Reply(self.tokenizer, ids, options.stop_texts(defaults), request.calls)
+        """`numbers` goes on from an earlier call's random numbers, in place of the seed's.
+
+        The hooks are `decode`'s, and `whole_steps` is the manager's.
+        """
+        ids, options, rules = request.ids, request.options, request.rules
+        session, defaults = self.session, self.signature.generation
+        reused = session.manager.reuse(ids, request.n_sinks, whole_steps=whole_steps)
+        self.last = result = Generation(session.engine.name, ids, reused_tokens=reused)
+        result.logprobs = None if options.logprobs is None else []
+
+        def record_logprobs(token: int, logits: Tensor) -> None:
+            if result.logprobs is not None:
+                count = options.logprobs or 0
+                result.logprobs.append(token_logprobs(self.tokenizer, logits, token, count))
+
+        is_steered = rules.binds_answer or rules.finder
+        steering = Steering(rules, self.tokenizer, ids) if is_steered else None
+        sampler = Sampler(options, self._vocab_size, ids, steering, numbers, defaults)
+        stops = options.stop_texts(defaults, rules.binds_answer)
+        reply = Reply(self.tokenizer, ids, stops, rules.think, rules.finder)
         tokens = decode(
-            self.session, result, sampler, drafter, self._stop_ids, reply.push, cancelled
+            session,
+            result,
+            sampler,
+            self.drafter() if options.speculation else None,
+            self._stop_ids | rules.end_ids,
+            ends_text=reply.push,
+            cancelled=cancelled,
+            on_token=record_logprobs,
+            after_prompt=after_prompt,
         )
         return Stream(result, tokens, reply, has_the_cache=lambda: self.last is result)
 
-    def _chat_template(self) -> ChatTemplate:
+    @property
+    def chat_template(self) -> ChatTemplate:
         if self.tokenizer.chat_template is None:
             raise AneLlamaError(
                 "this model's tokenizer has no chat template, and a guessed one gives poor "
@@ -220,9 +274,14 @@ class Model:
             )
         return self.tokenizer.chat_template
 
-    def _grammar(self, options: DecodingOptions) -> Grammar | None:
-        schema = options.json_schema
-        return None if schema is None else self._grammars.compile(schema)
+    def _check(self, ids: Sequence[int], options: DecodingOptions) -> None:
+        _check_length(ids, options)
+        highest = max(options.logit_bias or (), default=0)
+        if highest >= self._vocab_size:
+            raise AneLlamaError(
+                f"`logit_bias` names the token {highest}, and this model's ids end at "
+                f"{self._vocab_size - 1}. Use its own tokenizer's ids."
+            )
 
     def _check_pinned(self, pinned: int, with_tools: bool) -> None:
         cache_size = self.signature.cache_size
@@ -273,9 +332,21 @@ def from_file(
     chosen = choose_tokenizer(tokenizer, stored, path, contents.signature.vocab_size)
     if chosen is None:
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
+    if chosen is stored and chosen.chat_template and contents.chat:
+        form = json.loads(contents.chat).get("reply")
+        chosen.chat_template.known_form = form and ReplyForm.from_json(form)
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
-    return Model(contents.signature, chosen, lambda _: opened(), table, n_sinks, [path], eviction)
+    return Model(
+        contents.signature,
+        chosen,
+        lambda _: opened(),
+        table,
+        n_sinks,
+        [path],
+        eviction,
+        checksum=f"{contents.checksum}:{path.stat().st_size}",
+    )
 
 
 def load(

@@ -1,6 +1,7 @@
 """The options of decoding, and choosing the next token from one row of logits."""
 
 import random
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from torch import Tensor
 from ane_llama.config import BANNED, GenerationDefaults
 from ane_llama.options import OPTIONS, checked
 from ane_llama.runtime.grammar import Grammar
+from ane_llama.runtime.steering import Steering
 
 # For a value that neither the caller nor the model states.
 TEMPERATURE = 0.6
@@ -31,6 +33,10 @@ class DecodingOptions:
     top_k: int | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None  # how many alternatives to report beside each token's own
     seed: int | None = None
     n_steps: int | None = None
     max_seq_length: int | None = None
@@ -46,9 +52,9 @@ class DecodingOptions:
             elif option.name in OPTIONS:
                 object.__setattr__(self, option.name, checked(option.name, given))
 
-    def stop_texts(self, defaults: GenerationDefaults) -> tuple[str, ...]:
-        """The model's own would cut an answer under a schema short."""
-        if self.json_schema is not None:
+    def stop_texts(self, defaults: GenerationDefaults, is_held: bool = False) -> tuple[str, ...]:
+        """The model's own would cut short an answer that a grammar holds."""
+        if is_held or self.json_schema is not None:
             return tuple(self.stop)
         return (*self.stop, *defaults.stop_texts)
 
@@ -67,12 +73,12 @@ class Sampler:
         options: DecodingOptions,
         vocab_size: int | None = None,
         prompt: Iterable[int] = (),
-        grammar: Grammar | None = None,
+        steering: Steering | None = None,
         numbers: random.Random | None = None,
         defaults: GenerationDefaults = _NO_DEFAULTS,
     ):
         self.options = options
-        self.grammar = grammar
+        self._steering = steering
         self._vocab_size = vocab_size  # a head may have spare rows that the tokenizer cannot print
         self._random = numbers or random.Random(options.seed)
 
@@ -81,12 +87,19 @@ class Sampler:
         self._top_k = first_stated(options.top_k, defaults.top_k, 0)
         self._min_p = first_stated(options.min_p, defaults.min_p, 0.0)
         self._penalty = first_stated(options.repetition_penalty, defaults.repetition_penalty, 1.0)
-        self._biases = defaults.sequence_biases
+        callers_biases = (((token,), bias) for token, bias in (options.logit_bias or {}).items())
+        self._biases = (*defaults.sequence_biases, *callers_biases)
         self._always_suppressed = defaults.suppress_ids
         self._suppressed = (*defaults.suppress_ids, *defaults.begin_suppress_ids)
 
         self._text = list(prompt)
         self._seen = set(self._text)
+        self._counts: Counter[int] = Counter()  # of the new tokens
+
+    @property
+    def grammar(self) -> Grammar | None:
+        """The one that holds the next token."""
+        return self._steering.grammar if self._steering else None
 
     def __call__(self, logits: Tensor) -> int:
         """Sample the next token, which then counts as part of the text."""
@@ -94,13 +107,15 @@ class Sampler:
         self._text.append(token)
         self._seen.add(token)
         self._suppressed = self._always_suppressed
-        if self.grammar:
-            self.grammar = self.grammar.after(token)
+        self._counts[token] += 1
+        if self._steering:
+            self._steering.push(token)
         return token
 
     def _adjusted(self, logits: np.ndarray) -> np.ndarray:
         """In transformers' order. A ban is finite, so a token that a schema forces still comes."""
-        if self._biases or self._penalty != 1 or self._suppressed:
+        presence, frequency = self.options.presence_penalty, self.options.frequency_penalty
+        if self._biases or self._penalty != 1 or self._suppressed or presence or frequency:
             logits = logits.copy()
         for (*before, token), bias in self._biases:
             if token < len(logits) and self._text_ends_in(before):
@@ -109,11 +124,13 @@ class Sampler:
             seen, penalty = list(self._seen), np.float32(self._penalty)
             values = logits[seen]
             logits[seen] = np.where(values > 0, values / penalty, values * penalty)
+        if presence or frequency:
+            counts = np.array(list(self._counts.values()), np.float32)
+            logits[list(self._counts)] -= presence + frequency * counts
         if self._suppressed:
             logits[[token for token in self._suppressed if token < len(logits)]] = BANNED
-        if self.grammar:
-            logits = np.where(self.grammar.allowed(), logits, -np.inf)
-        return logits
+        allowed = self._steering.allowed(int(logits.argmax())) if self._steering else None
+        return logits if allowed is None else np.where(allowed, logits, -np.inf)
 
     def _text_ends_in(self, ids: list[int]) -> bool:
         return not ids or self._text[-len(ids) :] == ids

@@ -1,7 +1,10 @@
 """Generated text in which special tokens, which print nothing, stand by their names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import compress
+
+from ane_llama.tokenizers import TextStream, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,22 @@ class SpelledText:
     def place_of(self, index: int) -> int:
         """Where a character of `shown` is in `text`."""
         return list(compress(range(len(self)), self.printed))[index]
+
+
+class Speller:
+    """The text that follows a prompt, one token at a time."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Iterable[int]):
+        self._stream = TextStream(tokenizer, prompt_ids)
+        self._names = tokenizer.special_names
+
+    def push(self, token: int) -> SpelledText:
+        if token in self._names:
+            return SpelledText.special(self._names[token])
+        return SpelledText.plain(self._stream.push(token))
+
+    def flush(self) -> SpelledText:
+        return SpelledText.plain(self._stream.flush())
 
 
 def unfinished_start(text: str, wanted: str) -> int:

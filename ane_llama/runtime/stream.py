@@ -4,11 +4,15 @@ from collections.abc import Callable, Generator, Iterator
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.runtime.generation import Generation
-from ane_llama.runtime.reply import Reply, as_messages_hold_them
+from ane_llama.runtime.reply import Fragment, Reply
+from ane_llama.runtime.tools.toolbox import as_messages_hold_them
 
 
 class Stream(Iterator[str]):
-    """Yields fragments. `result` holds what there is so far, and stays after later calls."""
+    """Yields the answer in fragments. `result` holds what there is so far, and outlasts the stream.
+
+    `fragments` is the same iteration, with the reasoning too.
+    """
 
     def __init__(
         self,
@@ -18,22 +22,31 @@ class Stream(Iterator[str]):
         has_the_cache: Callable[[], bool],
     ):
         self.result = result
-        self._fragments = _fragments(result, tokens, reply, has_the_cache)
+        self._reply = reply
+        self.fragments = _recorded(result, _fragments(result, tokens, reply, has_the_cache))
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._reply.reasoning_tokens
 
     def __next__(self) -> str:
-        fragment = ""
-        while not fragment:
-            fragment = next(self._fragments)
-        self.result.text += fragment
-        return fragment
+        return next(fragment.text for fragment in self.fragments if fragment.text)
 
     def close(self) -> None:
-        self._fragments.close()
+        self.fragments.close()
+
+
+def _recorded(result: Generation, fragments: Iterator[Fragment]) -> Generator[Fragment, None, None]:
+    for fragment in fragments:
+        if fragment.reasoning or fragment.text:
+            result.reasoning += fragment.reasoning
+            result.text += fragment.text
+            yield fragment
 
 
 def _fragments(
     result: Generation, tokens: Iterator[int], reply: Reply, has_the_cache: Callable[[], bool]
-) -> Generator[str, None, None]:
+) -> Iterator[Fragment]:
     while True:
         if not has_the_cache():
             raise AneLlamaError(

@@ -29,10 +29,12 @@ class Waypoints:
             self._wanted += (shared,)
 
     def before_commit(self, start: int, count: int, system_end: int) -> None:
-        if not self.states or not start or start in self.taken:
-            return
         is_wanted = any(start <= position < start + count for position in self._wanted)
-        if not is_wanted and start != system_end:
+        if is_wanted or start == system_end:
+            self.take(start, system_end)
+
+    def take(self, start: int, system_end: int) -> None:
+        if not self.states or not start or start in self.taken:
             return
         self.taken[start] = {state.spec.name: state.snapshot() for state in self.states}
         if len(self.taken) > MOST_WAYPOINTS:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -9,12 +10,16 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ane_llama.errors import AneLlamaError
 
 LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
 _ANY = "*"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+
+Refuse = Callable[[Request, Exception], Awaitable[Response]]
 
 
 @dataclass(frozen=True)
@@ -24,9 +29,11 @@ class Access:
     # A page can have its own name resolve to this machine. Its requests then carry that name.
     hosts: tuple[str, ...] | None = LOOPBACK_NAMES  # None is any
 
-    def middleware(self) -> list[Middleware]:
+    def middleware(self, refuse: Refuse) -> list[Middleware]:
+        """It stands before every route."""
+        guard = Middleware(_guarded, self, refuse)
         if not self.origins:
-            return []
+            return [guard]
         cors = Middleware(
             CORSMiddleware,
             allow_origins=self.origins,
@@ -34,7 +41,7 @@ class Access:
             allow_headers=(_ANY,),
             allow_private_network=True,
         )
-        return [cors]
+        return [cors, guard]
 
     def check(self, request: Request) -> None:
         if self.hosts is not None and not _is_addressed_to(request, self.hosts):
@@ -53,6 +60,19 @@ class Access:
             raise HTTPException(
                 401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}
             )
+
+
+def _guarded(app: ASGIApp, access: Access, refuse: Refuse) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        answer = app
+        if scope["type"] == "http":  # no route takes a WebSocket
+            try:
+                access.check(Request(scope))
+            except HTTPException as error:
+                answer = await refuse(Request(scope), error)
+        await answer(scope, receive, send)
+
+    return guarded
 
 
 def _is_addressed_to(request: Request, hosts: tuple[str, ...]) -> bool:

@@ -1,21 +1,37 @@
-"""The model's results as OpenAI's responses, whole or in chunks."""
+"""The model's results as OpenAI's completions, whole or in chunks."""
 
 import json
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
 
 from ane_llama.runtime.generation import Generation
-from ane_llama.server.protocol import ChatCompletion, Completion
-
-Json = dict[str, Any]
+from ane_llama.server.jobs import Outcome, Piece
+from ane_llama.server.protocol import Chat, ChatCompletion, Completion, Json
 
 
 class Answer(ABC):
-    """One response: either `whole`, or `opening`, each `fragment` and `closing`."""
+    """One response: either `whole`, or the events of `opening`, each `piece` and `closing`."""
 
+    @abstractmethod
+    def whole(self, pieces: list[Piece], outcome: Outcome) -> Json: ...
+
+    def opening(self) -> Iterator[str]:
+        yield from ()
+
+    @abstractmethod
+    def piece(self, piece: Piece) -> Iterator[str]: ...
+
+    @abstractmethod
+    def closing(self, outcome: Outcome) -> Iterator[str]: ...
+
+    @abstractmethod
+    def failure(self, error: Json) -> Iterator[str]:
+        """In place of `closing`."""
+
+
+class _CompletionAnswer(Answer):
     def __init__(self, id_prefix: str, kind: str, model_name: str, wants_usage: bool):
         self._wants_usage = wants_usage
         self._head = {
@@ -25,22 +41,35 @@ class Answer(ABC):
             "model": model_name,
         }
 
-    def whole(self, result: Generation) -> Json:
-        return self._message(self._content(result), _finish_reason(result)) | _usage(result)
+    def whole(self, pieces: list[Piece], outcome: Outcome) -> Json:
+        result = outcome.result
+        content = self._content(result)
+        if result.logprobs is not None:
+            content["logprobs"] = self._logprobs([each for p in pieces for each in p.logprobs])
+        return self._message(content, _finish_reason(result)) | _usage(outcome)
 
-    def opening(self) -> Iterator[Json]:
-        yield from ()
+    def piece(self, piece: Piece) -> Iterator[str]:
+        logprobs = self._logprobs(piece.logprobs) if piece.logprobs else None
+        yield _event(self._message(self._delta(piece) | {"logprobs": logprobs}))
 
-    @abstractmethod
-    def fragment(self, text: str) -> Json: ...
-
-    def closing(self, result: Generation) -> Iterator[Json]:
-        yield from self._last_chunks(result)
+    def closing(self, outcome: Outcome) -> Iterator[str]:
+        yield from map(_event, self._last_chunks(outcome.result))
         if self._wants_usage:
-            yield self._head | {"choices": []} | _usage(result)
+            yield _event(self._head | {"choices": []} | _usage(outcome))
+        yield "data: [DONE]\n\n"
+
+    def failure(self, error: Json) -> Iterator[str]:
+        yield _event({"error": error})
 
     @abstractmethod
     def _content(self, result: Generation) -> Json: ...
+
+    @abstractmethod
+    def _delta(self, piece: Piece) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, tokens: list[Json]) -> Json:
+        """For the tokens that follow those of the last call."""
 
     @abstractmethod
     def _last_chunks(self, result: Generation) -> Iterator[Json]: ...
@@ -50,57 +79,81 @@ class Answer(ABC):
         return self._head | {"choices": [choice]}
 
 
-class TextAnswer(Answer):
+class TextAnswer(_CompletionAnswer):
     def __init__(self, body: Completion, model_name: str):
         super().__init__("cmpl", "text_completion", model_name, body.wants_usage)
-
-    def fragment(self, text: str) -> Json:
-        return self._message({"text": text})
+        self._offset = len(body.text)
 
     def _content(self, result: Generation) -> Json:
         return {"text": result.text}
+
+    def _delta(self, piece: Piece) -> Json:
+        return {"text": piece.text}
+
+    def _logprobs(self, tokens: list[Json]) -> Json:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += sum(map(_begins_a_character, token["bytes"]))
+        return {
+            "tokens": [token["token"] for token in tokens],
+            "token_logprobs": [token["logprob"] for token in tokens],
+            "top_logprobs": [
+                {each["token"]: each["logprob"] for each in (*token["top_logprobs"], token)}
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }
 
     def _last_chunks(self, result: Generation) -> Iterator[Json]:
         yield self._message({"text": ""}, _finish_reason(result))
 
 
-class ChatAnswer(Answer):
+class ChatAnswer(_CompletionAnswer):
     def __init__(self, body: ChatCompletion, model_name: str):
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         super().__init__("chatcmpl", kind, model_name, body.wants_usage)
-        self._most_calls = 1 if body.parallel_tool_calls is False else None
+        self._body = body
 
-    def opening(self) -> Iterator[Json]:
-        yield self._message({"delta": {"role": "assistant", "content": ""}})
-
-    def fragment(self, text: str) -> Json:
-        return self._message({"delta": {"content": text}})
+    def opening(self) -> Iterator[str]:
+        yield _event(self._message({"delta": {"role": "assistant", "content": ""}}))
 
     def _content(self, result: Generation) -> Json:
         message: Json = {"role": "assistant", "content": result.text}
+        if result.reasoning:
+            message["reasoning_content"] = result.reasoning
         if result.tool_calls:
-            message |= {"content": result.text or None, "tool_calls": self._calls(result)}
+            message |= {"content": result.text or None, "tool_calls": calls_of(result, self._body)}
         return {"message": message}
 
+    def _delta(self, piece: Piece) -> Json:
+        parts = {"reasoning_content": piece.reasoning, "content": piece.text}
+        return {"delta": {name: text for name, text in parts.items() if text}}
+
+    def _logprobs(self, tokens: list[Json]) -> Json:
+        return {"content": tokens, "refusal": None}
+
     def _last_chunks(self, result: Generation) -> Iterator[Json]:
-        if result.tool_calls:
-            calls = [call | {"index": index} for index, call in enumerate(self._calls(result))]
-            yield self._message({"delta": {"tool_calls": calls}})
+        if calls := calls_of(result, self._body):
+            numbered = [call | {"index": index} for index, call in enumerate(calls)]
+            yield self._message({"delta": {"tool_calls": numbered}})
         yield self._message({"delta": {}}, _finish_reason(result))
 
-    def _calls(self, result: Generation) -> list[Json]:
-        return [_with_arguments_as_text(call) for call in result.tool_calls[: self._most_calls]]
+
+def calls_of(result: Generation, body: Chat) -> list[Json]:
+    """With their arguments as text."""
+    calls = result.tool_calls[:1] if body.parallel_tool_calls is False else result.tool_calls
+    functions = [call["function"] for call in calls]
+    as_text = [f | {"arguments": json.dumps(f["arguments"], ensure_ascii=False)} for f in functions]
+    return [call | {"function": function} for call, function in zip(calls, as_text, strict=True)]
 
 
-def answer_to(body: Completion | ChatCompletion, model_name: str) -> Answer:
-    if isinstance(body, ChatCompletion):
-        return ChatAnswer(body, model_name)
-    return TextAnswer(body, model_name)
+def _event(value: Json) -> str:
+    return f"data: {json.dumps(value)}\n\n"
 
 
-def _with_arguments_as_text(call: Json) -> Json:
-    function = call["function"]
-    return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
+def _begins_a_character(byte: int) -> bool:
+    return byte >> 6 != 0b10
 
 
 def _finish_reason(result: Generation) -> str:
@@ -109,7 +162,8 @@ def _finish_reason(result: Generation) -> str:
     return "tool_calls" if result.tool_calls else "stop"
 
 
-def _usage(result: Generation) -> Json:
+def _usage(outcome: Outcome) -> Json:
+    result = outcome.result
     prompt, new = len(result.prompt_token_ids), len(result.token_ids)
     return {
         "usage": {
@@ -117,6 +171,7 @@ def _usage(result: Generation) -> Json:
             "completion_tokens": new,
             "total_tokens": prompt + new,
             "prompt_tokens_details": {"cached_tokens": result.reused_tokens},
+            "completion_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
             "evicted_tokens": result.evicted_tokens,
         }
     }

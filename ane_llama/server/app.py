@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,13 +17,15 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from ane_llama.errors import AneLlamaError, NumericalError, TooLong
-from ane_llama.runtime.model import Model
+from ane_llama.runtime.model import Model, Request
 from ane_llama.runtime.sampling import DecodingOptions
-from ane_llama.runtime.tool_calls import UnreadableCall
+from ane_llama.runtime.tools.finding import UnreadableCall
 from ane_llama.server.access import Access
-from ane_llama.server.answers import Answer, answer_to
-from ane_llama.server.jobs import Job, JobQueue
-from ane_llama.server.protocol import ChatCompletion, Completion
+from ane_llama.server.answers import Answer, ChatAnswer, TextAnswer
+from ane_llama.server.jobs import Job, JobQueue, Piece
+from ane_llama.server.protocol import Body, ChatCompletion, Completion, Json
+from ane_llama.server.response_answer import ResponseAnswer
+from ane_llama.server.responses import ResponseBody, Stored
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +41,9 @@ class _Failure:
     code: str | None = None
     param: str | None = None
 
-    def body(self) -> dict[str, Any]:
+    def error(self) -> Json:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        return {"error": error}
+        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
 
 
 def _failure(error: Exception) -> _Failure:
@@ -76,7 +77,7 @@ def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = Non
 
 async def _refuse(_: HttpRequest, error: Exception) -> Response:
     failure = _failure(error)
-    return _json(failure.body(), failure.status, getattr(error, "headers", None))
+    return _json({"error": failure.error()}, failure.status, getattr(error, "headers", None))
 
 
 async def _read(http: HttpRequest) -> bytes:
@@ -88,22 +89,18 @@ async def _read(http: HttpRequest) -> bytes:
     return bytes(data)
 
 
-def _event(value: Any) -> str:
-    return f"data: {json.dumps(value)}\n\n"
-
-
 async def _events(job: Job, answer: Answer) -> AsyncIterator[str]:
-    for chunk in answer.opening():
-        yield _event(chunk)
+    for event in answer.opening():
+        yield event
     try:
-        while isinstance(item := await job.next(), str):
-            yield _event(answer.fragment(item))
+        while isinstance(item := await job.next(), Piece):
+            for event in answer.piece(item):
+                yield event
+        last_events = answer.closing(item)
     except Exception as error:
-        yield _event(_failure(error).body())
-        return
-    for chunk in answer.closing(item):
-        yield _event(chunk)
-    yield "data: [DONE]\n\n"
+        last_events = answer.failure(_failure(error).error())
+    for event in last_events:
+        yield event
 
 
 def create_app(
@@ -111,39 +108,61 @@ def create_app(
 ) -> Starlette:
     """`options` are those of every generation, which a request's own are added to."""
     queue = JobQueue(model, queue_size)
+    stored = Stored()
     card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "ane-llama"}
 
-    async def list_models(http: HttpRequest) -> Response:
-        access.check(http)
+    async def list_models(_: HttpRequest) -> Response:
         return _json({"object": "list", "data": [card]})
 
     async def describe_model(http: HttpRequest) -> Response:
-        access.check(http)
         if http.path_params["name"] != name:
             raise HTTPException(404, f"There is no such model. This server has {name}.")
         return _json(card)
 
-    async def complete(kind: type[Completion | ChatCompletion], http: HttpRequest) -> Response:
-        access.check(http)
-        body = kind.model_validate_json(await _read(http))
-        job = await queue.submit(lambda: body.request(model, options), http)
-        answer = answer_to(body, name)
+    async def reply(
+        http: HttpRequest,
+        body: Body,
+        request: Callable[[Model, DecodingOptions], Request],
+        answer: Answer,
+    ) -> Response:
+        job = await queue.submit(lambda: request(model, options), http)
         if body.stream:
             return StreamingResponse(_events(job, answer), media_type="text/event-stream")
-        while isinstance(item := await job.next(), str):
-            pass
-        return _json(answer.whole(item))
+        pieces = []
+        while isinstance(item := await job.next(), Piece):
+            pieces.append(item)
+        return _json(answer.whole(pieces, item))
+
+    async def complete(http: HttpRequest) -> Response:
+        body = Completion.model_validate_json(await _read(http))
+        return await reply(http, body, body.request, TextAnswer(body, name))
+
+    async def chat(http: HttpRequest) -> Response:
+        body = ChatCompletion.model_validate_json(await _read(http))
+        return await reply(http, body, body.request, ChatAnswer(body, name))
+
+    async def respond(http: HttpRequest) -> Response:
+        body = ResponseBody.model_validate_json(await _read(http))
+        items = body.items(stored)
+
+        def keep(response_id: str, output: list[Json]) -> None:
+            if body.store is not False:
+                stored.put(response_id, items + output)
+
+        answer = ResponseAnswer(body, name, keep)
+        return await reply(http, body, partial(body.request, items), answer)
 
     routes = [
         Route("/v1/models", list_models),
         Route("/v1/models/{name:path}", describe_model),
-        Route("/v1/completions", partial(complete, Completion), methods=["POST"]),
-        Route("/v1/chat/completions", partial(complete, ChatCompletion), methods=["POST"]),
+        Route("/v1/completions", complete, methods=["POST"]),
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/responses", respond, methods=["POST"]),
     ]
     # Starlette raises an error again after its handler, unless the error's own class is listed.
     handled = (HTTPException, ValidationError, AneLlamaError, ClientDisconnect, Exception)
     return Starlette(
         routes=routes,
-        middleware=access.middleware(),
+        middleware=access.middleware(_refuse),
         exception_handlers=dict.fromkeys(handled, _refuse),
     )

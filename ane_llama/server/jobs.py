@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -11,16 +12,46 @@ from starlette.requests import Request as HttpRequest
 
 from ane_llama.runtime.generation import Generation
 from ane_llama.runtime.model import Model, Request
+from ane_llama.runtime.stream import Stream
+from ane_llama.server.shelf import Shelf
+
+
+class Piece(NamedTuple):
+    """What is new of a reply."""
+
+    reasoning: str
+    text: str
+    logprobs: list[dict[str, Any]]  # of the tokens after the reasoning
+
+
+class Outcome(NamedTuple):
+    result: Generation
+    reasoning_tokens: int
+
+
+def _pieces(stream: Stream) -> Iterator[Piece]:
+    given = 0
+
+    def new_logprobs() -> list[dict[str, Any]]:
+        nonlocal given
+        start, given = max(given, stream.reasoning_tokens), len(stream.result.token_ids)
+        return (stream.result.logprobs or [])[start:]
+
+    for reasoning, text in stream.fragments:
+        yield Piece(reasoning, text, new_logprobs() if text else [])
+    if rest := new_logprobs():
+        yield Piece("", "", rest)
 
 
 class Job:
     """A generation, from its place in the queue to its end, or to its client's leaving."""
 
-    def __init__(self, model: Model, request: Request, http: HttpRequest):
+    def __init__(self, model: Model, shelf: Shelf, request: Request, http: HttpRequest):
         self._model = model
+        self._shelf = shelf
         self._request = request
         self._loop = asyncio.get_running_loop()
-        self._items: asyncio.Queue[str | Generation | Exception] = asyncio.Queue()
+        self._items: asyncio.Queue[Piece | Outcome | Exception] = asyncio.Queue()
         self._left = threading.Event()
         # After the body, only a disconnect can come.
         self._disconnect = asyncio.ensure_future(http.receive())
@@ -36,8 +67,8 @@ class Job:
         self._disconnect.add_done_callback(leave)
         return done
 
-    async def next(self) -> str | Generation:
-        """Each fragment, and then the result."""
+    async def next(self) -> Piece | Outcome:
+        """Each piece, and then the outcome."""
         item = await self._items.get()
         if isinstance(item, Exception):
             raise item
@@ -45,22 +76,17 @@ class Job:
 
     def _run(self) -> None:
         try:
-            # A reused cache rounds differently, and one client's answer must not hang on another's.
-            if not self._continues_the_last_prompt():
-                self._model.reset()
-            stream = self._model.run(self._request, cancelled=self._left.is_set)
-            for fragment in stream:
-                self._put(fragment)
-            self._put(stream.result)
+            self._shelf.bring(self._model.session.manager, self._request.ids)
+            # Not even the rounding of one client's answer may hang on another's request.
+            stream = self._model.run(self._request, cancelled=self._left.is_set, whole_steps=True)
+            for piece in _pieces(stream):
+                self._put(piece)
+            self._put(Outcome(stream.result, stream.reasoning_tokens))
         except Exception as error:
             if not self._left.is_set():
                 self._put(error)
 
-    def _continues_the_last_prompt(self) -> bool:
-        earlier = self._model.last.prompt_token_ids if self._model.last else []
-        return self._request.ids[:-1][: len(earlier)] == earlier
-
-    def _put(self, item: str | Generation | Exception) -> None:
+    def _put(self, item: Piece | Outcome | Exception) -> None:
         self._loop.call_soon_threadsafe(self._items.put_nowait, item)
 
 
@@ -69,6 +95,7 @@ class JobQueue:
 
     def __init__(self, model: Model, size: int):
         self._model = model
+        self._shelf = Shelf()
         self._size = size
         self._places = asyncio.Semaphore(size + 1)
         self._worker = ThreadPoolExecutor(1)
@@ -81,7 +108,7 @@ class JobQueue:
         await self._places.acquire()
         try:
             request = await asyncio.wrap_future(self._checker.submit(make_request))
-            job = Job(self._model, request, http)
+            job = Job(self._model, self._shelf, request, http)
         except BaseException:
             self._places.release()
             raise

@@ -1,14 +1,16 @@
 """Render a conversation through a model's chat template."""
 
 import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers import sandbox
-from ane_llama.tokenizers.call_form import CallForm, learn_call_form
+from ane_llama.tokenizers.form_learning import STAND_IN_TOOL, learn_calls, learn_reasoning
 from ane_llama.tokenizers.ids import shared_length
+from ane_llama.tokenizers.reply_form import CallForm, ReplyForm
 
 Message = Mapping[str, Any]
 Variables = Mapping[str, Any]
@@ -53,10 +55,21 @@ class ChatTemplate:
         self._tool_source = tool_source or source
         self._encoder = encoder
         self._token_names = token_names
+        # A .pte carries it, and otherwise it is worked out when it is first needed.
+        self.known_form: ReplyForm | None = None
 
     @property
     def source(self) -> str:
         return self._source_for(None)
+
+    @property
+    def all_sources(self) -> str:
+        return f"{self._source or ''} {self._tool_source or ''}"
+
+    def uses(self, variable: str) -> bool:
+        """Whether it reads that variable, with tools and without."""
+        sources = filter(None, (self._source, self._tool_source))
+        return all(_mentions(source, variable) for source in sources)
 
     def encode(
         self,
@@ -66,7 +79,7 @@ class ChatTemplate:
     ) -> tuple[list[int], int]:
         """The ids through the generation prompt, and how many of them are the system part."""
         self._check_variables(tools, variables or {})
-        messages = self._escaped(list(messages))
+        messages = self._prepared(messages)
         given = self._given(tools, variables)
         text = self._render(messages, given)
         if tools:
@@ -89,7 +102,7 @@ class ChatTemplate:
 
         The question is all that follows the text of the message before the last user's message.
         """
-        messages = self._escaped(list(messages))
+        messages = self._prepared(messages)
         users = [index for index, message in enumerate(messages) if message["role"] == "user"]
         if not users or users[-1] == len(_system_part(messages)):
             return 0
@@ -99,23 +112,11 @@ class ChatTemplate:
         history = self._render(messages, self._given(tools, variables)).partition(_TRACER)[0]
         return shared_length(self._start(history), ids)
 
-    def call_form(self, tools: Sequence[Any], variables: Variables | None = None) -> CallForm:
-        """How the model writes a call to one of these tools."""
-        given = self._given(tools, variables)
-
-        def after_question(reply: Message | None) -> str:
-            messages = [_message("user", _QUESTION), *filter(None, [reply])]
-            try:
-                return self._render(messages, given, prompt=reply is None).partition(_QUESTION)[2]
-            except TemplateLimitError:
-                raise
-            except AneLlamaError:  # it does not take such a message, so it shows no form
-                return ""
-
-        added = self._encoder.added_names()
-        known_text = " ".join([self._source_for(tools), *added.values()])
-        end_tokens = [added[id_] for id_ in self._encoder.stop_ids if id_ in added]
-        return learn_call_form(after_question, known_text, end_tokens)
+    def reply_form(self) -> ReplyForm:
+        """How the model writes reasoning and calls. A template named `tool_use` shows the calls."""
+        if self.known_form is None:
+            self.known_form = self._learn_form()
+        return self.known_form
 
     def undated(self, messages: Sequence[Message]) -> str:
         """Through the generation prompt. A date is left as its format, between two U+FDD1."""
@@ -132,6 +133,32 @@ class ChatTemplate:
     def user_suffix(self) -> list[int]:
         text = self._render([_message("user", _USER)], {})
         return self._continue(_around(text, _USER)[1])
+
+    def _learn_form(self) -> ReplyForm:
+        added = self._encoder.added_names()
+        known_text = " ".join([self.all_sources, *added.values()])
+        end_tokens = [added[id_] for id_ in self._encoder.stop_ids if id_ in added]
+
+        def render(messages: Sequence[Message], prompt: bool) -> str:
+            messages = [_message("user", _QUESTION), *messages]
+            try:
+                text = self._render(messages, {"tools": [STAND_IN_TOOL]}, prompt)
+            except TemplateLimitError:
+                raise
+            except AneLlamaError:  # it does not take such a message, so it shows no form
+                return ""
+            return text.partition(_QUESTION)[2]
+
+        return learn_calls(learn_reasoning(render, known_text), render, known_text, end_tokens)
+
+    def _prepared(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """An escaped copy, in which any call stands where the template will print it."""
+        prepared = self._escaped(list(messages))
+        for message in prepared:
+            if message.get("tool_calls") and self.reply_form().calls_in_content:
+                calls = [call["function"] for call in message.pop("tool_calls")]
+                message["content"] += _written(calls, self.reply_form().calls[0])
+        return prepared
 
     def _given(self, tools: Sequence[Any] | None, variables: Variables | None) -> dict[str, Any]:
         return self._escaped({**(variables or {}), "tools": tools})
@@ -150,7 +177,7 @@ class ChatTemplate:
         for name in variables:
             if name in _OUR_VARIABLES:
                 why = "it is set here"
-            elif not re.search(rf"\b{re.escape(name)}\b", self._source_for(tools)):
+            elif not _mentions(self._source_for(tools), name):
                 why = "the chat template does not use it"
             else:
                 continue
@@ -259,12 +286,30 @@ class ChatTemplate:
         return source
 
 
+def _mentions(source: str, variable: str) -> bool:
+    return bool(re.search(rf"\b{re.escape(variable)}\b", source))
+
+
 def _dropped_role(role: str, index: int) -> str:
     if role == "system" and index == 0:
         return "the system prompt. Leave out `system`."
     if role == "tool":
         return f"the tool's result in message {index}. {_USE_A_TOOL_TEMPLATE}"
     return f'the role "{role}" of message {index}. Use one that it knows in that place.'
+
+
+def _written(calls: Sequence[Mapping[str, Any]], form: CallForm) -> str:
+    """For a form with Python's values."""
+
+    def literal(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+    def written(call: Mapping[str, Any]) -> str:
+        pairs = [key + form.after_key + literal(value) for key, value in call["arguments"].items()]
+        arguments = form.before_key + form.between_arguments.join(pairs) + form.after_arguments
+        return call["name"] + (arguments if pairs else form.no_arguments)
+
+    return form.opening + (form.between_calls or "").join(map(written, calls)) + form.closing
 
 
 def _with_argument(call: Mapping[str, Any], name: str) -> dict[str, Any]:

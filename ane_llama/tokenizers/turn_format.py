@@ -24,10 +24,12 @@ Messages = list[dict[str, str]]
 
 
 def turn_format(template: ChatTemplate) -> dict[str, Any]:
+    stored: dict[str, Any] = {}
     try:
-        return _Probe(template).run()
+        stored["reply"] = template.reply_form().to_json()
+        return _Probe(template).run() | stored
     except AneLlamaError as error:
-        return {"problem": f"the chat template cannot be stored as fixed texts. {error}"}
+        return {"problem": f"the chat template cannot be stored as fixed texts. {error}"} | stored
 
 
 class _Probe:

@@ -92,6 +92,8 @@ void print_json(const ane_llama_model* model) {
   add("reused_tokens", json_count(result.reused_tokens));
   add("evicted_tokens", json_count(ane_llama_last_evicted_tokens(model)));
   add("tool_calls", json_array());
+  add("reasoning", json_string(""));
+  add("logprobs", json_null());
 
   char* written = json_dumps(object.get(), JSON_ENSURE_ASCII);
   const std::unique_ptr<char, decltype(&std::free)> text(written, std::free);

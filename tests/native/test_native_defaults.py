@@ -109,8 +109,8 @@ def test_stop_texts_cut_and_hold_back_the_same_text(probe, tiny):
             if reply.push(token):
                 stopped += 1
                 break
-            fragments.append(reply.take())
-        fragments.append(reply.finish()[0])
+            fragments.append(reply.take().text)
+        fragments.append(reply.finish()[0].text)
         assert probe.fragments(ids, stops=stops) == fragments, (ids, stops)
     assert 150 < stopped < 350
 

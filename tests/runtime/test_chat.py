@@ -182,8 +182,8 @@ def test_a_stop_text_may_hold_a_special_token(tiny):
         for token in tokenizer.encode("a<|im_start|>b\n<|im_start|>user c", special=True):
             if reply.push(token):
                 break
-            shown += reply.take()
-        return shown + reply.finish()[0]
+            shown += reply.take().text
+        return shown + reply.finish()[0].text
 
     assert until("<|im_start|>") == "a"
     assert until("<|im_start|>user") == "ab\n"

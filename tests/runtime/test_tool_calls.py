@@ -2,81 +2,25 @@
 
 import json
 import random
-from functools import cache
 
 import pytest
-import tokenizers
-import transformers
-from tiny_models import save_tokenizer
+from scripted import QUESTION, READABLE, models_with, theirs, wish
 
-from ane_llama.analysis.eager import from_checkpoint
-from ane_llama.checkpoints import open_checkpoint
 from ane_llama.errors import AneLlamaError
 from ane_llama.runtime.reply import Reply
-from ane_llama.runtime.sampling import Sampler
-from ane_llama.runtime.tool_calls import UnreadableCall
+from ane_llama.runtime.tools.finding import UnreadableCall
 
-
-def template(calls, prompt="", system=""):
-    return (
-        system + "{% for t in tools or [] %}{{ t.function.name }};{% endfor %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        "{% if m.tool_calls %}{% set calls = m.tool_calls | map(attribute='function') | list %}"
-        + calls
-        + "{% endif %}<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n" + prompt + "{% endif %}"
-    )
-
-
-def each_call(text):
-    return "{% for c in calls %}" + text + "{% endfor %}"
-
-
-HERMES = each_call("{{ '\\n' }}<tool_call>\n{{ c | tojson }}\n</tool_call>")
-PYTHON = (
-    "[{% for c in calls %}{{ c.name }}({% for k, v in c.arguments.items() %}"
-    "{{ k }}={{ ([v] | string)[1:-1] }}{{ ', ' if not loop.last }}{% endfor %})"
-    "{{ ', ' if not loop.last }}{% endfor %}]"
-)
-XML = each_call(
-    "{{ '\\n' }}<tool_call>\n<function={{ c.name }}>\n{% for k, v in c.arguments.items() %}"
-    "<parameter={{ k }}>\n{{ v if v is string else v | tojson }}\n</parameter>\n{% endfor %}"
-    "</function>\n</tool_call>"
-)
-READABLE = {
-    "json": template(HERMES),
-    "bare": template('{"name": "{{ calls[0].name }}", "parameters": ARGUMENTS}').replace(
-        "ARGUMENTS", "{{ calls[0].arguments | tojson }}"
-    ),
-    "list": template("[TOOL_CALLS] {{ calls | tojson }}"),
-    "args": template(each_call("[TOOL_CALLS]{{ c.name }}[ARGS]{{ c.arguments | tojson }}")),
-    "xml": template(XML),
-    "python": template(PYTHON),
-    "tagged python": template(f"<|call|>{PYTHON}<|/call|>"),
-}
-TEMPLATES = READABLE | {
-    "open think": template(HERMES, prompt="<think>\n"),
-    "special think": template(HERMES, prompt="[THINK]"),
-    "own think": template(HERMES).replace(
-        "{{ m.content }}", "{% if m.thinking %}<hm>{{ m.thinking }}</hm>{% endif %}{{ m.content }}"
-    ),
-    "not built": template(each_call("<act>{{ c.name }} with {{ c.arguments.items() | list }}")),
-    "only told": template("", system="Put calls in <tool_call></tool_call>. "),
-    "no results": template(HERMES).replace("m in messages", "m in messages if m.role != 'tool'"),
-    "first only": template("<tool_call>{{ calls[0] | tojson }}</tool_call>"),
-}
-SPECIALS = ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|call|>", "<|/call|>", "<|python|>"]
 PROPERTIES = {
     "city": {"type": "string"},
     "zip": {"anyOf": [{"$ref": "#/$defs/code"}, {"type": "null"}]},
     "days": {"type": "integer"},
+    "from": {"type": "array"},
 }
 PARAMETERS = {"properties": PROPERTIES, "$defs": {"code": {"type": "string"}}}
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": PARAMETERS}}
     for name in ("get_time", "get-date")
 ]
-QUESTION = [{"role": "user", "content": "hi"}]
 OSLO = {"name": "get_time", "arguments": {"city": "Oslo"}}
 JSON = json.dumps(OSLO)
 CALL = f"<tool_call>\n{JSON}\n</tool_call>"
@@ -84,30 +28,20 @@ CALL = f"<tool_call>\n{JSON}\n</tool_call>"
 
 @pytest.fixture(scope="module")
 def model_with(tiny, tmp_path_factory):
-    @cache
-    def make(source):
-        folder = tmp_path_factory.mktemp("tools")
-        path = str(save_tokenizer(folder, 300, chat_template=TEMPLATES.get(source, source)))
-        vocabulary = tokenizers.Tokenizer.from_file(path)
-        vocabulary.add_special_tokens(SPECIALS)
-        vocabulary.save(path)
-        model = from_checkpoint(open_checkpoint(tiny.folder, tokenizer=folder)).resized(8, 2000)
-        model.folder = folder
-        model.calls = model.chat_request(QUESTION, tools=TOOLS).calls
-        return model
-
-    return make
+    return models_with(tiny, tmp_path_factory)
 
 
 def read(model, text, cut_short=False, stops=()):
-    """What is streamed and then finished, for a reply with this text."""
-    reply, shown = Reply(model.tokenizer, (), stops, model.calls), ""
+    """What is streamed and then finished, for a reply with this text and no grammar."""
+    if not hasattr(model, "rules"):
+        model.rules = model.chat_request(QUESTION, tools=TOOLS).rules
+    reply, shown = Reply(model.tokenizer, (), stops, model.rules.think, model.rules.finder), ""
     for token in model.tokenizer.encode(text, special=True):
         if reply.push(token):
             break
-        shown += reply.take()
+        shown += reply.take().text
     rest, calls = reply.finish(cut_short)
-    return shown + rest, [{"name": call.name, "arguments": call.arguments} for call in calls]
+    return shown + rest.text, [{"name": call.name, "arguments": call.arguments} for call in calls]
 
 
 def calling(functions):
@@ -117,9 +51,9 @@ def calling(functions):
 
 def as_written(model, functions):
     """The calls as transformers renders them."""
-    theirs = transformers.AutoTokenizer.from_pretrained(model.folder)
-    text = theirs.apply_chat_template([*QUESTION, calling(functions)], TOOLS, tokenize=False)
-    return text.rpartition("assistant\n")[2].rpartition("<|im_end|>")[0]
+    messages = [*QUESTION, calling(functions)]
+    text = theirs(model.folder).apply_chat_template(messages, TOOLS, tokenize=False)
+    return text.rpartition("assistant\n")[2].rpartition("<|im_end|>")[0].removesuffix("<|result|>")
 
 
 def random_call(rng):
@@ -136,17 +70,22 @@ def random_call(rng):
 
 
 @pytest.mark.parametrize("form", READABLE)
-def test_what_the_template_writes_is_read_back(model_with, form):
+def test_what_the_template_writes_is_allowed_and_read_back(model_with, monkeypatch, form):
     model, rng = model_with(form), random.Random(0)
-    for _ in range(12):
+    for index in range(12):
         calls = [random_call(rng) for _ in range(1 if form == "bare" else rng.randint(1, 2))]
-        assert read(model, as_written(model, calls)) == ("", calls)
+        text = as_written(model, calls)
+        assert read(model, text) == ("", calls)
+        if index < 3:
+            wish(monkeypatch, model, text)
+            assert model.chat(QUESTION, tools=TOOLS, temperature=0) == ""
+            assert [call["function"] for call in model.last.tool_calls] == calls
 
 
 def test_qwen3s_own_template(shared, model_with):
     config = json.loads((shared / "configs/hf/qwen3-1.7b/tokenizer_config.json").read_text())
-    model = model_with(config["chat_template"])
-    assert read(model, as_written(model, [OSLO] * 2)) == ("<think>\n\n</think>", [OSLO] * 2)
+    model = model_with(config["chat_template"], 2000)
+    assert read(model, as_written(model, [OSLO] * 2)) == ("", [OSLO] * 2)
     assert read(model, JSON) == (JSON, [])
 
 
@@ -155,9 +94,7 @@ def test_a_call_that_is_thought_about_or_quoted_is_text(model_with, form):
     model = model_with(form)
     call = as_written(model, [OSLO]).strip()
     for text in (
-        f"<think>I could call\n{call}\nbut must ask.</think>Shall I?",
-        f"<think>\n{call}",
-        f"[THINK]{call}[/THINK]",
+        f"So.\n<think>I could call\n{call}\nbut must ask.</think>Shall I?",
         f"Perhaps\n{call}\n</think>No.",
         f"You would write {call} for that.",
         f"{call} is what I would write.",
@@ -170,7 +107,10 @@ def test_a_call_that_is_thought_about_or_quoted_is_text(model_with, form):
     ):
         printed = model.tokenizer.decode(model.tokenizer.encode(text, special=True))
         assert read(model, text) == (printed, []), text
-    thought = f"<think>{call}</think>"
+    for text in (f"<think>\n{call}", f"[THINK]{call}[/THINK]"):
+        assert read(model, text) == ("", [])
+    thought = f"<think>I could call\n{call}\nbut must ask.</think>"
+    assert read(model, f"{thought}Shall I?") == ("Shall I?", [])
     assert read(model, f"{thought}\n{call}")[1] == [OSLO]
 
 
@@ -203,8 +143,6 @@ def test_a_call_that_is_cut_or_has_an_unknown_tool(model_with, form):
         ("json", f"So: ```xml\n{CALL}", None, 0),
         ("json", f"```\nprint('```')\n{CALL}\n```", None, 0),
         ("json", f"Use tags, e.g. {CALL}", None, 0),
-        ("json", "<tool_call> is the tag that I'd use.", None, 0),
-        ("json", 'The form is: <tool_call>{"name": NAME}</tool_call>.', None, 0),
         ("json", f"It says: {CALL}.", None, 0),
         ("json", f"You wrote:\n> {CALL}", None, 0),
         ("json", f"Well. <think>\n{CALL}", None, 0),
@@ -230,11 +168,11 @@ def test_a_call_that_is_cut_or_has_an_unknown_tool(model_with, form):
             "",
             1,
         ),
-        ("open think", f"{CALL}\n", None, 0),
-        ("open think", f"{CALL}</think>\n{CALL}", f"{CALL}</think>", 1),
-        ("special think", CALL, None, 0),
-        ("special think", f"Yes.[/THINK]{CALL}", "Yes.", 1),
-        ("own think", f"<hm>\n{CALL}\n</hm>", None, 0),
+        ("open think", f"{CALL}\n", "", 0),
+        ("open think", f"{CALL}</think>\n{CALL}", "", 1),
+        ("special think", CALL, "", 0),
+        ("special think", f"Yes.[/THINK]{CALL}", "", 1),
+        ("own think", f"<hm>\n{CALL}\n</hm>", "", 0),
         ("only told", CALL, "", 1),
         ("only told", JSON, None, 0),
         ("not built", CALL, None, 0),
@@ -247,16 +185,16 @@ def test_where_a_call_counts(model_with, form, text, shown, count):
 @pytest.mark.parametrize(
     ("form", "text", "words"),
     [
-        ("json", f"<tool_call>{JSON}", "lacks </tool_call>"),
-        ("json", '<tool_call>{"name": "get_time", "arguments": [1]}</tool_call>', "not an object"),
+        ("json", f"<tool_call>{JSON}", "lacks }\n</tool_call>"),
+        ("json", CALL.replace('"Oslo"', "7"), "7 is not of type 'string'"),
         ("json", 'So: <tool_call> {"name": "get_time", "arguments": {"city": "St.', "not valid"),
         ("json", CALL.replace('"Oslo"', "NaN"), "not JSON values"),
         ("json", f"It looks like this:\n{CALL}\nShall I?", "only an example"),
-        ("json", "<tool_call><function=get_time></function></tool_call>", "JSON is not valid"),
-        ("bare", "<|python|>print(1)", "JSON is not valid"),
+        ("json", "<tool_call><function=get_time></function></tool_call>", "it lacks"),
+        ("bare", "<|python|>print(1)", "it lacks"),
         ("python", '[get_time("Oslo")]', "argument's name"),
-        ("python", "[get_time(city=input())]", "not a literal"),
-        ("not built", "<act>get_time with []", "not one that ane-llama reads"),
+        ("python", "[get_time(city=input())]", "not valid JSON"),
+        ("not built", "<act>get_time []", "not one that ane-llama reads"),
     ],
 )
 def test_an_unreadable_call_is_an_error(model_with, form, text, words):
@@ -272,12 +210,11 @@ def test_a_chat_streams_its_words_and_reports_its_calls(model_with, monkeypatch)
     model = model_with("json")
 
     def reply_with(text, **options):
-        ids = iter(model.tokenizer.encode(text + "<|im_end|>", special=True))
-        monkeypatch.setattr(Sampler, "__call__", lambda *_: next(ids))
+        wish(monkeypatch, model, text)
         return list(model.chat_stream(QUESTION, tools=TOOLS, speculation=False, **options))
 
-    fragments = reply_with(f"<think>1 < [2]</think>Yes.\n{CALL}\n{CALL}")
-    assert "".join(fragments) == "<think>1 < [2]</think>Yes."
+    fragments = reply_with(f"1 < [2]. Yes.\n{CALL}\n{CALL}")
+    assert "".join(fragments) == "1 < [2]. Yes."
     assert max(map(len, fragments)) <= 3
     first, second = model.last.tool_calls
     assert first["function"] == second["function"] == OSLO and first["id"] != second["id"]
@@ -285,8 +222,44 @@ def test_a_chat_streams_its_words_and_reports_its_calls(model_with, monkeypatch)
     n_steps = len(model.tokenizer.encode(f"Yes.\n{CALL}\n{CALL}")) - 20
     assert "".join(reply_with(f"Yes.\n{CALL}\n{CALL}", n_steps=n_steps)) == "Yes."
     assert (model.last.tool_calls, model.last.stop_reason) == ([], "n_steps")
-    with pytest.raises(UnreadableCall):
-        reply_with("<tool_call>{")
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        ("bare", '{"age": 3, "text": "and so on, for a long while"}'),
+        ("bare", '{"name": "Ada", "text": "and so on, for a long while"}'),
+        ("bare", f"{JSON} is what I would send, and so on"),
+        ("python", "[1] says so, and so on, for a long while"),
+        ("python", "get_times are fine, and so on, for a long while"),
+        ("json", "<b>bold</b> and <tool>, <thinker> and so on"),
+        ("json", f"{CALL} is what I would send, and so on"),
+        ("json", f"{CALL}\nThat will tell, and so on"),
+    ],
+)
+def test_text_is_held_back_only_while_it_could_be_a_call(model_with, monkeypatch, form, text):
+    model = model_with(form)
+    wish(monkeypatch, model, text)
+    stream = model.chat_stream(QUESTION, tools=TOOLS, speculation=False)
+    counts = [len(stream.result.token_ids) for _ in stream]
+    assert len(counts) > 8 and text.endswith(stream.result.text)
+    assert counts[-1] == len(stream.result.token_ids) and counts[-2] >= counts[-1] - 2
+
+
+def test_calls_are_written_for_a_template_that_leaves_that_to_its_caller(model_with, monkeypatch):
+    model = model_with("liquid")
+    written = '<|tool_call_start|>[get_time(city="Oslo"), get-date()]<|tool_call_end|>'
+    wish(monkeypatch, model, written)
+    assert model.chat(QUESTION, tools=TOOLS) == ""
+    reply = {"role": "assistant", "content": "", "tool_calls": model.last.tool_calls}
+    result = {"role": "tool", "content": "noon"}
+    expected = theirs(model.folder).apply_chat_template(
+        [*QUESTION, {"role": "assistant", "content": written}, result],
+        TOOLS,
+        add_generation_prompt=True,
+        return_dict=False,
+    )
+    assert model.chat_request([*QUESTION, reply, result], tools=TOOLS).ids == expected
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,6 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from functools import partial
-from itertools import cycle
 from types import SimpleNamespace
 
 import jsonschema
@@ -21,9 +19,6 @@ from tiny_models import save_tokenizer
 
 from ane_llama.analysis.eager import from_checkpoint
 from ane_llama.checkpoints import open_checkpoint
-from ane_llama.runtime.sampling import DecodingOptions, Sampler
-from ane_llama.server.access import Access
-from ane_llama.server.app import create_app
 from ane_llama.tokenizers.text import PASSAGE
 
 TEMPLATE = (
@@ -98,8 +93,7 @@ def test_plain_and_streamed_equal_python(server):
 
     following = [*HI["messages"], {"role": "assistant", "content": "so"}, *HI["messages"]]
     usage = client.chat.completions.create(model="x", messages=following, max_tokens=1).usage
-    assert last.usage.prompt_tokens_details.cached_tokens == 0
-    assert usage.prompt_tokens_details.cached_tokens >= whole.usage.prompt_tokens
+    assert usage.prompt_tokens_details.cached_tokens == whole.usage.prompt_tokens // 8 * 8
     assert client.models.retrieve(whole.model).id == client.models.list().data[0].id
 
 
@@ -170,7 +164,7 @@ BAD = [
     (b" " * (2**20 + 1), 413, "bytes"),
     *(
         (HI | {key: value}, 400, key)
-        for key, value in (("n", 2), ("logprobs", True), ("presence_penalty", 0.5), ("top_p", 0))
+        for key, value in (("n", 2), ("top_logprobs", 2), ("presence_penalty", 2.5), ("top_p", 0))
     ),
     (HI | {"chat_template": "{{ 1 }}"}, 400, "chat_template: this server cannot honour it"),
     (HI | {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "images"),
@@ -205,6 +199,10 @@ def test_errors_have_openais_shape(server):
     for body, status, words in BAD:
         assert_error(send(server, body), status, words)
     assert_error(send(server, HI, "/v1/embeddings"), 404, "Not Found")
+    for path in ("/v1/responses", "/v1/embeddings"):
+        assert_error(send(server, {"input": "hi"}, path, Authorization=""), 401, "API key")
+        assert_error(send(server, {"input": "hi"}, path, Host="other.test"), 403, "Host")
+        assert_error(send(server, {"input": "hi"}, path, Origin="null"), 403, "Origin")
     with pytest.raises(openai.AuthenticationError):
         server.client.with_options(api_key="wrong").models.list()
 
@@ -245,28 +243,6 @@ def test_evicted_tokens_are_reported(server):
         model="x", messages=history + HI["messages"], max_tokens=1
     ).usage
     assert usage.evicted_tokens == usage.prompt_tokens - CACHE_SIZE
-
-
-def test_by_default_no_page_is_answered_and_an_unreadable_call_is_an_error(server, monkeypatch):
-    from starlette.testclient import TestClient
-
-    app = create_app(server.model, "tiny", Access(), 1, DecodingOptions())
-    ids = cycle([*server.model.tokenizer.encode('{"name": "time", "arguments": {'), 0])
-    monkeypatch.setattr(Sampler, "__call__", lambda *_: next(ids))
-    with TestClient(app, base_url="http://127.0.0.1") as client:
-        assert client.get("/v1/models", headers={"Origin": PAGE}).status_code == 403
-        ask = partial(
-            openai.OpenAI(
-                base_url="http://127.0.0.1/v1", api_key="none", http_client=client, max_retries=0
-            ).chat.completions.create,
-            **HI,
-            tools=TOOLS,
-        )
-        with pytest.raises(openai.InternalServerError, match="cannot be used") as caught:
-            ask()
-        assert caught.value.code == "unreadable_tool_call"
-        with pytest.raises(openai.APIError, match="cannot be used"):
-            list(ask(stream=True))
 
 
 @pytest.mark.parametrize(
