@@ -3,6 +3,7 @@ import json
 import os
 import sys
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import pytest
 import sentencepiece
 import torch
 from native.probe import BUILD, Probe
+from new_families import new_model
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
@@ -83,6 +85,19 @@ def c4w_pte(tiny, tmp_path_factory):
     return ane_llama.export(
         tiny.folder, path, coreml_quantize="c4w", calibration_tokens=1024, **SMALL
     ).path
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """From a name in `new_families.FAMILIES` to its model, made once, with a tokenizer."""
+
+    @cache
+    def made(name):
+        folder = tmp_path_factory.mktemp(name)
+        save_tokenizer(folder)
+        return SimpleNamespace(folder=folder, model=new_model(folder, name))
+
+    return made
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ Every feature is switched on, and windows are short enough for a test to pass th
 """
 
 import torch
+from references import visible
 from tiny_models import DEFAULTS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -129,6 +130,9 @@ def new_model(folder, name, seed=0, *, multimodal=False, change=lambda model: No
         auto = transformers.AutoModelForImageTextToText
     model = auto.from_config(config, attn_implementation="eager").eval().requires_grad_(False)
     _randomize(model, torch.Generator().manual_seed(seed))
+    if name.startswith("gemma4"):  # its scores have no 1 / sqrt(head_dim): training puts that here
+        for key, weight in model.named_parameters():
+            weight.div_(4 if key.endswith("q_norm.weight") else 1)
     change(model)
     model.save_pretrained(folder)
     return model
@@ -147,3 +151,28 @@ def _randomize(model, generator):
             weight.add_(0.3 * noise)
         elif weight.ndim:
             weight.copy_(0.3 * noise)
+
+
+def evicting_logits(model, ids, cache_size=None, n_sinks=0):
+    """In transformers, where each attention layer sees only what the runner's cache would hold."""
+    kinds = getattr(model.config, "layer_types", None) or [FULL] * len(model.model.layers)
+    cache_size, hooks = cache_size or len(ids), []
+    for layer, kind in zip(model.model.layers, kinds, strict=True):
+        held = (min(cache_size, WINDOW - 1), 0) if kind == SLIDING else (cache_size, n_sinks)
+        mask = torch.full((1, 1, len(ids), len(ids)), -torch.inf)
+        for position in range(len(ids)):
+            mask[0, 0, position, visible(position, *held)] = 0
+
+        def masked(module, args, kwargs, mask=mask):
+            return args, kwargs | {"attention_mask": mask}
+
+        if hasattr(layer, "self_attn"):
+            hooks.append(layer.self_attn.register_forward_pre_hook(masked, with_kwargs=True))
+    logits = model(torch.tensor([ids]), use_cache=False).logits[0]
+    for hook in hooks:
+        hook.remove()
+    return logits
+
+
+def plain_logits(model, ids):
+    return model(torch.tensor([ids]), use_cache=False).logits[0]

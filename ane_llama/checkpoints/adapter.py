@@ -162,6 +162,9 @@ class Adapter:
                 f"base needs {list(expected)}. Give the base that the adapter was trained on."
             )
 
+    def changes(self, name: str) -> bool:
+        return name in self._by_role
+
     def merged(self, name: str, base: Callable[[str], Tensor]) -> Tensor:
         """The tensor of that name. `base` reads the base's, with Q and K in half-split order."""
         role = name.removesuffix(".bias")

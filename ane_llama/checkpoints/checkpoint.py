@@ -12,6 +12,7 @@ import torch
 from ane_llama.checkpoints.adapter import Adapter
 from ane_llama.checkpoints.families import Family
 from ane_llama.checkpoints.folding import Folding
+from ane_llama.checkpoints.formats import SafetensorsEntry
 from ane_llama.checkpoints.settings import RopeSettings
 from ane_llama.checkpoints.tensors import Tensors, role
 from ane_llama.config import GLOBAL
@@ -93,7 +94,9 @@ class Checkpoint:
     def table(self) -> Table | None:
         """The per-layer embeddings."""
         form = self.family.table
-        return form.open(self.config, self.read) if form and self.config.table_shape else None
+        if form is None or self.config.table_shape is None:
+            return None
+        return form.open(self.config, self.read, self._mapped)
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -115,6 +118,14 @@ class Checkpoint:
                 "training diverged."
             )
         return tensor
+
+    def _mapped(self, name: str) -> torch.Tensor:
+        """For a tensor with nothing to fold in. Where it can be, only the rows in use are read."""
+        load = self.tensors[name].load
+        is_adapted = self.adapter is not None and self.adapter.changes(name)
+        if isinstance(load, SafetensorsEntry) and not is_adapted:
+            return load.mapped()
+        return self.read(name)
 
     def _follows_rope(self, name: str) -> bool:
         return self.family.roles[role(name)].follows_rope

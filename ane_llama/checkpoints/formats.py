@@ -33,6 +33,22 @@ class StoredTensor:
     dequantized_from: str | None = None  # where the file packs it, and `load` gives floats
 
 
+@dataclass(frozen=True)
+class SafetensorsEntry:
+    """The `load` of a tensor that lies in its file just as it is used."""
+
+    path: Path
+    name: str
+
+    def mapped(self) -> torch.Tensor:
+        """A view. It keeps the file mapped, and every page read so far resident."""
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.name)
+
+    def __call__(self) -> torch.Tensor:
+        return self.mapped().clone()
+
+
 def _list_safetensors(path: Path) -> list[StoredTensor]:
     tensors = []
     try:
@@ -40,17 +56,11 @@ def _list_safetensors(path: Path) -> list[StoredTensor]:
             for name in file.keys():  # noqa: SIM118
                 view = file.get_slice(name)
                 shape = tuple(view.get_shape())
-                load = partial(_load, path, name)
+                load = SafetensorsEntry(path, name)
                 tensors.append(StoredTensor(name, path, shape, view.get_dtype(), load))
     except SafetensorError as error:
         raise AneLlamaError(f"Cannot read {path} as safetensors ({error}): {CUT_OFF}.") from error
     return tensors
-
-
-def _load(path: Path, name: str) -> torch.Tensor:
-    # A view would keep the file mapped, and every page read so far resident.
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(name).clone()
 
 
 def _list_torch(path: Path) -> tuple[list[StoredTensor], dict[str, Any] | None]:

@@ -43,7 +43,7 @@ def add_checkpoint(parser: argparse.ArgumentParser, *, required: bool = False) -
     parser.add_argument(
         "--adapter",
         metavar="DIR",
-        help="a LoRA adapter's folder or Hugging Face id, to merge into -c",
+        help="a LoRA adapter from peft or mlx-lm (folder or Hugging Face id), to merge into -c",
     )
 
 

@@ -111,9 +111,10 @@ def _own(tensor: Tensor | None) -> Tensor | None:
 
 
 class _Builder(Builder):
-    def activation(self, name: str) -> Activation:
+    def activation(self, name: str, scale: float = 1) -> Activation:
         """The CPU's own SiLU is accurate, and takes fewer ops."""
-        return nn.functional.silu if name == "silu" else super().activation(name)
+        is_plain_silu = name == "silu" and scale == 1
+        return nn.functional.silu if is_plain_silu else super().activation(name, scale)
 
     def norm(self, shape: Sequence[int], eps: float, gain: Tensor | None) -> nn.Module:
         return _PlainNorm(shape[-1], eps, gain)

@@ -15,17 +15,34 @@ from torch.nn import functional
 Activation = Callable[[Tensor], Tensor]
 
 _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
-_GELU_SATURATED = 8.0  # its tanh is 1 from here on, and the cube would overflow from 114
+# From these on, the tanh is 1 even in float32.
+_SILU_SATURATED, _GELU_SATURATED = 32.0, 8.0
 _SERIES_TERMS = {torch.float16: 3, torch.float32: 7}  # each is over nine times smaller
+_TORCHS = {"silu": functional.silu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
 
 
-def _silu(x: Tensor) -> Tensor:
+def reference(name: str, x: Tensor, scale: float = 1) -> Tensor:
+    """`scale` is the factor that headroom put on the input. The output has it too."""
+    return _TORCHS[name](x) if scale == 1 else _TORCHS[name](x / scale) * scale
+
+
+def static(name: str, scale: float = 1) -> Activation:
+    return partial({"silu": _silu, "gelu_tanh": _gelu}[name], scale=scale)
+
+
+def _unscaled(x: Tensor, scale: float, limit: float) -> Tensor:
+    bounded = x.clamp(-limit * scale, limit * scale)
+    return bounded if scale == 1 else bounded * (1 / scale)
+
+
+def _silu(x: Tensor, scale: float) -> Tensor:
     half = x * 0.5
-    return half * (half.tanh() + 1.0)
+    inner = half if scale == 1 else _unscaled(half, scale, _SILU_SATURATED / 2)
+    return half * (inner.tanh() + 1.0)
 
 
-def _gelu(x: Tensor) -> Tensor:
-    bounded = x.clamp(-_GELU_SATURATED, _GELU_SATURATED)
+def _gelu(x: Tensor, scale: float) -> Tensor:
+    bounded = _unscaled(x, scale, _GELU_SATURATED)  # or the cube would overflow from 114 up
     slope = bounded * bounded * (_GELU_SLOPE * _GELU_CUBIC) + _GELU_SLOPE
     return x * 0.5 * ((bounded * slope).tanh() + 1.0)
 
@@ -43,10 +60,3 @@ def static_softplus(x: Tensor) -> Tensor:
     for coefficient in reversed(middle):
         series = (series + coefficient) * square
     return x.relu() + z * (series + first)
-
-
-REFERENCE: dict[str, Activation] = {
-    "silu": functional.silu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
-STATIC: dict[str, Activation] = {"silu": _silu, "gelu_tanh": _gelu}

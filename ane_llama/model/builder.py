@@ -54,8 +54,8 @@ class Builder:
     def norm(self, shape: Sequence[int], eps: float, gain: Tensor | None) -> nn.Module:
         return Norm(shape, eps, gain, self.torch_dtype)
 
-    def activation(self, name: str) -> activations.Activation:
-        return activations.STATIC[name]
+    def activation(self, name: str, scale: float = 1) -> activations.Activation:
+        return activations.static(name, scale)
 
     def rotation(self, rotation: InputRotation | None) -> nn.Module:
         return StaticRotation(rotation, self.torch_dtype) if rotation else nn.Identity()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
+from ane_llama.errors import AneLlamaError
 from ane_llama.model.matrix import DTYPES, Matrix
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.table import Table, TableFormat
@@ -38,6 +39,11 @@ def packed_table(table: Table, form: TableFormat, vocab_size: int) -> Iterator[b
     blocks = torch.arange(vocab_size).split(BLOCK_ROWS)
     for tokens in track(blocks, "Per-layer embeddings", len(blocks)):
         rows = Matrix(table.look_up(tokens).flatten(0, 1))
+        if not rows.values.half().isfinite().all():
+            raise AneLlamaError(
+                f"the per-layer embeddings of tokens {tokens[0]} to {tokens[-1]} are not "
+                "finite and within fp16. The checkpoint is damaged, or training diverged."
+            )
         if form.groups:
             group_size = form.width // form.groups if form.groups > 1 else None
             rows = nearest(rows, Scheme(form.bits, group_size))

@@ -43,7 +43,11 @@ def correlated(size, seed):
 def test_rotation_and_headroom_leave_float_logits_unchanged(tmp_path, family, settings):
     model, ids = hf_model(tmp_path, family, **settings), random_ids(30)
     checkpoint = open_checkpoint(tmp_path)
-    peaks = {(i, name): 1e5 for i in range(2) for name in ("v", "up", "down.in", "residual")}
+    peaks = {
+        (i, name): 1e5
+        for i in range(2)
+        for name in ("q", "k", "v", "gate", "up", "down.in", "residual")
+    }
     source = FloatWeights(checkpoint, Headroom.of(peaks), Rotation.random(checkpoint.config, 0))
     recipe = Recipe(dtype="fp32")
     layers = [uncalibrated_layer(source, recipe, i) for i in range(2)]

@@ -13,6 +13,8 @@ from ane_llama.model.mixers.base import Shape
 from ane_llama.model.spec import LayerSpec, ModelConfig
 from ane_llama.model.table import Table
 
+Reader = Callable[[str], Tensor]  # of a checkpoint's tensors, by our names for them
+
 
 class Role(NamedTuple):
     """What a tensor is for. Its key is the name that the layer's spec has for it."""
@@ -33,7 +35,7 @@ class TableForm(NamedTuple):
     """How a family's per-layer embeddings follow from tensors outside its layers."""
 
     shapes: Callable[[ModelConfig, Settings], dict[str, Shape]]
-    open: Callable[[ModelConfig, Callable[[str], Tensor]], Table]  # with a reader of tensors
+    open: Callable[[ModelConfig, Reader, Reader], Table]  # the second maps, and does not copy
 
 
 @dataclass(frozen=True)

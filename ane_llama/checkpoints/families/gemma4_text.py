@@ -1,12 +1,12 @@
 """Gemma 4: a Gemma 3 whose later layers borrow K and V, and whose layers have embeddings."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from ane_llama.checkpoints.families import MlxForm, TableForm, gemma3_text, llama
+from ane_llama.checkpoints.families import MlxForm, Reader, TableForm, gemma3_text, llama
 from ane_llama.checkpoints.families.gemma3_text import ACTIVATION
 from ane_llama.checkpoints.settings import FULL, SLIDING, Keys, Settings
 from ane_llama.errors import AneLlamaError
@@ -134,9 +134,9 @@ class _Table:
     Both follow from the token alone, so the graph needs no op for the second.
     """
 
-    def __init__(self, config: ModelConfig, read: Callable[[str], Tensor]):
+    def __init__(self, config: ModelConfig, read: Reader, mapped: Reader):
         self._eps, self._gain = config.norm_eps, as_gain(read("table_norm"))
-        self._own = read("table").unflatten(1, (config.n_layers, -1))
+        self._own = mapped("table").unflatten(1, (config.n_layers, -1))
         if len(self._own) < config.vocab_size:
             raise AneLlamaError(
                 f"the per-layer embeddings have {len(self._own)} rows, for {config.vocab_size} "

@@ -37,6 +37,11 @@ class SideInputs:
     shared: dict[str, Tensor] = field(default_factory=dict)  # that a layer leaves for later ones
 
 
+def scale_in(vectors: Vectors, name: str) -> float:
+    """One that `with_headroom` may have recorded."""
+    return float(vectors.get(name, 1))
+
+
 def ignore(name: str, activation: Tensor) -> None:
     """The `Watch` of no one."""
 
@@ -136,7 +141,7 @@ class Mixer(ABC):
     def with_headroom(
         self, matrices: Matrices, vectors: Vectors, shrink: Shrink
     ) -> tuple[Matrices, Vectors]:
-        """The same function, with what feeds a norm of its own scaled to fit fp16."""
+        """The same function, scaled inside to fit fp16 where a `linear_path` cannot do that."""
         return matrices, vectors
 
     def cache_groups(self, config: "ModelConfig", slots: int) -> dict[str, CacheGroup]:

@@ -20,6 +20,7 @@ from ane_llama.model.mixers.base import (
     Shrink,
     StaticMixer,
     Vectors,
+    scale_in,
 )
 from ane_llama.model.norm import EPS_COLUMNS, as_gain, unit_norm
 
@@ -183,7 +184,7 @@ class StaticDeltaNet(StaticMixer):
         self.register_buffer("decay_bias", vectors["decay_bias"].to(dtype, copy=True))
         self.rule: nn.Module = delta_rule.StaticDeltaRule(rows, dtype)
 
-        self.value_scale = float(vectors.get("value_scale", 1.0))
+        self.value_scale = scale_in(vectors, "value_scale")
         qk_shape = (1, 2 * spec.key_heads, rows, spec.key_dim)
         self.qk_norm = builder.norm(qk_shape, _UNIT_EPS / spec.key_dim, None)
         eps = spec.output_eps(builder.config) * self.value_scale**2

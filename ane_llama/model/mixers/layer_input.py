@@ -3,12 +3,22 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from ane_llama.model import activations
 from ane_llama.model.builder import Builder
 from ane_llama.model.interface import CacheGroup, State, TensorSpec
-from ane_llama.model.mixers.base import Context, Matrices, Mixer, SideInputs, StaticMixer, Vectors
+from ane_llama.model.mixers.base import (
+    Context,
+    Matrices,
+    Mixer,
+    Shrink,
+    SideInputs,
+    StaticMixer,
+    Vectors,
+    scale_in,
+)
 
 if TYPE_CHECKING:
     from ane_llama.model.spec import ModelConfig
@@ -24,12 +34,26 @@ class LayerInput(Mixer):
 
     kind = "layer_input"
     writer = "input_out"
+    vector_names = ("input_scale",)
 
     def readers(self) -> dict[str, int]:
         return {"input_gate": self.width}
 
     def mixed_width(self) -> int:
         return self.width
+
+    def watched(self) -> tuple[str, ...]:
+        return ("input_gate", "input_out.in")
+
+    def with_headroom(
+        self, matrices: Matrices, vectors: Vectors, shrink: Shrink
+    ) -> tuple[Matrices, Vectors]:
+        scale = shrink(self.watched(), 1)
+        scaled = {
+            "input_gate": matrices["input_gate"].times(scale),
+            "input_out": matrices["input_out"].map_inputs(lambda weight: weight / scale),
+        }
+        return scaled, {"input_scale": torch.tensor(scale)}
 
     def cache_groups(self, config: "ModelConfig", slots: int) -> dict[str, CacheGroup]:
         return {GROUP: CacheGroup(slots=1, sinks=False)}
@@ -42,7 +66,8 @@ class LayerInput(Mixer):
     def mix(self, context: Context, *read: Tensor) -> Tensor:
         (gate,) = read
         rows = self._rows(context.side).to(gate.device)
-        return activations.REFERENCE[self.activation](gate) * rows
+        scale = scale_in(context.vectors, "input_scale")
+        return activations.reference(self.activation, gate, scale) * rows
 
     def first_input(self, context: Context, tensor: TensorSpec) -> Tensor:
         return self._rows(context.side)
@@ -50,17 +75,19 @@ class LayerInput(Mixer):
     def static(
         self, matrices: Matrices, vectors: Vectors, builder: Builder, layer: int
     ) -> StaticMixer:
-        return StaticLayerInput(self, matrices, builder, layer)
+        return StaticLayerInput(self, matrices, vectors, builder, layer)
 
     def describe(self) -> str:
         return f"per-layer embeddings of {self.width}"
 
 
 class StaticLayerInput(StaticMixer):
-    def __init__(self, spec: LayerInput, matrices: Matrices, builder: Builder, layer: int):
+    def __init__(
+        self, spec: LayerInput, matrices: Matrices, vectors: Vectors, builder: Builder, layer: int
+    ):
         super().__init__()
         self.gate = builder.split_linear(matrices["input_gate"])
-        self.activation = builder.activation(spec.activation)
+        self.activation = builder.activation(spec.activation, scale_in(vectors, "input_scale"))
         self.out = builder.split_linear(matrices[spec.writer])
         shape = (1, builder.rows, spec.width)
         rows = builder.tensor(f"layer_input_{layer}", shape, "layer_input", GROUP)

@@ -2,12 +2,21 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from ane_llama.config import MAX_AXIS
 from ane_llama.model import activations
 from ane_llama.model.builder import Builder
-from ane_llama.model.mixers.base import Context, LinearPath, Matrices, Mixer, StaticMixer, Vectors
+from ane_llama.model.mixers.base import (
+    Context,
+    Matrices,
+    Mixer,
+    Shrink,
+    StaticMixer,
+    Vectors,
+    scale_in,
+)
 
 
 @dataclass(frozen=True)
@@ -17,7 +26,7 @@ class Mlp(Mixer):
 
     kind = "mlp"
     writer = "down"
-    linear_path = LinearPath("up", bounded=("up", "down.in"))
+    vector_names = ("gate_scale",)
     independent_readers = True
 
     def readers(self) -> dict[str, int]:
@@ -26,14 +35,32 @@ class Mlp(Mixer):
     def mixed_width(self) -> int:
         return self.hidden_dim
 
+    def watched(self) -> tuple[str, ...]:
+        return ("gate", "up", "down.in")
+
+    def with_headroom(
+        self, matrices: Matrices, vectors: Vectors, shrink: Shrink
+    ) -> tuple[Matrices, Vectors]:
+        on_gate = shrink(["gate"], 1)
+        on_up = min(shrink(["up"], 1), shrink(["down.in"], on_gate))
+        if on_gate == on_up == 1:
+            return matrices, vectors
+        scaled = {
+            "gate": matrices["gate"].times(on_gate),
+            "up": matrices["up"].times(on_up),
+            "down": matrices["down"].map_inputs(lambda weight: weight / (on_gate * on_up)),
+        }
+        return scaled, {"gate_scale": torch.tensor(on_gate)}
+
     def mix(self, context: Context, *read: Tensor) -> Tensor:
         gate, up = read
-        return activations.REFERENCE[self.activation](gate).mul_(up)
+        scale = scale_in(context.vectors, "gate_scale")
+        return activations.reference(self.activation, gate, scale).mul_(up)
 
     def static(
         self, matrices: Matrices, vectors: Vectors, builder: Builder, layer: int
     ) -> StaticMixer:
-        return StaticMlp(self, matrices, builder)
+        return StaticMlp(self, matrices, vectors, builder)
 
     def widest_axis(self) -> int:
         return min(self.hidden_dim, MAX_AXIS)
@@ -48,9 +75,9 @@ class Mlp(Mixer):
 class StaticMlp(StaticMixer):
     """A hidden layer wider than the axis limit runs as a sum of narrower ones."""
 
-    def __init__(self, spec: Mlp, matrices: Matrices, builder: Builder):
+    def __init__(self, spec: Mlp, matrices: Matrices, vectors: Vectors, builder: Builder):
         super().__init__()
-        self.activation = builder.activation(spec.activation)
+        self.activation = builder.activation(spec.activation, scale_in(vectors, "gate_scale"))
         self.gate, self.up, self.down = nn.ModuleList(), nn.ModuleList(), nn.ModuleList()
         for start in range(0, spec.hidden_dim, MAX_AXIS):
             units = slice(start, start + MAX_AXIS)

@@ -10,7 +10,7 @@ from ane_llama.config import GLOBAL
 from ane_llama.model.builder import Builder
 from ane_llama.model.interface import State, TensorSpec
 from ane_llama.model.linear import SplitLinear
-from ane_llama.model.mixers.base import Matrices, StaticMixer, Vectors
+from ane_llama.model.mixers.base import Matrices, StaticMixer, Vectors, scale_in
 from ane_llama.model.mixers.key_offset import KeyOffset, large_key_bias
 from ane_llama.model.rope import apply_rope
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def norm_eps(config: "ModelConfig", vectors: Vectors) -> float:
     """Of the norms on Q, K and V, whose inputs headroom may have scaled."""
-    return config.norm_eps * float(vectors.get("reader_scale", 1)) ** 2
+    return config.norm_eps * scale_in(vectors, "reader_scale") ** 2
 
 
 def _split_heads(heads: Tensor, **counts: int) -> dict[str, Tensor]:
