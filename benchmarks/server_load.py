@@ -3,7 +3,6 @@
 python benchmarks/server_load.py MODEL.pte [WAVES]
 """
 
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -12,7 +11,8 @@ from pathlib import Path
 
 import openai
 import psutil
-from harness import CLI, table
+from harness import table
+from served import serving
 
 CLIENTS = 20
 PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()[:CLIENTS]
@@ -35,8 +35,7 @@ def ask(client: openai.OpenAI, index: int) -> str | None:
     return client.chat.completions.create(**request, max_tokens=12).choices[0].message.content
 
 
-def measure(server: subprocess.Popen[str], waves: int) -> list[list]:
-    url = next(line for line in server.stderr if line.startswith("Serving")).split()[-1]
+def measure(url: str, pid: int, waves: int) -> list[list]:
     answer = partial(ask, openai.OpenAI(base_url=url, api_key="none", max_retries=0))
     alone = [answer(index) for index in range(CLIENTS)]
     rows = []
@@ -44,19 +43,15 @@ def measure(server: subprocess.Popen[str], waves: int) -> list[list]:
         with ThreadPoolExecutor(CLIENTS) as pool:
             together = list(pool.map(answer, range(CLIENTS)))
         same = sum(a == b for a, b in zip(together, alone, strict=True))
-        megabytes = psutil.Process(server.pid).memory_info().rss / 1e6
+        megabytes = psutil.Process(pid).memory_info().rss / 1e6
         rows.append([wave, same, f"{megabytes:.0f}"])
     return rows
 
 
 def main() -> None:
     waves = int(sys.argv[2]) if sys.argv[2:] else 5
-    command = [*CLI, "serve", "-m", sys.argv[1], "--port", "0", "--api_key", "none"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            rows = measure(server, waves)
-        finally:
-            server.terminate()
+    with serving(sys.argv[1]) as (url, pid):
+        rows = measure(url, pid, waves)
     table(f"Wave | Of {CLIENTS}, the same as alone | Server's MB", rows)
 
 
