@@ -144,9 +144,13 @@ def wish(monkeypatch, model, wished, otherwise=None):
     pieces = [names.get(i, "").encode() or tokenizer.token_bytes(i) for i in range(VOCAB_SIZE)]
     end = tokenizer.encode("<|im_end|>", special=True)[0]
 
+    @cache
+    def text_for(prompt):
+        return wished(tokenizer.spelled(prompt)) if callable(wished) else wished
+
     def sample(sampler, logits):
         result, logits = model.last, logits.clone()
-        text = wished(tokenizer.spelled(result.prompt_token_ids)) if callable(wished) else wished
+        text = text_for(tuple(result.prompt_token_ids))
         written = b"".join(pieces[token] for token in result.token_ids)
         if text.encode().startswith(written):
             rest = text.encode()[len(written) :]

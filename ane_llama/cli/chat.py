@@ -17,7 +17,8 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.files import parse_json
 
 if TYPE_CHECKING:
-    from ane_llama.runtime.model import Model, Request
+    from ane_llama.runtime.model import Model
+    from ane_llama.runtime.replying import Request
     from ane_llama.runtime.sampling import DecodingOptions
 
 log = logging.getLogger(__name__)
@@ -107,9 +108,11 @@ class _Conversation:
 
     def answer(self, request: "Request") -> bool:
         """Print the reply, and keep what there is of it. False if the reader left."""
+        from ane_llama.runtime.replying import Hooks
+
         reply = {"role": "assistant", "content": ""}
         self._messages.append(reply)
-        stream = self._model.run(request, self._numbers, after_prompt=self._saved.update)
+        stream = self._model.run(request, Hooks(self._numbers, after_prompt=self._saved.update))
         result = stream.result
         try:
             if not generating.print_reply(stream):

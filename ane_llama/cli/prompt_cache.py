@@ -3,7 +3,6 @@
 import logging
 from pathlib import Path
 
-from ane_llama.cli import with_flags
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import check_outputs
 from ane_llama.runtime.model import Model
@@ -21,16 +20,18 @@ class PromptCache:
         self._saved_ids: list[int] = []
         if path is None:
             return
-        if path.exists():
-            try:
-                model.load_state(path)
-            except StalePrompt as stale:
-                log.info("%s, so it is made again.", with_flags(stale.cause))
-            else:
-                self._saved_ids = list(model.session.manager.ids)
-                model.session.manager.take_waypoint()  # later prompts may begin with this one too
-                return
-        check_outputs([path])
+        if not (path.exists() and self._load(path)):
+            check_outputs([path])
+        model.session.manager.expect_other_questions()
+
+    def _load(self, path: Path) -> bool:
+        try:
+            self._model.load_state(path)
+        except StalePrompt as stale:
+            log.info("%s, so it is made again.", stale.cause)
+            return False
+        self._saved_ids = list(self._model.session.manager.ids)
+        return True
 
     def update(self) -> None:
         """Save the command's first prompt, which the cache now holds, unless the file has it."""

@@ -43,6 +43,7 @@ def _prompt(args: argparse.Namespace) -> str:
 
 def main(args: argparse.Namespace) -> int:
     from ane_llama.cli.prompt_cache import PromptCache
+    from ane_llama.runtime.replying import Hooks
 
     if not args.json:
         flags.refuse(args, ("logprobs",), "without --json")
@@ -51,7 +52,7 @@ def main(args: argparse.Namespace) -> int:
     model = generating.open_model(args)
     generating.note_unused(options, model)
     saved = PromptCache(model, args.prompt_cache)
-    stream = model.continue_prompt(prompt, options, after_prompt=saved.update)
+    stream = model.continue_prompt(prompt, options, Hooks(after_prompt=saved.update))
     if args.json:
         list(stream)
         show(json.dumps(asdict(stream.result)))

@@ -48,7 +48,7 @@ def decode(
     on_token: Callable[[int, Tensor], None] = lambda token, logits: None,
     after_prompt: Callable[[], None] = lambda: None,
 ) -> Iterator[int]:
-    """Feed the part of the result's prompt that is not reused. Then fill in the result.
+    """Feed what the cache lacks of the result's prompt and ids. Then fill in the result.
 
     It yields the new ids. `ends_text` and `on_token` see each as it is sampled. `cancelled` is
     asked between model calls, and leaves no stop reason. `after_prompt` is called while the cache
@@ -66,24 +66,29 @@ def decode(
             result.stop_reason = "stop_text" if ends_text(token) else _limit_met(result, sampler)
         return None if result.stop_reason else token
 
-    start = time.perf_counter()
-    last_step = _prefill(session, result, drafter, cancelled)
+    start, emitted = time.perf_counter(), len(result.token_ids)
+    prompt = result.prompt_token_ids + result.token_ids
+    result.stop_reason = None
+    last_step = _prefill(session, prompt, cancelled)
     result.evicted_tokens = session.manager.evicted_tokens
     if last_step is None:
         return
     sample(last_step.logits(-1))
-    result.prefill_seconds = time.perf_counter() - start
-    yield from list(result.token_ids)
+    result.prefill_seconds += time.perf_counter() - start
+    yield from result.token_ids[emitted:]
     after_prompt()
 
+    start = time.perf_counter()
+    if drafter and result.stop_reason is None:  # only now, since the first token does not need it
+        _show_prompt(drafter, prompt, last_step)
     while result.stop_reason is None and not cancelled():
-        start = time.perf_counter()
         emitted = len(result.token_ids)
         _decode_step(session, result.token_ids[-1], sampler, drafter, sample)
         result.evicted_tokens = session.manager.evicted_tokens
         result.decode_calls += 1
         result.decode_seconds += time.perf_counter() - start
         yield from result.token_ids[emitted:]
+        start = time.perf_counter()
 
 
 def _limit_met(result: Generation, sampler: Sampler) -> str | None:
@@ -96,21 +101,22 @@ def _limit_met(result: Generation, sampler: Sampler) -> str | None:
     return None
 
 
-def _prefill(
-    session: Session, result: Generation, drafter: Drafter | None, cancelled: Callable[[], bool]
-) -> Step | None:
+def _prefill(session: Session, prompt: Sequence[int], cancelled: Callable[[], bool]) -> Step | None:
     """The prompt's last step, or None if it was cancelled."""
-    prompt = result.prompt_token_ids
-    for fed in session.feed(prompt[result.reused_tokens :]):
+    last_step = None
+    for step in session.feed(prompt[session.manager.position :]):
         if cancelled():
             return None
-        step = fed
-    if drafter:  # what it knows must not depend on how much was reused
-        drafter.extend(prompt[: -step.rows][-_DRAFTERS_LOOK_BACK:])
-        chunk = prompt[-step.rows :]
-        drafter.learn(chunk, range(-1, len(chunk) - 1), step.parts)
-        drafter.extend(chunk)
-    return step
+        last_step = step
+    return last_step
+
+
+def _show_prompt(drafter: Drafter, prompt: Sequence[int], last_step: Step) -> None:
+    """No other step ran the head. What the drafter knows must not depend on how much was reused."""
+    earlier, chunk = prompt[: -last_step.rows], prompt[-last_step.rows :]
+    drafter.extend(earlier[-_DRAFTERS_LOOK_BACK:])
+    drafter.learn(chunk, range(-1, len(chunk) - 1), last_step.parts)
+    drafter.extend(chunk)
 
 
 def _decode_step(

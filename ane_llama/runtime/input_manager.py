@@ -214,11 +214,12 @@ class InputManager:
                 self._pin(n_sinks)
         else:
             self.reset(n_sinks=n_sinks)
-        self._waypoints.plan(len(ids), shared, length)
+        self._waypoints.plan(len(ids), shared, length, self._system_end(n_sinks))
         return length
 
-    def take_waypoint(self) -> None:
-        """Make sure that `reuse` can come back to the present position."""
+    def expect_other_questions(self) -> None:
+        """Later prompts may share what is held now, or all but the last few steps of the next."""
+        self._waypoints.spacing = self._signature.seq_length
         self._waypoints.take(self.position, self._system_end(self.n_sinks))
 
     def snapshot(self) -> Snapshot:

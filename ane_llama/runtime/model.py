@@ -3,14 +3,11 @@
 import hashlib
 import json
 import logging
-import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from ane_llama.checkpoints.named_tokenizer import choose_tokenizer
 from ane_llama.errors import AneLlamaError, TooLong
@@ -22,35 +19,24 @@ from ane_llama.pte.signature import Signature
 from ane_llama.runtime.chat import checked_messages, checked_variables
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.engines import Engine, open_engine
-from ane_llama.runtime.generation import Generation, decode
+from ane_llama.runtime.generation import Generation
 from ane_llama.runtime.grammar import Vocabulary
 from ane_llama.runtime.input_manager import default_sinks
-from ane_llama.runtime.logprobs import token_logprobs
-from ane_llama.runtime.reply import Reply
-from ane_llama.runtime.reply_rules import ReplyRules, chat_rules, prompt_rules
-from ane_llama.runtime.sampling import DecodingOptions, Sampler
+from ane_llama.runtime.reply_rules import chat_rules, ending_before, prompt_rules
+from ane_llama.runtime.replying import Hooks, Replying, Request
+from ane_llama.runtime.sampling import DecodingOptions
 from ane_llama.runtime.saved_prompt import restore_prompt, write_prompt
 from ane_llama.runtime.session import Session
-from ane_llama.runtime.steering import Steering
 from ane_llama.runtime.stream import Stream
 from ane_llama.runtime.tools.toolbox import checked_toolbox
-from ane_llama.tokenizers import ChatTemplate, Tokenizer, unpack_tokenizer
+from ane_llama.tokenizers import ChatTemplate, Tokenizer, sandbox, unpack_tokenizer
 from ane_llama.tokenizers.reply_form import ReplyForm
 
 log = logging.getLogger(__name__)
 
 _NO_OPTIONS = DecodingOptions()
+_NO_HOOKS = Hooks()
 _PINNED_SHARE = 0.75  # of the cache, at most: beyond it a conversation has no room
-
-
-@dataclass(frozen=True)
-class Request:
-    """A generation that has been checked and encoded, and has not touched the cache."""
-
-    ids: list[int]
-    options: DecodingOptions
-    n_sinks: int
-    rules: ReplyRules
 
 
 class Model:
@@ -77,7 +63,7 @@ class Model:
         self._ngram_table = ngram_table
         self._eviction = eviction
         self._n_sinks = default_sinks(signature.cache_size) if n_sinks is None else n_sinks
-        self._stop_ids = {*signature.stop_ids, *tokenizer.stop_ids}
+        self._stop_ids = frozenset((*signature.stop_ids, *tokenizer.stop_ids))
         self._vocab_size = min(tokenizer.vocab_size, signature.vocab_size)
         self._vocabulary = cache(partial(Vocabulary, tokenizer, self._stop_ids, self._vocab_size))
 
@@ -170,8 +156,9 @@ class Model:
         """The whole reply. Takes the options of `chat_stream`."""
         return "".join(self.chat_stream(messages, **options))
 
-    def continue_prompt(self, prompt: str, options: DecodingOptions, **hooks: Any) -> Stream:
-        """`hooks` are `run`'s."""
+    def continue_prompt(
+        self, prompt: str, options: DecodingOptions, hooks: Hooks = _NO_HOOKS
+    ) -> Stream:
         request = self.prompt_request(prompt, options)
         if len(request.ids) > self.signature.cache_size:
             log.warning(
@@ -180,7 +167,7 @@ class Model:
                 len(request.ids),
                 self.signature.cache_size,
             )
-        return self.run(request, **hooks)
+        return self.run(request, hooks)
 
     def prompt_request(self, prompt: str, options: DecodingOptions = _NO_OPTIONS) -> Request:
         ids = self.tokenizer.encode_prompt(checked("prompt", prompt))
@@ -212,9 +199,9 @@ class Model:
         ids, pinned = template.encode(messages, tools, variables)
         self._check_pinned(pinned, with_tools=bool(tools))
         self._check(ids, options)
-        rules = chat_rules(
-            self.tokenizer, self._vocabulary, ids, options.json_schema, toolbox, self._stop_ids
-        )
+        form = ending_before(template.reply_form(variables), self.tokenizer, self._stop_ids)
+        schema = options.json_schema
+        rules = chat_rules(self.tokenizer, self._vocabulary, ids, schema, toolbox, form)
 
         n_sinks = max(pinned, self._n_sinks)
         history = template.history_length(ids, messages, tools, variables)
@@ -223,46 +210,12 @@ class Model:
             options = replace(options, n_steps=room)
         return Request(ids, options, n_sinks, rules)
 
-    def run(
-        self,
-        request: Request,
-        numbers: random.Random | None = None,
-        cancelled: Callable[[], bool] = lambda: False,
-        after_prompt: Callable[[], None] = lambda: None,
-        whole_steps: bool = False,
-    ) -> Stream:
-        """`numbers` goes on from an earlier call's random numbers, in place of the seed's.
-
-        The hooks are `decode`'s, and `whole_steps` is the manager's.
-        """
-        ids, options, rules = request.ids, request.options, request.rules
-        session, defaults = self.session, self.signature.generation
-        reused = session.manager.reuse(ids, request.n_sinks, whole_steps=whole_steps)
-        self.last = result = Generation(session.engine.name, ids, reused_tokens=reused)
-        result.logprobs = None if options.logprobs is None else []
-
-        def record_logprobs(token: int, logits: Tensor) -> None:
-            if result.logprobs is not None:
-                count = options.logprobs or 0
-                result.logprobs.append(token_logprobs(self.tokenizer, logits, token, count))
-
-        is_steered = rules.binds_answer or rules.finder
-        steering = Steering(rules, self.tokenizer, ids) if is_steered else None
-        sampler = Sampler(options, self._vocab_size, ids, steering, numbers, defaults)
-        stops = options.stop_texts(defaults, rules.binds_answer)
-        reply = Reply(self.tokenizer, ids, stops, rules.think, rules.finder)
-        tokens = decode(
-            session,
-            result,
-            sampler,
-            self.drafter() if options.speculation else None,
-            self._stop_ids | rules.end_ids,
-            ends_text=reply.push,
-            cancelled=cancelled,
-            on_token=record_logprobs,
-            after_prompt=after_prompt,
+    def run(self, request: Request, hooks: Hooks = _NO_HOOKS) -> Stream:
+        replying = Replying(
+            self.session, self.tokenizer, self._stop_ids, self.drafter, request, hooks
         )
-        return Stream(result, tokens, reply, has_the_cache=lambda: self.last is result)
+        self.last = replying.result
+        return Stream(replying, has_the_cache=lambda: self.last is replying.result)
 
     @property
     def chat_template(self) -> ChatTemplate:
@@ -334,7 +287,7 @@ def from_file(
         raise AneLlamaError(f"{path} carries no tokenizer. Name one with `tokenizer`.")
     if chosen is stored and chosen.chat_template and contents.chat:
         form = json.loads(contents.chat).get("reply")
-        chosen.chat_template.known_form = form and ReplyForm.from_json(form)
+        chosen.chat_template.stored_form = form and ReplyForm.from_json(form)
     opened = cache(lambda: open_engine(path, contents.signature, engine))
     table = NgramTable.unpack(contents.ngram_table) if contents.ngram_table else None
     return Model(
@@ -365,5 +318,7 @@ def load(
         n_sinks=optional("n_sinks", n_sinks),
         eviction=optional("eviction", eviction),
     )
+    if model.tokenizer.chat_template:
+        sandbox.start()  # while the weights load
     model.reset()  # a file that cannot load fails here, and not at the first prompt
     return model

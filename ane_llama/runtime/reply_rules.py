@@ -7,6 +7,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from ane_llama.errors import AneLlamaError
 from ane_llama.runtime.grammar import Branch, Grammar, Vocabulary, checked_json_rule
 from ane_llama.runtime.lark_text import Rules, space
 from ane_llama.runtime.reasoning import ThinkTags
@@ -38,6 +39,11 @@ class ReplyRules:
             checked_json_rule(schema, f'the "strict" schema of {name}')
         if self.binds_answer:
             _ = self.first
+
+    def for_a_call(self) -> "ReplyRules":
+        """The rules from where any reasoning is over, and a call must come."""
+        assert self.toolbox
+        return replace(self, think=ThinkTags(), toolbox=replace(self.toolbox, required=True))
 
     @property
     def must_call(self) -> bool:
@@ -98,7 +104,10 @@ class ReplyRules:
     ) -> LLMatcher:
         assert self.toolbox
         vocabulary, tools = self.vocabulary(), self.toolbox.callable
-        rules = calls_grammar(form, tools, vocabulary.special_ids, loose=loose, several=several)
+        try:
+            rules = calls_grammar(form, tools, vocabulary.special_ids, loose=loose, several=several)
+        except RecursionError as error:
+            raise AneLlamaError(f"{_TOOLS} is nested too deeply. Use a simpler one.") from error
         return vocabulary.matcher(rules.source(before), _TOOLS)
 
 
@@ -119,12 +128,9 @@ def chat_rules(
     ids: Sequence[int],
     schema: Any,
     toolbox: Toolbox | None,
-    stop_ids: Collection[int],
+    form: ReplyForm,
 ) -> ReplyRules:
-    assert tokenizer.chat_template
     added = tokenizer.added_names()
-    stop_names = [added[id_] for id_ in stop_ids if id_ in added]
-    form = _ending_before(tokenizer.chat_template.reply_form(), stop_names)
     end_ids = frozenset(id_ for id_, name in added.items() if toolbox and name == form.end_tag)
     think = _think_tags(tokenizer, ids, form.think_tags)
     return ReplyRules(vocabulary, form, think, schema, toolbox, end_ids)
@@ -135,8 +141,9 @@ def _think_tags(tokenizer: Tokenizer, ids: Sequence[int], own: Sequence[Tags]) -
     return ThinkTags.after(tokenizer.spelled(ids[-_PROMPT_END_TOKENS:]), tags)
 
 
-def _ending_before(form: ReplyForm, stop_names: Collection[str]) -> ReplyForm:
+def ending_before(form: ReplyForm, tokenizer: Tokenizer, stop_ids: Collection[int]) -> ReplyForm:
     """A stop token ends the reply unseen, so no call can close with one."""
+    stop_names = [name for id_, name in tokenizer.added_names().items() if id_ in stop_ids]
 
     def cut(text: str) -> str:
         for name in stop_names:

@@ -1,7 +1,9 @@
 """A snapshot as a file, for the model that made it. docs/runner-contract.md specifies the file."""
 
+import copy
 import json
 import math
+import mmap
 import os
 import struct
 import zlib
@@ -88,11 +90,12 @@ def _private_file(path: Path) -> Any:
 def restore_prompt(path: Path, manager: InputManager, model: str) -> None:
     """A file that is refused leaves the manager as it was."""
     _check_is_saved_prompt(path)
-    with reading(path) as file:  # into memory that a state may hand to torch, so not as bytes
-        data = np.fromfile(file, np.uint8).data
     stale = partial(StalePrompt, path)
-    if len(data) < _HEADER.size:
-        raise stale("is cut off")
+    with reading(path) as file:
+        if os.fstat(file.fileno()).st_size < _HEADER.size:
+            raise stale("is cut off")
+        # Mapped, since new memory for a whole cache takes longer than the rest of the loading.
+        data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
     _, version, checksum, index_size = _HEADER.unpack_from(data)
     if version != VERSION:
         raise stale(f"has version {version}, and this release reads {VERSION}")
@@ -123,11 +126,12 @@ def _snapshot(index: Mapping[str, Any], data: memoryview, manager: InputManager)
     def groups(listed: Mapping[str, Any]) -> dict[str, Arrays]:
         return {group: dict(arrays(entries)) for group, entries in listed.items()}
 
+    waypoints = {int(at): groups(listed) for at, listed in index["waypoints"].items()}
     return Snapshot(
         manager.specs,
         tuple(index["ids"]),
         index["n_sinks"],
         groups(index["states"]),
-        {int(at): groups(listed) for at, listed in index["waypoints"].items()},
+        copy.deepcopy(waypoints),  # they outlive the file
         tuple(index["step_ends"]),
     )

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Generator, Iterator
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.runtime.generation import Generation
-from ane_llama.runtime.reply import Fragment, Reply
-from ane_llama.runtime.tools.toolbox import as_messages_hold_them
+from ane_llama.runtime.reply import Fragment
+from ane_llama.runtime.replying import Replying
 
 
 class Stream(Iterator[str]):
@@ -14,16 +13,10 @@ class Stream(Iterator[str]):
     `fragments` is the same iteration, with the reasoning too.
     """
 
-    def __init__(
-        self,
-        result: Generation,
-        tokens: Iterator[int],
-        reply: Reply,
-        has_the_cache: Callable[[], bool],
-    ):
-        self.result = result
-        self._reply = reply
-        self.fragments = _recorded(result, _fragments(result, tokens, reply, has_the_cache))
+    def __init__(self, replying: Replying, has_the_cache: Callable[[], bool]):
+        self.result = replying.result
+        self.fragments = _recorded(replying, has_the_cache)
+        self._reply = replying.reply
 
     @property
     def reasoning_tokens(self) -> int:
@@ -36,25 +29,18 @@ class Stream(Iterator[str]):
         self.fragments.close()
 
 
-def _recorded(result: Generation, fragments: Iterator[Fragment]) -> Generator[Fragment, None, None]:
-    for fragment in fragments:
+def _recorded(
+    replying: Replying, has_the_cache: Callable[[], bool]
+) -> Generator[Fragment, None, None]:
+    result, fragments = replying.result, replying.fragments()
+    while has_the_cache():
+        fragment = next(fragments, None)
+        if fragment is None:
+            return
         if fragment.reasoning or fragment.text:
             result.reasoning += fragment.reasoning
             result.text += fragment.text
             yield fragment
-
-
-def _fragments(
-    result: Generation, tokens: Iterator[int], reply: Reply, has_the_cache: Callable[[], bool]
-) -> Iterator[Fragment]:
-    while True:
-        if not has_the_cache():
-            raise AneLlamaError(
-                "a later call took over this stream's cache. Load the model twice to run both."
-            )
-        if next(tokens, None) is None:
-            break
-        yield reply.take()
-    rest, calls = reply.finish(cut_short=not result.is_complete())
-    result.tool_calls = as_messages_hold_them(calls, turn=len(result.prompt_token_ids))
-    yield rest
+    raise AneLlamaError(
+        "a later call took over this stream's cache. Load the model twice to run both."
+    )

@@ -16,17 +16,20 @@ class Waypoints:
     def __init__(self, states: Sequence[GroupState]):
         self.states = states
         self.taken: dict[int, Waypoint] = {}
+        # If set, a prompt with no system part gets more waypoints before its end, so far apart.
+        self.spacing = 0
         self._wanted: tuple[int, ...] = ()
 
     def clear(self) -> None:
         self.taken = {}
         self._wanted = ()
 
-    def plan(self, length: int, shared: int, reused: int) -> None:
+    def plan(self, length: int, shared: int, reused: int, system_end: int) -> None:
         """For a new prompt. Where it left the last text, the next prompt may well leave it too."""
-        self._wanted = (max(length - PROMPT_TAIL, reused),)
-        if shared > reused:
-            self._wanted += (shared,)
+        end = max(length - PROMPT_TAIL, reused)
+        self._wanted = (end, shared) if shared > reused else (end,)
+        if self.spacing and not reused and not system_end:
+            self._wanted += tuple(end - self.spacing * k for k in range(1, MOST_WAYPOINTS - 1))
 
     def before_commit(self, start: int, count: int, system_end: int) -> None:
         is_wanted = any(start <= position < start + count for position in self._wanted)

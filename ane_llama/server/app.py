@@ -17,7 +17,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from ane_llama.errors import AneLlamaError, NumericalError, TooLong
-from ane_llama.runtime.model import Model, Request
+from ane_llama.runtime.model import Model
+from ane_llama.runtime.replying import Request
 from ane_llama.runtime.sampling import DecodingOptions
 from ane_llama.runtime.tools.finding import UnreadableCall
 from ane_llama.server.access import Access

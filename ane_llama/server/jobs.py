@@ -11,7 +11,8 @@ from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 
 from ane_llama.runtime.generation import Generation
-from ane_llama.runtime.model import Model, Request
+from ane_llama.runtime.model import Model
+from ane_llama.runtime.replying import Hooks, Request
 from ane_llama.runtime.stream import Stream
 from ane_llama.server.shelf import Shelf
 
@@ -78,7 +79,8 @@ class Job:
         try:
             self._shelf.bring(self._model.session.manager, self._request.ids)
             # Not even the rounding of one client's answer may hang on another's request.
-            stream = self._model.run(self._request, cancelled=self._left.is_set, whole_steps=True)
+            hooks = Hooks(cancelled=self._left.is_set, whole_steps=True)
+            stream = self._model.run(self._request, hooks)
             for piece in _pieces(stream):
                 self._put(piece)
             self._put(Outcome(stream.result, stream.reasoning_tokens))
@@ -96,6 +98,7 @@ class JobQueue:
     def __init__(self, model: Model, size: int):
         self._model = model
         self._shelf = Shelf()
+        model.session.manager.expect_other_questions()
         self._size = size
         self._places = asyncio.Semaphore(size + 1)
         self._worker = ThreadPoolExecutor(1)

@@ -7,8 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.options import MOST_LOGPROBS
-from ane_llama.runtime.model import Model, Request
+from ane_llama.runtime.model import Model
 from ane_llama.runtime.reasoning import ThinkTags
+from ane_llama.runtime.replying import Request
 from ane_llama.runtime.sampling import DecodingOptions
 from ane_llama.tokenizers import ChatTemplate
 from ane_llama.tokenizers.reply_form import REASONING_KEYS

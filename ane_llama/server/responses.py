@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ane_llama.errors import AneLlamaError
-from ane_llama.runtime.model import Model, Request
+from ane_llama.runtime.model import Model
+from ane_llama.runtime.replying import Request
 from ane_llama.runtime.sampling import DecodingOptions
 from ane_llama.server.protocol import (
     Alternatives,

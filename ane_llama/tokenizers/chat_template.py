@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Protocol
 
 from ane_llama.errors import AneLlamaError
@@ -21,6 +22,7 @@ _QUESTION, _REPLY, _USER = "StandInQuestion", "StandInAnswer", "StandInUser"
 _TRACER = "qzxtracer"
 _DATE_MARK = "\ufdd1"
 _OUR_VARIABLES = ("messages", "tools", "add_generation_prompt")
+_FORMS_KEPT = 8
 _USUAL_ROLES = ("user", "assistant")
 _USE_A_TOOL_TEMPLATE = "Use a template that prints it, or write it into the text of a message."
 
@@ -55,8 +57,8 @@ class ChatTemplate:
         self._tool_source = tool_source or source
         self._encoder = encoder
         self._token_names = token_names
-        # A .pte carries it, and otherwise it is worked out when it is first needed.
-        self.known_form: ReplyForm | None = None
+        self.stored_form: ReplyForm | None = None  # from a .pte
+        self._learnt_form = lru_cache(_FORMS_KEPT)(self._learn_form)
 
     @property
     def source(self) -> str:
@@ -112,11 +114,11 @@ class ChatTemplate:
         history = self._render(messages, self._given(tools, variables)).partition(_TRACER)[0]
         return shared_length(self._start(history), ids)
 
-    def reply_form(self) -> ReplyForm:
+    def reply_form(self, variables: Variables | None = None) -> ReplyForm:
         """How the model writes reasoning and calls. A template named `tool_use` shows the calls."""
-        if self.known_form is None:
-            self.known_form = self._learn_form()
-        return self.known_form
+        if variables:  # which may choose another form
+            return self._learnt_form(json.dumps(variables))
+        return self.stored_form or self._learnt_form("{}")
 
     def undated(self, messages: Sequence[Message]) -> str:
         """Through the generation prompt. A date is left as its format, between two U+FDD1."""
@@ -134,7 +136,9 @@ class ChatTemplate:
         text = self._render([_message("user", _USER)], {})
         return self._continue(_around(text, _USER)[1])
 
-    def _learn_form(self) -> ReplyForm:
+    def _learn_form(self, variables: str) -> ReplyForm:
+        """`variables` is JSON."""
+        given = self._given([STAND_IN_TOOL], json.loads(variables))
         added = self._encoder.added_names()
         known_text = " ".join([self.all_sources, *added.values()])
         end_tokens = [added[id_] for id_ in self._encoder.stop_ids if id_ in added]
@@ -142,7 +146,7 @@ class ChatTemplate:
         def render(messages: Sequence[Message], prompt: bool) -> str:
             messages = [_message("user", _QUESTION), *messages]
             try:
-                text = self._render(messages, {"tools": [STAND_IN_TOOL]}, prompt)
+                text = self._render(messages, given, prompt)
             except TemplateLimitError:
                 raise
             except AneLlamaError:  # it does not take such a message, so it shows no form

@@ -50,19 +50,29 @@ class OverLimit(Exception):
     pass
 
 
+def start() -> None:
+    """Let the worker load in the background, so that the first `render` does not wait for that."""
+    with _lock, suppress(OSError):  # which `render` will report
+        _running_worker()
+
+
+def _running_worker() -> subprocess.Popen[bytes]:
+    worker = _workers.get(os.getpid())
+    if worker is None or worker.poll() is not None:
+        worker = _workers[os.getpid()] = subprocess.Popen(
+            [sys.executable, "-c", _START, *sys.path, __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    return worker
+
+
 def render(source: str, variables: dict[str, Any]) -> str:
     request = json.dumps([source, variables]).encode() + b"\n"
     with _lock:
-        worker = _workers.get(os.getpid())
-        if worker is None or worker.poll() is not None:
-            command = [sys.executable, "-c", _START, *sys.path, __file__]
-            worker = _workers[os.getpid()] = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
+        worker = _running_worker()
         try:
             text, failure = _ask(worker, request)
         except BaseException:

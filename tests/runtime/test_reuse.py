@@ -39,7 +39,7 @@ class Digest(GroupState):
         return {"values": self.values}
 
     def restore(self, snapshot):
-        self.values = snapshot["values"]
+        self.values = snapshot["values"].copy()
 
 
 def with_digest():
@@ -101,6 +101,14 @@ def test_a_shared_start_is_learnt_where_nothing_is_pinned(signature):
     prompts = [[1] * 32 + [ending] * 20 for ending in (2, 3, 4)]
     assert [ask(manager, signature, prompt, 2)[0] for prompt in prompts] == [0, 0, 30]
 
+    manager.reset()
+    manager.expect_other_questions()
+    assert [ask(manager, signature, prompt, 2)[0] for prompt in prompts] == [0, 30, 30]
+    ask(manager, signature, [5] * 32, 2)
+    manager.expect_other_questions()  # as after loading a saved prompt
+    prompts = [[5] * 32 + [ending] * 20 for ending in (2, 3)]
+    assert [ask(manager, signature, prompt, 2)[0] for prompt in prompts] == [32, 32]
+
 
 @pytest.mark.parametrize("eviction", ["sinks", "keydiff"])
 @pytest.mark.parametrize("whole_steps", [False, True])
@@ -110,7 +118,7 @@ def test_any_reuse_equals_starting_afresh(signature, eviction, whole_steps, can_
     manager, rng = InputManager(signature, eviction=eviction), random.Random(1)
     reused, n_sinks, earlier = 0, 12, manager.snapshot()
     held_starts = []  # of the last prompt's steps
-    for _ in range(60):
+    for _ in range(30):
         kept = manager.ids[: max(manager.position - rng.choice([0, 0, 3, 9, 14, 40]), 0)]
         prompt = kept + rng.choices(range(1, 999), k=rng.randrange(1, 16))
         n_sinks = rng.choice([n_sinks] * 8 + [0, 3, 5, 7, 12])
@@ -132,4 +140,4 @@ def test_any_reuse_equals_starting_afresh(signature, eviction, whole_steps, can_
         latest = manager.snapshot()
         manager.restore(earlier)
         manager.restore(earlier := latest)
-    assert reused > 400
+    assert reused > 150

@@ -12,11 +12,14 @@ import pytest
 import torch
 from cache_groups import two_groups
 from conftest import RELEASED
+from new_families import new_model
 from test_reuse import SYSTEM, Digest, ask, with_digest
 from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
 from ane_llama import AneLlamaError, InputManager
+from ane_llama.analysis.eager import from_checkpoint
+from ane_llama.checkpoints import open_checkpoint
 from ane_llama.runtime.saved_prompt import restore_prompt, write_prompt
 from ane_llama.runtime.state import KINDS
 from ane_llama.tokenizers.text import PASSAGE
@@ -37,6 +40,7 @@ def test_every_kind_of_state_goes_on_as_if_unbroken(tmp_path, monkeypatch, evict
     write_prompt(tmp_path / "p", unbroken.snapshot(), "a model")
     ask(loaded, signature, [9] * 40, 2)
     restore_prompt(tmp_path / "p", loaded, "a model")
+    (tmp_path / "p").write_bytes(bytes((tmp_path / "p").stat().st_size))  # no longer needed
     for prompt in ([*ids, 5, 6, 7], [*ids, 1], [*SYSTEM, 3, 2]):
         starts = [ask(each, signature, prompt, len(SYSTEM)) for each in (unbroken, loaded)]
         assert starts[0] == starts[1]
@@ -162,3 +166,20 @@ def test_chat_feeds_only_the_question_and_a_checkpoint_is_known_by_its_weights(
     save_tokenizer(tmp_path / "other")
     hf_model(tmp_path / "other", seed=1)
     assert fed("%", tmp_path / "other") == whole
+
+
+@pytest.mark.parametrize("family", ["gemma4", "lfm2", "qwen3_5"])
+def test_the_real_kinds_of_state(tmp_path, family):
+    new_model(tmp_path / "m", family)
+    save_tokenizer(tmp_path / "m")
+    opened = from_checkpoint(open_checkpoint(tmp_path / "m"))
+    unbroken, loaded, fresh = (opened.resized(8, 64) for _ in range(3))
+    system, options = {"role": "system", "content": "#" * 20}, OPTIONS | {"logprobs": True}
+    unbroken.chat([system, {"role": "user", "content": "the tin"}], **options)
+    unbroken.save_state(tmp_path / "p")
+    loaded.load_state(tmp_path / "p")
+    for model in (unbroken, loaded, fresh):
+        model.chat([system, {"role": "user", "content": "$"}], **options)
+    assert loaded.last.logprobs == unbroken.last.logprobs
+    assert loaded.last.token_ids == fresh.last.token_ids
+    assert loaded.last.reused_tokens >= loaded.session.manager.n_sinks > 20

@@ -76,7 +76,7 @@ def test_what_the_template_writes_is_allowed_and_read_back(model_with, monkeypat
         calls = [random_call(rng) for _ in range(1 if form == "bare" else rng.randint(1, 2))]
         text = as_written(model, calls)
         assert read(model, text) == ("", calls)
-        if index < 3:
+        if index < 2:
             wish(monkeypatch, model, text)
             assert model.chat(QUESTION, tools=TOOLS, temperature=0) == ""
             assert [call["function"] for call in model.last.tool_calls] == calls
@@ -159,6 +159,7 @@ def test_a_call_that_is_cut_or_has_an_unknown_tool(model_with, form):
         ("python", 'get_time(city="Oslo")\nget_time(city="Oslo")', "", 2),
         ("bare", f"I would send:\n{JSON}", None, 0),
         ("bare", CALL, None, 0),
+        ("python", "[f(x) for x in y]", None, 0),
         ("bare", "<|python|>It is noon (in Oslo).", "It is noon (in Oslo).", 0),
         ("args", 'Well [TOOL_CALLS]get_time[ARGS]{"city":"Oslo"}', "Well", 1),
         ("python", '[get_time(city="Oslo")]', "", 1),

@@ -73,22 +73,25 @@ def walk(model, request, rng, start=""):
     steering = Steering(rules, tokenizer, request.ids)
     reply = Reply(tokenizer, request.ids, (), rules.think, rules.finder)
     printed = rules.vocabulary().printed
-    weights = np.array([40.0 if data in b"\"'<]}),ab" else 1.0 for data in printed])
     given, ids = tokenizer.encode(start, special=True), []
+    weights = np.array(
+        [100 if data in b"\"'<]})ab" else 30 if data == b"," else 1 for data in printed]
+    )
+    closing_tag = rules.form.calls[0].after_value.strip().encode()
     while given or (steering.grammar and not steering.grammar.finished):
         if given:
             token = given.pop(0)
         else:
             chances = weights * steering.allowed(0)
-            text = tokenizer.spelled(ids[-12:])
-            for ending in (b"</parameter>", b"</v>"):
-                written = max(n for n in range(len(ending)) if text.encode().endswith(ending[:n]))
-                chances[printed.index(ending[written : written + 1])] *= 1e5 if written else 1
-            token = rng.choices(range(len(chances)), chances)[0]
+            text = b"".join(printed[token] for token in ids[-len(closing_tag) :])
+            for written in range(1, len(closing_tag)):
+                if text.endswith(closing_tag[:written]):
+                    chances[printed.index(closing_tag[written : written + 1])] *= 10**6
+            token = rng.choices(range(len(chances)), chances.tolist())[0]
         steering.push(token)
         reply.push(token)
         ids.append(token)
-        assert len(ids) < 3000, tokenizer.spelled(ids)
+        assert len(ids) < 10000, tokenizer.spelled(ids)
     return reply.finish()[1]
 
 
@@ -124,6 +127,9 @@ TOOLS = [tool("get_time", **CITY), tool("get_date", **CITY)]
         ("args", "[TOOL_CALLS]get_time[ARGS]{}"),
         ("python", '[get_time("Oslo")]'),
         ("bare", '{"name": "get_time", "parameters": "Oslo"}'),
+        ("bare", '<think>So</think>{"name": "delete", "parameters": {}}'),
+        ("bare", "<|python|>print(1)"),
+        ("python", "[delete(all=True)]"),
         ("only told", "<tool_call>[get_time(city=Oslo)]"),
         ("tagged values", "<|call|>call:get_time{city:<|'|>Rome"),
     ],
@@ -131,8 +137,10 @@ TOOLS = [tool("get_time", **CITY), tool("get_date", **CITY)]
 def test_a_call_that_would_go_wrong_is_held_to_a_tool(model_with, monkeypatch, form, wished):
     model = model_with(form)
     wish(monkeypatch, model, wished)
-    model.chat(QUESTION, tools=TOOLS, seed=0)
-    assert model.last.tool_calls
+    text = model.chat(QUESTION, tools=TOOLS, seed=0, logprobs=True)
+    assert model.last.tool_calls and text in ("", "Sure.")
+    assert [entry["id"] for entry in model.last.logprobs] == model.last.token_ids
+    assert model.last.reasoning == ("So" if "think" in wished else "")
     for call in model.last.tool_calls:
         assert call["function"]["name"] in ("get_time", "get_date")
         jsonschema.validate(call["function"]["arguments"], CITY)

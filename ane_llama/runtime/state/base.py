@@ -71,7 +71,7 @@ class GroupState(ABC):
 
     @abstractmethod
     def restore(self, snapshot: Arrays) -> None:
-        """Become what it was at a snapshot, which must stay fit to be restored again."""
+        """Become what it was at a snapshot. Copy what is kept: the arrays are borrowed."""
 
     @property
     def room(self) -> int:

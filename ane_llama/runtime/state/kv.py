@@ -174,7 +174,8 @@ class KvCache(GroupState):
         self.store.clear(filled)
         self._log.clear()
         if "evicted_planes" in snapshot:
-            self._log.extend(map(Entry, snapshot["evicted_planes"], snapshot["evicted_positions"]))
+            planes, positions = snapshot["evicted_planes"], snapshot["evicted_positions"]
+            self._log.extend(map(Entry, planes.copy(), positions.copy()))
         sinks = snapshot.get("original_sinks")
         self._original_sinks = None if sinks is None else torch.tensor(sinks)
 

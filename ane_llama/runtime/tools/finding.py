@@ -226,7 +226,14 @@ class BareFinder(CallFinder):
         is_unusable = run.problem or any(call.problem(self.tools) for call in run.calls)
         if rest or (is_unusable and self._beside_schema and not cut_short):
             return []
+        if run.problem and not cut_short and self._is_other_code(answer):
+            return []
         return [CallRun(0, len(answer), run.calls, run.problem)]
+
+    def _is_other_code(self, answer: SpelledText) -> bool:
+        """Such as [f(x) for x in y], which begins as a call does and names no tool."""
+        found = re.match(rf"\s*\[\s*({NAME})\(", answer.text)
+        return found is not None and found[1] not in self.tools
 
     def _may_begin(self, answer: SpelledText, start: int, partial: bool = True) -> bool:
         # Llama 3 may put a special token before a call, and then may write the call as code.

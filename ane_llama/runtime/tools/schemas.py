@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import deque
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,24 +10,32 @@ Schema = dict[str, Any]
 
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 _CHOICES = ("anyOf", "oneOf")
-_DEEPEST = 16  # of references and choices inside one another, which may form a cycle
+_MOST_CHOICES = 1000  # and references, which may form a cycle
 _ROOT = "#/$defs/root"
 # They say nothing of what is valid.
 _NOTES = {"title", "description", "default", "examples", "deprecated", "discriminator", "$comment"}
 _NOTES |= {"$schema", "$id", "$defs", "definitions", "x-guidance"}
 
 
-def alternatives(schema: Any, root: Schema, depth: int = 0) -> list[Schema]:
+def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """The cases of a schema. Each has one "const" or one "type", and no reference or choice."""
-    if schema is False or depth > _DEEPEST:
-        return []
-    schema = without_notes(schema)
-    for key in ("$ref", "allOf", *_CHOICES):
-        parts = _parts(key, schema.get(key), root)
-        if parts:
-            rest = {name: value for name, value in schema.items() if name != key}
-            merged = [_merged(part, rest) for part in parts if part is not False]
-            return [case for part in merged for case in alternatives(part, root, depth + 1)]
+    cases: list[Schema] = []
+    waiting = deque([] if schema is False else [without_notes(schema)])
+    for _ in range(_MOST_CHOICES):
+        if not waiting:
+            break
+        schema = waiting.popleft()
+        for key in ("$ref", "allOf", *_CHOICES):
+            if parts := _parts(key, schema.get(key), root):
+                rest = {name: value for name, value in schema.items() if name != key}
+                waiting += (_merged(part, rest) for part in parts if part is not False)
+                break
+        else:
+            cases += _plain_cases(schema)
+    return cases
+
+
+def _plain_cases(schema: Schema) -> list[Schema]:
     if "const" in schema:
         return [{"const": schema["const"]}]
     if isinstance(schema.get("enum"), list):
@@ -114,11 +123,11 @@ def misfit(value: Any, schema: Any, root: Schema) -> str | None:
     import referencing
     from referencing.exceptions import Unresolvable
 
-    kind = jsonschema.validators.validator_for(root, jsonschema.Draft202012Validator)
-    # With an empty registry, a reference is never fetched.
-    validator = kind(standing_alone(schema, root), registry=referencing.Registry())
     unsound = (jsonschema.exceptions.UnknownType, Unresolvable, re.error, RecursionError)
     try:
+        kind = jsonschema.validators.validator_for(root, jsonschema.Draft202012Validator)
+        # With an empty registry, a reference is never fetched.
+        validator = kind(standing_alone(schema, root), registry=referencing.Registry())
         return next((error.message for error in validator.iter_errors(value)), None)
-    except (*unsound, TypeError, AttributeError, ArithmeticError):
+    except (*unsound, TypeError, ValueError, AttributeError, ArithmeticError):
         return None

@@ -3,6 +3,7 @@
 import json
 import reprlib
 import zlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -45,9 +46,9 @@ def checked_toolbox(tools: Any, choice: Any) -> Toolbox | None:
             '{"type": "function", "function": {"name": ..., "parameters": ...}}.'
         )
     functions = [_function_of(tool) for tool in shown]
-    names = [function["name"] for function in functions]
-    for name in (name for name in names if names.count(name) > 1):
-        raise AneLlamaError(f'`tools` has two named "{name}". Give each a name of its own.')
+    for name, count in Counter(function["name"] for function in functions).items():
+        if count > 1:
+            raise AneLlamaError(f'`tools` has two named "{name}". Give each a name of its own.')
 
     choice = "auto" if choice is None else choice
     if choice == "none" or (choice == "auto" and not shown):
