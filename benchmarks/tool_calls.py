@@ -113,7 +113,7 @@ def theirs() -> Caller:
             {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
         )
         cache = copy.deepcopy(system)
-        new = model.generate(ids, past_key_values=cache, max_new_tokens=N_STEPS, **sampling)
+        new = model.generate(ids, cache=cache, max_new_tokens=N_STEPS, **sampling)
         text = tokenizer.decode(new[0, ids.shape[1] :])
         return list(map(parsed, re.findall(r"<tool_call>(.*?)</tool_call>", text, re.DOTALL)))
 

@@ -14,10 +14,12 @@ def test_paste_history_editing_and_ctrl_c(tiny):
     spy = (
         # A shell's background job starts with SIGINT ignored.
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler);"
-        "import sys, ane_llama.runtime.model as m; ask = m.Model.chat_request;"
+        "import sys, ane_llama.runtime.model as m, ane_llama.runtime.replying as r; "
+        "ask = m.Model.chat_request;"
         "m.Model.chat_request = lambda s, x, **k: "
         "print('ASKED', len(x), ascii(x[-1]['content']), file=sys.stderr) "
-        "or ask(s, x, **k); m.Reply.take = lambda _: '.'; m.decode = lambda *_: iter(int, 1);"
+        "or ask(s, x, **k); r.Reply.take = lambda _: r.Fragment('', '.'); "
+        "r.decode = lambda *_, **__: iter(int, 1);"
     )
     command = [*COMMAND[:2], spy + COMMAND[2], "chat", "--use_eager", "-c", tiny.folder]
     process = subprocess.Popen(
