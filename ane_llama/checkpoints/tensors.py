@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from ane_llama.checkpoints.families import DEFAULT_FAMILY, FAMILIES, Family
+from ane_llama.checkpoints.families import FAMILIES, Family
 from ane_llama.checkpoints.formats import StoredTensor
 from ane_llama.checkpoints.fp8 import with_fp8_widened
 from ane_llama.checkpoints.settings import Settings
@@ -74,7 +74,9 @@ def naming_style(tensors: Iterable[StoredTensor]) -> int:
     found = {role(_WRAPPER.sub("", tensor.name)) for tensor in tensors}
 
     def matches(style: int) -> int:
-        return sum(entry.spellings[style] in found for entry in DEFAULT_FAMILY.roles.values())
+        """Of any family's names, since LFM2 has some of Meta's in Hugging Face's files."""
+        roles = (entry for family in FAMILIES.values() for entry in family.roles.values())
+        return len(found & {entry.spellings[style] for entry in roles})
 
     return max(STYLES, key=matches)
 

@@ -109,8 +109,9 @@ class Signature:
         return self.interface.logit_parts
 
     def cache_shape(self, length: int) -> tuple[int, ...]:
-        """Of the first layer's K or V, for `length` tokens."""
-        first = next(tensor for tensor in self.interface.step.inputs if tensor.role == "state")
+        """Of the first attention layer's K or V, for `length` tokens."""
+        keys = next(state.inputs[0] for state in self.interface.states if state.kind == "kv")
+        first = next(tensor for tensor in self.interface.step.inputs if tensor.name == keys)
         batch, heads, _, head_dim = first.shape
         return (batch, heads, length, head_dim)
 

@@ -79,6 +79,10 @@ def test_the_keys_as_published(tmp_path, name):
     assert_reads_as(tmp_path, in_transformers(tmp_path))
 
 
+def test_lfm2s_names_are_not_taken_for_metas(tmp_path):
+    assert_reads_as(tmp_path, new_model(tmp_path, "lfm2", layer_types=["conv"] * 3))
+
+
 def test_k_and_v_that_a_borrowing_layer_was_saved_with_are_not_used(tmp_path):
     model = new_model(tmp_path, "gemma4")
     names = (f"model.layers.4.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm"))
