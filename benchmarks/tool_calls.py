@@ -20,7 +20,6 @@ import ane_llama
 
 REQUESTS = 100
 N_STEPS = 96
-TEMPERATURES = (0.0, 1.0)
 
 SCHEMAS = {
     "get_weather": record(city=TEXT, unit=one_of("celsius fahrenheit")),
@@ -149,12 +148,9 @@ def counts(caller: Caller, temperature: float) -> list[int]:
 
 
 def main() -> None:
-    callers = {"ane-llama": ours(model_path()), "transformers, fp32": theirs()}
-    rows = (
-        [name, temperature, *counts(caller, temperature)]
-        for temperature in TEMPERATURES
-        for name, caller in callers.items()
-    )
+    runner = ours(model_path())
+    runs = [("ane-llama", runner, 0), ("ane-llama", runner, 1), ("transformers, fp32", theirs(), 0)]
+    rows = ([name, temperature, *counts(caller, temperature)] for name, caller, temperature in runs)
     table(f"Runner | Temperature | Calls | Valid | Of {REQUESTS} requests, the right call", rows)
 
 
