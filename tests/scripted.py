@@ -133,11 +133,12 @@ def theirs(folder):
     return transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def wish(monkeypatch, model, wished, otherwise=None):
+def wish(monkeypatch, model, wished, otherwise=None, ends=True):
     """Raise the logits of the tokens that go on with a text, for as long as the reply keeps to it.
 
     `wished` is the text, or gives it for the prompt. All else, grammars too, works as ever.
-    `otherwise` is a text whose tokens are raised once the reply has left the wished one.
+    `otherwise` is a text whose tokens are raised once the reply has left the wished one, and the
+    reply then `ends` as soon as it may.
     """
     tokenizer = model.tokenizer
     names = tokenizer.special_names
@@ -159,7 +160,7 @@ def wish(monkeypatch, model, wished, otherwise=None):
                 if piece and rest.startswith(piece):
                     logits[token] += 50 + 20 * len(piece)
         else:
-            logits[end] += 100
+            logits[end] += 100 * ends
             logits[tokenizer.encode(otherwise or "", special=True)] += 30
         return SAMPLE(sampler, logits)
 

@@ -7,17 +7,17 @@ import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import check_outputs, read_bytes, reading, replacing
 from ane_llama.runtime.input_manager import InputManager, Snapshot
-from ane_llama.runtime.state.base import Arrays
+from ane_llama.runtime.state.base import Arrays, GroupSpec
 
 VERSION = 1
 _MAGIC = b"ANELLAMAPROMPT\r\n"
@@ -82,7 +82,7 @@ def write_prompt(path: Path, snapshot: Snapshot, model: str) -> None:
         file.writelines([_HEADER.pack(_MAGIC, VERSION, checksum, len(text)), text, *blocks])
 
 
-def _private_file(path: Path) -> Any:
+def _private_file(path: Path) -> IO[bytes]:
     """It holds the prompt, so nobody else may read it at any time."""
     return open(path, "xb", opener=lambda name, flags: os.open(name, flags, _OWNER_ONLY))
 
@@ -113,7 +113,7 @@ def restore_prompt(path: Path, manager: InputManager, model: str) -> None:
         raise stale("is damaged: its index cannot be read") from error
 
 
-def _groups(specs: Any) -> dict[str, Any]:
+def _groups(specs: Iterable[GroupSpec]) -> dict[str, Any]:
     return {spec.name: {"slots": spec.slots, "eviction": spec.eviction} for spec in specs}
 
 

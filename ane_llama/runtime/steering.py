@@ -20,6 +20,8 @@ class Steering:
         self._speller = Speller(tokenizer, prompt_ids)
         self._splitter = Splitter(rules.think)
         self._calls_end = 0  # in the answer
+        self._call_starts_line = False
+        self._is_held_to_end = rules.binds_answer
         self.grammar: Grammar | None = None
         if rules.binds_answer and not self._splitter.closing:
             self.grammar = rules.first
@@ -27,7 +29,7 @@ class Steering:
     def allowed(self, top: int) -> np.ndarray | None:
         """None for any token. `top` is the one that the model would choose if it were free."""
         if self.grammar:
-            return self.grammar.allowed(top)
+            return self._held(self.grammar, top)
         banned = list(self._banned())
         if not banned:
             return None
@@ -44,18 +46,29 @@ class Steering:
             self.grammar = None
         elif self.grammar:
             self.grammar = self.grammar.after(token)
-            if not self._rules.binds_answer and self.grammar.may_end:
+            if self.grammar.may_end and not self._is_held_to_end:
                 self.grammar, self._calls_end = None, len(splitter.answer)
         elif self._rules.binds_answer:
             written = (splitter.answer + splitter.held).text.lstrip()
             self.grammar = self._rules.after_reasoning.after_text(written)
-        else:
-            self.grammar = self._begun_call(splitter.answer)
+        elif (start := self._call_start(splitter.answer)) is not None:
+            text = splitter.answer.text
+            self.grammar = self._rules.calls.after_text(text[start:])
+            self._call_starts_line = not text[:start].rpartition("\n")[2].strip()
 
-    def _begun_call(self, answer: SpelledText) -> Grammar | None:
+    def _held(self, grammar: Grammar, top: int) -> np.ndarray:
+        mask = grammar.allowed(top)
+        if self._call_starts_line and not mask[top] and not grammar.after(top).branches:
+            # Such a call quotes nothing, and a model that had to be corrected adds only noise.
+            self._is_held_to_end = True
+            if grammar.may_end and grammar.vocabulary.stop_ids:  # it is not led into one more call
+                mask[:] = False
+                mask[grammar.vocabulary.stop_ids] = True
+        return mask
+
+    def _call_start(self, answer: SpelledText) -> int | None:
         finder = self._rules.finder
-        start = finder.begun(answer, self._calls_end) if finder and finder.forms else None
-        return None if start is None else self._rules.calls.after_text(answer.text[start:])
+        return finder.begun(answer, self._calls_end) if finder and finder.forms else None
 
     def _banned(self) -> Iterable[int]:
         """Outside a grammar: the tokens that would keep it from taking over."""
@@ -70,9 +83,8 @@ class Steering:
         elif not splitter.closing and isinstance(rules.finder, TaggedFinder) and rules.finder.forms:
             answer, trigger = splitter.answer + splitter.held, rules.finder.trigger
             start = unfinished_start(answer.text, trigger)
-            if start < len(answer) and self._begun_call(
-                answer[:start] + SpelledText.plain(trigger)
-            ):
+            completed = answer[:start] + SpelledText.plain(trigger)
+            if start < len(answer) and self._call_start(completed) is not None:
                 yield from self._overrunning(
                     answer.text, trigger, lambda rest: rules.calls.after_text(trigger + rest)
                 )

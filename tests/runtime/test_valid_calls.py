@@ -88,6 +88,8 @@ def walk(model, request, rng, start=""):
                 if text.endswith(closing_tag[:written]):
                     chances[printed.index(closing_tag[written : written + 1])] *= 10**6
             token = rng.choices(range(len(chances)), chances.tolist())[0]
+        if token in tokenizer.stop_ids:
+            break
         steering.push(token)
         reply.push(token)
         ids.append(token)
@@ -144,6 +146,15 @@ def test_a_call_that_would_go_wrong_is_held_to_a_tool(model_with, monkeypatch, f
     for call in model.last.tool_calls:
         assert call["function"]["name"] in ("get_time", "get_date")
         jsonschema.validate(call["function"]["arguments"], CITY)
+
+
+@pytest.mark.parametrize("form", ["json", "xml", "python lines"])
+def test_only_calls_follow_a_call_that_had_to_be_corrected(model_with, monkeypatch, form):
+    model = model_with(form)
+    trigger = model.chat_template.reply_form().calls[0].trigger
+    wish(monkeypatch, model, f"So.\n{trigger}?", ends=False)
+    assert model.chat(QUESTION, tools=[tool("f")], seed=0, n_steps=150) == "So."
+    assert model.last.tool_calls and model.last.stop_reason == "stop_token"
 
 
 @pytest.mark.parametrize(
