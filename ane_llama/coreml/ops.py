@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ane_llama.model.products import linear
+
 # These parameters arrive as tensors, and all others as Python numbers, strings and lists.
 TENSOR_PARAMETERS = frozenset(
     {"x", "y", "a", "b", "cond", "values", "indices", "weight", "bias", "gamma", "beta"}
@@ -46,7 +48,7 @@ def _look_up(indices: Tensor, lut: Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+    return linear(x.float(), weight.float(), None if bias is None else bias.float())
 
 
 def _matmul(x: Tensor, y: Tensor, transpose_x: bool = False, transpose_y: bool = False) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ane_llama.model import products
 from ane_llama.model.matrix import Matrix
 
 
@@ -92,13 +93,15 @@ class SplitLinear(nn.Module):
 class WideProducts(torch.overrides.TorchFunctionMode):
     """Multiply fp16 matrices in fp32 and round once, as the Neural Engine does.
 
-    Most CPUs are very slow at fp16.
+    Most CPUs are very slow at fp16. All linears also take the quickest way that this CPU has.
     """
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple = (), kwargs: Any = None
     ) -> Any:
         is_product = function in (nn.functional.linear, Tensor.matmul, Tensor.__matmul__)
+        if function is nn.functional.linear:
+            function = products.linear
         if is_product and args[0].dtype == torch.float16:
             return function(*(None if arg is None else arg.float() for arg in args)).half()
         return function(*args, **kwargs or {})

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 
 from ane_llama.errors import AneLlamaError
@@ -11,6 +10,7 @@ from ane_llama.model.matrix import DTYPES
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import BLOCK_ROWS
 from ane_llama.quantization.recipe import Recipe
+from ane_llama.quantization.rotation import has_fixed_stream
 from ane_llama.quantization.scheme import Scheme
 from ane_llama.quantization.transforms import is_whitened
 
@@ -19,6 +19,7 @@ LINEAR_BYTES = 1500  # a linear's ops, names and alignment in the file
 # many times as much per byte as the average.
 _ALLOWANCE = 0.04
 _URGENT = 4
+_EMBEDDING_GROUP = 32  # the lookup runs on the CPU, which allows groups
 
 
 def matrix_shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
@@ -58,13 +59,20 @@ def check_groups(config: ModelConfig, recipe: Recipe) -> None:
         )
 
 
+def traded_embedding(config: ModelConfig, zero_points: bool = False) -> Scheme:
+    """In 4 bits. Rows that are not rotated keep their outliers, and so get small groups."""
+    in_groups = has_fixed_stream(config) and config.dim % _EMBEDDING_GROUP == 0
+    return Scheme(4, _EMBEDDING_GROUP if in_groups else None, zero_points)
+
+
 def _smallest_schemes(config: ModelConfig, recipe: Recipe, traded: bool) -> dict[str, Scheme]:
     """Of every matrix that is quantized, the embedding included."""
     in_floats = float_matrices(config)
     rounded = [name for name in matrix_shapes(config) if name not in in_floats]
     schemes = dict.fromkeys(rounded, recipe.linears) if recipe.linears else {}
     if recipe.embedding:
-        schemes["embedding"] = replace(recipe.embedding, bits=4) if traded else recipe.embedding
+        four_bit = traded_embedding(config, recipe.zero_points)
+        schemes["embedding"] = four_bit if traded else recipe.embedding
     return schemes
 
 

@@ -21,7 +21,7 @@ from ane_llama.progress import track
 from ane_llama.pte.ngram_table import pack_ngram_table
 from ane_llama.pte.signature import Quantization
 from ane_llama.quantization import store
-from ane_llama.quantization.budget import allot, matrix_shapes
+from ane_llama.quantization.budget import allot, matrix_shapes, traded_embedding
 from ane_llama.quantization.calibration import ROWS, Calibration, Stream
 from ane_llama.quantization.folder import WORK, Content, Folder
 from ane_llama.quantization.gptq import HessianFactor, round_matrix
@@ -167,10 +167,14 @@ class _Quantizer:
             used += [block.bits for block in weights.head.blocks]
             bits = dict(zip(matrix_shapes(self.config), used, strict=True))
         embedding = recipe.embedding.name if recipe.embedding else None
+        if recipe.trades_embedding:
+            is_raised = weights.embedding.bits == 8
+            group_size = None if is_raised else traded_embedding(self.config).group_size
+            embedding = f"{weights.embedding.bits},{group_size or 0}"
         return Quantization(
             linears=recipe.linears.name if recipe.linears else None,
             group_size=recipe.linears.group_size if recipe.linears else None,
-            embedding=f"{weights.embedding.bits},0" if recipe.trades_embedding else embedding,
+            embedding=embedding,
             rounding="kept" if keeps_integers else recipe.rounding,
             calibration_tokens=self.plan.calibrated_tokens,
             eight_bit=tuple(name for name in bits if bits[name] == 8),

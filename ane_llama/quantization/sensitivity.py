@@ -20,6 +20,7 @@ from ane_llama.model.products import product
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import BLOCK_ROWS, Layer, Sublayer
 from ane_llama.progress import track
+from ane_llama.quantization.budget import traded_embedding
 from ane_llama.quantization.gptq import HessianFactor
 from ane_llama.quantization.rotation import (
     column_energy,
@@ -29,7 +30,6 @@ from ane_llama.quantization.rotation import (
 )
 from ane_llama.quantization.rounding import least_error
 from ane_llama.quantization.samples import sample_ids
-from ane_llama.quantization.scheme import Scheme
 from ane_llama.quantization.transforms import FloatWeights, is_whitened
 
 FIRST_TOKEN_FLOOR = 0.05
@@ -329,7 +329,7 @@ class _BackwardPass:
         rows = self.rotation.rotate(torch.cat(gradients).flatten(0, 1))
         row_sizes = embedded.square().mean(2).view(-1, 1).sqrt()
         if has_fixed_stream(self.config):  # so the rows keep their outliers
-            errors = least_error(embedded.flatten(0, 1), Scheme(4))
+            errors = least_error(embedded.flatten(0, 1), traded_embedding(self.config))
             row_sizes = errors.square().mean(1, keepdim=True).sqrt() / _BELL_CURVE_ERROR
         self.costs["embedding"] = _unabsorbed(rows * row_sizes) * len(rows)
         rows /= rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)  # or a few would decide

@@ -3,7 +3,6 @@
 import logging
 import platform
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -46,7 +45,7 @@ class EagerEngine:
         self.signature = replace(signature, interface=interface, table=weights.table)
 
     def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        with torch.no_grad(), WideProducts() if self.signature.dtype == "fp16" else nullcontext():
+        with torch.no_grad(), WideProducts():
             outputs = self._methods[method](*(tensor.to(self._device) for tensor in inputs))
         return [output.cpu() for output in outputs]
 
