@@ -148,7 +148,7 @@ def _cases(given: SweepOptions, signature: Signature) -> list[Case]:
     ]
     for case in cases:
         check_sinks(case.n_sinks, case.cache_size)
-        signature.check_window(case.cache_size)
+        signature.check_rope_limit(case.cache_size)
         if given.model and (case.cache_size > largest or case.seq_length != signature.seq_length):
             raise AneLlamaError(
                 f"{given.model} has cache_size {largest} and seq_length {signature.seq_length}, "

@@ -204,7 +204,7 @@ def _report_formats(quantization: Quantization) -> None:
 
 def _check_lengths(config: ModelConfig, target: Target, given: ExportOptions) -> None:
     lengths = target.lengths
-    planned_signature(config, target).check_window(lengths.cache_size, lengths.max_seq_length)
+    planned_signature(config, target).check_rope_limit(lengths.cache_size, lengths.max_seq_length)
     if target.backend.max_axis:
         _check_axes(config, target, target.backend.max_axis)
     if lengths.cache_size < given.lengths(None, config.rope_limit).cache_size:

@@ -18,7 +18,10 @@ _GELU_SLOPE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 # From these on, the tanh is 1 even in float32.
 _SILU_SATURATED, _GELU_SATURATED = 32.0, 8.0
 _SERIES_TERMS = {torch.float16: 3, torch.float32: 7}  # each is over nine times smaller
-_TORCHS = {"silu": functional.silu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
+_TORCHS: dict[str, Activation] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 def reference(name: str, x: Tensor, scale: float = 1) -> Tensor:

@@ -119,7 +119,7 @@ class Signature:
         """The same network with fp32 in place of fp16."""
         return replace(self, dtype="fp32", interface=self.interface.widened())
 
-    def check_window(self, cache_size: int, max_seq_length: int = 0) -> None:
+    def check_rope_limit(self, cache_size: int, max_seq_length: int = 0) -> None:
         """Refuse sizes at which the network would no longer be the model."""
         length = max(cache_size + 1, max_seq_length)
         if self.rope_limit and length > self.rope_limit:

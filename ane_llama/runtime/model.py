@@ -93,7 +93,7 @@ class Model:
         eviction: str | None = None,
     ) -> "Model":
         """The same weights in other shapes. A .pte keeps its rows, and its cache is masked down."""
-        self.signature.check_window(cache_size)
+        self.signature.check_rope_limit(cache_size)
         signature = replace(self.signature, seq_length=seq_length, cache_size=cache_size)
         return Model(
             signature,
