@@ -120,14 +120,26 @@ class ChatTemplate:
             return self._learnt_form(json.dumps(variables))
         return self.stored_form or self._learnt_form("{}")
 
-    def undated(self, messages: Sequence[Message]) -> str:
+    def undated(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        variables: Variables | None = None,
+    ) -> str:
         """Through the generation prompt. A date is left as its format, between two U+FDD1."""
-        return self._render(messages, {sandbox.DATE_MARK: _DATE_MARK})
+        given = self._given(tools, variables) | {sandbox.DATE_MARK: _DATE_MARK}
+        return self._render(self._prepared(messages) if tools else messages, given)
 
-    def unpinned(self, system: Sequence[Message]) -> int:
+    def unpinned(
+        self,
+        system: Sequence[Message],
+        tools: Sequence[Any] | None = None,
+        variables: Variables | None = None,
+    ) -> int:
         """How many of the ids before the user's first text are not the system part."""
-        opening = self._opening(system, {})
-        return len(opening) - self._system_length(opening, {})
+        given = self._given(tools, variables)
+        opening = self._opening(system, given)
+        return len(opening) - self._system_length(opening, given)
 
     def user_prefix(self) -> list[int]:
         return self._opening([], {})

@@ -45,7 +45,7 @@ def tokenizer_difference(a: Tokenizer, b: Tokenizer) -> str | None:
 
 def _token(tokenizer: Tokenizer, id_: int) -> bytes:
     """What an id stands for, or nothing. A special token counts by its name."""
-    added = tokenizer._vocabulary.added.get(id_)
+    added = tokenizer.vocabulary.added.get(id_)
     token = added.content.encode() if added and added.special else tokenizer.token_bytes(id_)
     return b"" if _PADDING.fullmatch(token) else token
 

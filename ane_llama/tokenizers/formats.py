@@ -36,7 +36,7 @@ def sentencepiece_bytes(token: str) -> bytes:
 
 # A byte-level token spells a visible Latin-1 byte as itself, and numbers the others from U+0100.
 _INVISIBLE = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-_TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_INVISIBLE)}
+TO_LATIN_1 = {0x100 + i: byte for i, byte in enumerate(_INVISIBLE)}
 
 
 LLAMA3_SPLIT = "|".join(
@@ -62,7 +62,7 @@ _CLASS_SPLITS = {"Qwen2": QWEN_SPLIT, "Qwen3_5": QWEN3_5_SPLIT}
 def is_byte_level(spec: dict[str, Any]) -> bool:
     if "model" not in spec:
         raise ValueError('JSON with no "model"')
-    kinds = {step["type"] for step in _steps(spec.get("decoder"))}
+    kinds = {step["type"] for step in steps_of(spec.get("decoder"))}
     if not kinds & {"ByteLevel", "ByteFallback", "Metaspace"}:
         raise ValueError("its decoder is neither byte-level nor SentencePiece's")
     return "ByteLevel" in kinds
@@ -88,7 +88,7 @@ class JsonVocabulary:
 
     def __init__(self, spec: dict[str, Any], settings: TokenizerSettings) -> None:
         self._byte_level = is_byte_level(spec)
-        self._model = model = _for_inference(spec, with_added=not settings.kind)
+        self.model = model = _for_inference(spec, with_added=not settings.kind)
         self.size = max(model.get_vocab(with_added_tokens=False).values()) + 1
         takes_class_rules = _takes_class_rules(spec, settings)
         if takes_class_rules:
@@ -107,25 +107,25 @@ class JsonVocabulary:
 
         self.adds_space = not self._byte_level and model.decoder.decode(["▁a"]) == "a"
         # The Llama class would swallow a text's own leading space, which this file keeps.
-        prepends = any(step["type"] == "Prepend" for step in _steps(spec.get("normalizer")))
-        self._keeps_space = takes_class_rules and prepends and self.adds_space
+        prepends = any(step["type"] == "Prepend" for step in steps_of(spec.get("normalizer")))
+        self.keeps_space = takes_class_rules and prepends and self.adds_space
         probe = model.encode("a")
         self.bos_id = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        if first and self._keeps_space and text.startswith(" "):
+        if first and self.keeps_space and text.startswith(" "):
             text = " " + text
-        model = self._model if first else self._continuing
+        model = self.model if first else self._continuing
         return model.encode(text, add_special_tokens=False).ids
 
     def token_bytes(self, id_: int) -> bytes:
-        token = self._model.id_to_token(id_) or ""
+        token = self.model.id_to_token(id_) or ""
         if not self._byte_level:
             return sentencepiece_bytes(token)
         if id_ >= self.size:
             return token.encode()
         try:
-            return token.translate(_TO_LATIN_1).encode("latin-1")
+            return token.translate(TO_LATIN_1).encode("latin-1")
         except UnicodeEncodeError:  # an added word that the file keeps among the others
             return token.encode()
 
@@ -145,7 +145,7 @@ def _without_leading_space(model: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     if not model.pre_tokenizer or b'"first"' not in model.pre_tokenizer.__getstate__():
         return model
     spec = json.loads(model.to_str())
-    for step in _steps(spec["pre_tokenizer"]):
+    for step in steps_of(spec["pre_tokenizer"]):
         if step.get("prepend_scheme") == "first":
             step["prepend_scheme"] = "never"
     return tokenizers.Tokenizer.from_str(json.dumps(spec))
@@ -157,7 +157,7 @@ def _takes_class_rules(spec: dict[str, Any], settings: TokenizerSettings) -> boo
     transformers 5 always lets the class, but models are trained with the file's steps. So here the
     class only supplies what a file lacks, or applies a stated setting of the leading space.
     """
-    steps = _steps(spec.get("normalizer")) + _steps(spec.get("pre_tokenizer"))
+    steps = steps_of(spec.get("normalizer")) + steps_of(spec.get("pre_tokenizer"))
     if settings.kind is None or spec["model"].get("ignore_merges"):
         return False
     states_prefix = settings.flag("add_prefix_space") is not None
@@ -201,13 +201,13 @@ def _apply_class_rules(model: tokenizers.Tokenizer, settings: TokenizerSettings)
         model.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix)
 
 
-def _steps(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
     """The members of a "Sequence", or else the one step."""
     if stage is None:
         return []
     for key in ("normalizers", "pretokenizers", "decoders"):
         if key in stage:
-            return [step for member in stage[key] for step in _steps(member)]
+            return [step for member in stage[key] for step in steps_of(member)]
     return [stage]
 
 
@@ -220,18 +220,18 @@ class SentencePieceVocabulary:
     finds_words = False
 
     def __init__(self, data: bytes, settings: TokenizerSettings) -> None:
-        self._model = model = SentencePieceProcessor(model_proto=data)
+        self.model = model = SentencePieceProcessor(model_proto=data)
         changes = _NO_DUMMY_PREFIX + _KEEP_EXTRA_SPACES if settings.kind else _NO_DUMMY_PREFIX
-        self._bare = SentencePieceProcessor(model_proto=data + changes)
+        self.bare = SentencePieceProcessor(model_proto=data + changes)
         self.size = model.vocab_size()
         self.adds_space = model.normalize("a").startswith("▁")
         # With no scheme, SentencePiece puts a space before every run of text, as in Meta's code.
-        self._scheme = None
+        self.scheme = None
         if settings.kind:
-            self._scheme = settings.prepend_scheme
-            self.adds_space = self._scheme != "never"
+            self.scheme = settings.prepend_scheme
+            self.adds_space = self.scheme != "never"
         elif settings.flag("legacy") is False and self.adds_space:
-            self._scheme = "first"
+            self.scheme = "first"
 
         self.added = {
             id_: AddedToken(model.id_to_piece(id_), special=True)
@@ -251,15 +251,15 @@ class SentencePieceVocabulary:
         self.stop_ids = tuple(id_ for id_ in (model.eos_id(), model.bos_id()) if id_ >= 0)
 
     def encode(self, text: str, *, first: bool) -> list[int]:
-        if self._scheme is None:
-            return self._model.encode(text)
-        wants_space = self._scheme == "always" or (self._scheme == "first" and first)
+        if self.scheme is None:
+            return self.model.encode(text)
+        wants_space = self.scheme == "always" or (self.scheme == "first" and first)
         if wants_space and text and not text.startswith((" ", "▁")):
             text = " " + text
-        return self._bare.encode(text)
+        return self.bare.encode(text)
 
     def token_bytes(self, id_: int) -> bytes:
-        token = self.added[id_].content if id_ in self.added else self._model.id_to_piece(id_)
+        token = self.added[id_].content if id_ in self.added else self.model.id_to_piece(id_)
         return sentencepiece_bytes(token)
 
 

@@ -46,7 +46,7 @@ class Tokenizer:
     def __init__(
         self, vocabulary: Vocabulary, settings: TokenizerSettings, stored: dict[str, bytes]
     ) -> None:
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._stored = stored
         self._spare_share = settings.spare_share
         added = vocabulary.added
@@ -68,7 +68,8 @@ class Tokenizer:
             False: re.compile(_any_of(early)),
             True: re.compile(_any_of([*early, *specials])),
         }
-        if settings.flag("split_special_tokens"):
+        self.reads_specials = not settings.flag("split_special_tokens")
+        if not self.reads_specials:
             self._added[True] = self._added[False]
 
         named = {key: token.content for key, token in settings.named.items()}
@@ -110,7 +111,7 @@ class Tokenizer:
         return self._ids.get(self._named.get(name, ""))
 
     def added_names(self) -> Mapping[int, str]:
-        return {id_: token.content for id_, token in self._vocabulary.added.items()}
+        return {id_: token.content for id_, token in self.vocabulary.added.items()}
 
     def with_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
@@ -133,12 +134,12 @@ class Tokenizer:
                 if isinstance(part, int):
                     ids.append(part)
                 else:
-                    ids += self._vocabulary.encode(part.replace(_ESCAPE, ""), first=not continuing)
+                    ids += self.vocabulary.encode(part.replace(_ESCAPE, ""), first=not continuing)
                 continuing = True
         highest = max(ids, default=0)
         if highest >= self._rows:
             raise AneLlamaError(
-                f"the token {self._vocabulary.added[highest].content} has id {highest}, and the "
+                f"the token {self.vocabulary.added[highest].content} has id {highest}, and the "
                 f"model has only {self._rows} rows: it was added to the tokenizer alone. Leave it "
                 "out, or resize the embedding."
             )
@@ -150,7 +151,7 @@ class Tokenizer:
         for match in names.finditer(text):
             start, end = match.span()
             id_ = self._ids[match[0]]
-            token = self._vocabulary.added[id_]
+            token = self.vocabulary.added[id_]
             before, after = text[start - 1 : start], text[end : end + 1]
             if token.special and before == _ESCAPE:
                 continue
@@ -165,10 +166,10 @@ class Tokenizer:
 
     def token_bytes(self, id_: int) -> bytes:
         """The bytes that a token prints: none for a special token or a spare row of the head."""
-        known = 0 <= id_ < self._vocabulary.size or id_ in self._vocabulary.added
+        known = 0 <= id_ < self.vocabulary.size or id_ in self.vocabulary.added
         if not known or id_ in self.special_names:
             return b""
-        return self._vocabulary.token_bytes(id_)
+        return self.vocabulary.token_bytes(id_)
 
     def decode(self, ids: Iterable[int]) -> str:
         stream = TextStream(self, ())
@@ -182,8 +183,8 @@ class Tokenizer:
     def fit_to(self, rows: int) -> None:
         """Refuse another model's tokenizer. An added token with no row fails only when used."""
         spare = max(_SPARE_ROWS, rows * self._spare_share)
-        rowless = range(rows, self._vocabulary.size)
-        lacks_words = any(id_ not in self._vocabulary.added for id_ in rowless)
+        rowless = range(rows, self.vocabulary.size)
+        lacks_words = any(id_ not in self.vocabulary.added for id_ in rowless)
         if lacks_words or rows > self.vocab_size + spare:
             raise AneLlamaError(
                 f"The tokenizer has {self.vocab_size} tokens and the model has {rows}, so it "

@@ -6,7 +6,7 @@ docs/runner-contract.md specifies it.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ane_llama.errors import AneLlamaError
@@ -27,33 +27,36 @@ def turn_format(template: ChatTemplate) -> dict[str, Any]:
     stored: dict[str, Any] = {}
     try:
         stored["reply"] = template.reply_form().to_json()
-        return _Probe(template).run() | stored
+        return _Probe(template.undated).run(template) | stored
     except AneLlamaError as error:
         return {"problem": f"the chat template cannot be stored as fixed texts. {error}"} | stored
 
 
-class _Probe:
-    def __init__(self, template: ChatTemplate):
-        self._template = template
-        self._texts: dict[str, str] = {}
-        self._shapes: list[str] = []  # of the conversations that the texts give right
+def fixed_texts(render: Callable[[Messages], str]) -> tuple[dict[str, str], list[str]]:
+    """The texts around the messages, and the roles for which they hold."""
+    probe = _Probe(render)
+    return probe.texts, probe.roles
 
-    def run(self) -> dict[str, Any]:
+
+class _Probe:
+    def __init__(self, render: Callable[[Messages], str]):
+        self._render = render
+        self.texts: dict[str, str] = {}
+        self._shapes: list[str] = []  # of the conversations that the texts give right
         self._find_texts()
-        literals = _literals(self._template.source)
-        roles = {
-            role: self._rules(letter, literals)
-            for letter, role in _ROLES.items()
-            if any(letter in shape for shape in self._shapes)
-        }
-        found = {**self._texts, "roles": roles, "unpinned": self._template.unpinned([])}
+        self.roles = [role for letter, role in _ROLES.items() if letter in "".join(self._shapes)]
+
+    def run(self, template: ChatTemplate) -> dict[str, Any]:
+        literals = _literals(template.source)
+        roles = {role: self._rules(role[0], literals) for role in self.roles}
+        found = {**self.texts, "roles": roles, "unpinned": template.unpinned([])}
         if "system" in roles:
             system = [{"role": "system", "content": "Be brief."}]
-            found["unpinned_after_system"] = self._template.unpinned(system)
+            found["unpinned_after_system"] = template.unpinned(system)
         return found
 
     def _find_texts(self) -> None:
-        self._texts["start"], self._texts["prompt"] = self._around_messages("u")
+        self.texts["start"], self.texts["prompt"] = self._around_messages("u")
         if not self._agrees(_stand_ins("u"), _stand_ins("u")):
             raise AneLlamaError("It changes the text of a message.")
         self._shapes = ["u"]
@@ -69,12 +72,12 @@ class _Probe:
             raise
         except AneLlamaError:
             return
-        self._texts |= {name: found[place] for name, place in places.items()}
+        self.texts |= {name: found[place] for name, place in places.items()}
         if all(self._agrees(_stand_ins(shape), _stand_ins(shape)) for shape in shapes):
             self._shapes += shapes
 
     def _around_messages(self, shape: str) -> list[str]:
-        texts = self._template.undated(_stand_ins(shape)).split(_MARK)[::2]
+        texts = self._render(_stand_ins(shape)).split(_MARK)[::2]
         if len(texts) != len(shape) + 1:
             raise AneLlamaError("It drops or repeats a message.")
         return texts
@@ -110,17 +113,17 @@ class _Probe:
     def _agrees(self, given: Messages, shown: Messages) -> bool:
         """Whether the template renders the first messages as the fixed texts do the second."""
         try:
-            return self._template.undated(given) == self._composed(shown)
+            return self._render(given) == self._composed(shown)
         except TemplateLimitError:
             raise
         except AneLlamaError:
             return False
 
     def _composed(self, messages: Messages) -> str:
-        text = self._texts["before_system" if messages[0]["role"] == "system" else "start"]
+        text = self.texts["before_system" if messages[0]["role"] == "system" else "start"]
         for message in messages[:-1]:
-            text += message["content"] + self._texts[f"after_{message['role']}"]
-        return text + messages[-1]["content"] + self._texts["prompt"]
+            text += message["content"] + self.texts[f"after_{message['role']}"]
+        return text + messages[-1]["content"] + self.texts["prompt"]
 
 
 def _stand_ins(shape: str) -> Messages:
