@@ -1,6 +1,5 @@
 """Divide the network into pieces, lower each, and write the program that chains them."""
 
-import json
 import logging
 import math
 import shutil
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from ane_llama.exporting.memory import import_quickly, release_memory, without_bookkeeping
 from ane_llama.exporting.options import Target
+from ane_llama.exporting.runner_parts import chat_format, tokenizer_digest
 from ane_llama.files import reading
 from ane_llama.model.input_rotation import BLOCK
 from ane_llama.model.interface import BODY, HEAD, Method, TensorSpec
@@ -29,8 +29,6 @@ from ane_llama.quantization.budget import LINEAR_BYTES, matrix_shapes
 from ane_llama.quantization.layer_inputs import table_format
 from ane_llama.quantization.rotation import is_rotated_in_graph
 from ane_llama.quantization.store import LAYER_INPUTS, Quantized
-from ane_llama.tokenizers import Tokenizer
-from ane_llama.tokenizers.turn_format import turn_format
 
 if TYPE_CHECKING:
     from ane_llama.exporting.delegates import Lowering
@@ -93,20 +91,6 @@ def _signature(quantized: Quantized, target: Target) -> Signature:
     )
 
 
-def chat_format(tokenizer: Tokenizer | None) -> bytes | None:
-    """For the C++ runner, which renders no template."""
-    if tokenizer is None or tokenizer.chat_template is None:
-        return None
-    found = turn_format(tokenizer.chat_template)
-    if "problem" in found:
-        log.info("The C++ runner will take only plain prompts: %s", found["problem"])
-    else:
-        lacking = " or ".join(r for r in ("system", "assistant") if r not in found["roles"])
-        if lacking:
-            log.info("With this chat template, the C++ runner will take no %s messages.", lacking)
-    return json.dumps(found).encode()
-
-
 class _HeadPieces(nn.Module):
     """Each gives a run of the vocabulary."""
 
@@ -132,7 +116,7 @@ class _HeadPieces(nn.Module):
 def lower(quantized: Quantized, target: Target, path: Path) -> Signature:
     """Write the .pte. This is the quick half of an export, and it needs no checkpoint."""
     weights, tokenizer = quantized.weights, quantized.tokenizer
-    chat = chat_format(tokenizer)
+    chat, digest = chat_format(tokenizer), tokenizer_digest(tokenizer)
     with quiet_libraries(), import_quickly():
         lowering = target.backend.lowering()(weights, target)
     with quiet_libraries():  # again, for the loggers that the import made
@@ -156,6 +140,7 @@ def lower(quantized: Quantized, target: Target, path: Path) -> Signature:
             tokenizer.pack() if tokenizer else None,
             with_votes(quantized.ngram_table),
             chat,
+            digest,
         )
         with quiet_libraries():
             _write({BODY: body, HEAD: head}, contents, path)

@@ -18,6 +18,7 @@ from ane_llama.exporting import cost
 from ane_llama.exporting.judging import program_fault, size_fault, warn_of_asked_loss, weights_fault
 from ane_llama.exporting.lowering import graph_bytes, lower, planned_signature
 from ane_llama.exporting.options import ExportOptions, Target
+from ane_llama.exporting.runner_parts import runner_bytes
 from ane_llama.files import check_outputs, replacing
 from ane_llama.model.devices import choose_device
 from ane_llama.model.norm import joined_width
@@ -255,7 +256,8 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe, target: Target, device: torch.
         )
     if recipe.max_size is None:
         return plan
-    graph = graph_bytes(checkpoint.config, target)
+    stored = runner_bytes(checkpoint.tokenizer)
+    graph = graph_bytes(checkpoint.config, target) + stored
     smallest = plan.file_bytes(recipe.trades_embedding) + graph
     if smallest > recipe.max_size * 1e6:
         raise AneLlamaError(
@@ -264,5 +266,5 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe, target: Target, device: torch.
         )
     usual_lengths = replace(target.lengths, seq_length=_USUAL_SEQ_LENGTH)
     usual = replace(target, lengths=usual_lengths, splitting=Splitting())
-    reserved = max(graph, graph_bytes(checkpoint.config, usual))
+    reserved = max(graph, graph_bytes(checkpoint.config, usual) + stored)
     return replace(plan, recipe=replace(recipe, graph_bytes=reserved))

@@ -5,8 +5,8 @@ import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ane_llama.exporting.lowering import chat_format
 from ane_llama.exporting.pipeline import pte_path
+from ane_llama.exporting.runner_parts import chat_format, tokenizer_digest
 from ane_llama.files import check_outputs, check_space, replacing
 from ane_llama.options import PATH
 from ane_llama.progress import quiet_libraries
@@ -68,4 +68,5 @@ def _current_contents(old: Contents) -> Contents:
         stored_config=frozen(signature.config.to_json()),
         stop_ids=tuple(sorted(stop_ids)),
     )
-    return Contents(current, old.tokenizer, with_votes(old.ngram_table), chat_format(tokenizer))
+    chat, digest = chat_format(tokenizer), tokenizer_digest(tokenizer)
+    return Contents(current, old.tokenizer, with_votes(old.ngram_table), chat, digest)

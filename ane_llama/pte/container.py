@@ -27,7 +27,7 @@ _HEADER = struct.Struct("<4x4s8xQQQ")
 _SEGMENTS_CRC, _FILE_CRC, _BLANK = "crc32:", "file-crc32:", "--------"
 _SIGNATURE, _FILE_CHECKSUM = "ane_llama_signature", "ane_llama_file_checksum"
 _SEGMENTS_CHECKSUM = "ane_llama_checksum"
-_BLOBS = ("ane_llama_tokenizer", "ane_llama_drafter", "ane_llama_chat")
+_BLOBS = ("ane_llama_tokenizer", "ane_llama_drafter", "ane_llama_chat", "ane_llama_digest")
 _TENSOR = 5  # a union tag
 
 
@@ -37,6 +37,7 @@ class Contents:
     tokenizer: bytes | None
     ngram_table: bytes | None
     chat: bytes | None = None
+    digest: bytes | None = None  # of the tokenizer
     checksum: str = field(default="", compare=False)  # of the file that it was read from
 
     def constant_methods(self) -> dict[str, Any]:
@@ -44,7 +45,8 @@ class Contents:
             _SIGNATURE: self.signature.to_json(),
             _FILE_CHECKSUM: _FILE_CRC + _BLANK,
         }
-        for name, blob in zip(_BLOBS, (self.tokenizer, self.ngram_table, self.chat), strict=True):
+        blobs = (self.tokenizer, self.ngram_table, self.chat, self.digest)
+        for name, blob in zip(_BLOBS, blobs, strict=True):
             if blob:
                 methods[name] = torch.frombuffer(bytearray(blob), dtype=torch.uint8)
         return methods
@@ -142,9 +144,10 @@ def find_contents(path: Path) -> Contents | None:
         raise _damaged(path, f"it does not match its checksum{also}")
     if signature is None:
         return None
-    tokenizer, ngram_table, chat = map(constants.get, _BLOBS)
+    tokenizer, ngram_table, chat, digest = map(constants.get, _BLOBS)
     checksum = constants.get(_FILE_CHECKSUM) or constants[_SEGMENTS_CHECKSUM]
-    return Contents(_with_table(signature, path), tokenizer, ngram_table, chat, checksum.decode())
+    signature = _with_table(signature, path)
+    return Contents(signature, tokenizer, ngram_table, chat, digest, checksum.decode())
 
 
 def _with_table(signature: Signature, path: Path) -> Signature:

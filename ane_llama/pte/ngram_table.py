@@ -1,6 +1,7 @@
 """The drafter's warm start: what the model tends to write after one, two or three tokens.
 
-The exporter builds it from the model's own samples. A .pte carries it as an .npz, with the votes.
+The exporter builds it from the model's own samples. A weights folder holds it as an .npz, and a
+.pte as plain tables, with the votes.
 """
 
 import io
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ane_llama.pte.draft_votes import FITTED_VOTES, TABLE_VOTES, Votes
+from ane_llama.pte.tables import is_tables, pack_tables, unpack_tables
 
 WIDTH = 8  # successors kept per context
 CONTEXT_LENGTHS = tuple(TABLE_VOTES)
@@ -19,10 +21,12 @@ TOKEN_BITS = 20  # of each token, plus 1, in a context's key; the latest is lowe
 STRENGTH_BITS = 8
 FULL_STRENGTH = (1 << STRENGTH_BITS) - 1
 
+_STORED = ("contexts", "proposals", "stand_ins", "common")
 _DRAFT_TEMPERATURE = 0.6
 _COMMON_WIDTH = 32
 _CERTAIN = 255  # a stored chance of 1
 _ROW_BYTES = 28  # compressed, erring high
+_STORED_ROW_BYTES = 8 + 4 * WIDTH  # in a .pte
 _FIXED_BYTES = 4000  # the arrays' headers, the common tokens and the votes
 _SHARE_OF_WEIGHTS = 0.028
 _ALWAYS_ALLOWED_BYTES = 10**6
@@ -53,28 +57,33 @@ class NgramTable:
 
     @staticmethod
     def unpack(data: bytes) -> "NgramTable":
-        arrays = _read_arrays(data)
-        order = arrays["contexts"].argsort()
-        proposals = as_proposals(arrays["ids"], arrays["chances"] / np.float32(_CERTAIN))
-        common = as_proposals(arrays["common_ids"], arrays["common_chances"])
-        votes = FITTED_VOTES  # for a weights folder, or a file before format 4
-        if "votes" in arrays:
-            votes = Votes(tuple(arrays["votes"].tolist()), arrays["unknown_votes"].item())
-        return NgramTable(
-            contexts=arrays["contexts"][order],
-            proposals=proposals[order],
-            stand_ins=arrays["stand_ins"],
-            common=common[:WIDTH],
-            votes=votes,
-        )
+        if not is_tables(data):  # a weights folder's, or that of a file before format 4
+            return _from_arrays(_read_arrays(data))
+        fields, arrays = unpack_tables(data)
+        votes = Votes(tuple(fields["votes"]), fields["unknown_votes"])
+        return NgramTable(**{name: arrays[name] for name in _STORED}, votes=votes)
+
+    def pack(self) -> bytes:
+        votes = {"votes": self.votes.by_source, "unknown_votes": self.votes.unknown}
+        return pack_tables(votes, {name: getattr(self, name) for name in _STORED})
 
 
 def with_votes(packed_table: bytes | None) -> bytes:
-    """The .npz that a .pte stores: the table, or an empty one, and the fitted votes."""
-    arrays = _read_arrays(packed_table) if packed_table else _empty_arrays()
-    arrays["votes"] = np.array(FITTED_VOTES.by_source, np.int32)
-    arrays["unknown_votes"] = np.array([FITTED_VOTES.unknown], np.int32)
-    return _write_arrays(arrays)
+    """What a .pte stores: the table, or an empty one, and the fitted votes."""
+    return _from_arrays(_read_arrays(packed_table) if packed_table else _empty_arrays()).pack()
+
+
+def _from_arrays(arrays: dict[str, np.ndarray]) -> NgramTable:
+    order = arrays["contexts"].argsort()
+    proposals = as_proposals(arrays["ids"], arrays["chances"] / np.float32(_CERTAIN))
+    common = as_proposals(arrays["common_ids"], arrays["common_chances"])
+    return NgramTable(
+        contexts=arrays["contexts"][order],
+        proposals=proposals[order],
+        stand_ins=arrays["stand_ins"],
+        common=common[:WIDTH],
+        votes=FITTED_VOTES,
+    )
 
 
 def _empty_arrays() -> dict[str, np.ndarray]:
@@ -100,13 +109,13 @@ def _write_arrays(arrays: dict[str, Any]) -> bytes:
 
 
 def most_rows(weight_bytes: int) -> int:
-    """The table stays under 3% of all but a tiny file."""
+    """The table stays within 4% of all but a tiny file."""
     return max(int(_SHARE_OF_WEIGHTS * weight_bytes), _ALWAYS_ALLOWED_BYTES) // _ROW_BYTES
 
 
 def most_bytes(tokens: int, vocab_size: int, rows: int) -> int:
     """A bound on the packed size, for a table built from that many tokens."""
-    return _FIXED_BYTES + _ROW_BYTES * min(2 * tokens, rows) + 2 * vocab_size
+    return _FIXED_BYTES + _STORED_ROW_BYTES * min(2 * tokens, rows) + 4 * vocab_size
 
 
 class _Rows(NamedTuple):

@@ -1,16 +1,15 @@
 """A user's calibration text shapes the weights, and is stored nowhere."""
 
-import io
 import json
 import shutil
 
-import numpy as np
 import pytest
 import safetensors.torch
 from conftest import RELEASED
 
 import ane_llama
 from ane_llama.pte.container import read_contents
+from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.quantization.folder import digest
 from ane_llama.tokenizers import load_tokenizer
 from ane_llama.tokenizers.text import PASSAGE
@@ -25,7 +24,7 @@ def trigrams(ids):
 
 
 def table_trigrams(packed):
-    contexts = np.load(io.BytesIO(packed))["contexts"].tolist()
+    contexts = NgramTable.unpack(packed).contexts.tolist()
     mask = 2**BITS - 1
     return {tuple((key >> BITS * back & mask) - 1 for back in (2, 1, 0)) for key in contexts}
 

@@ -1,12 +1,11 @@
 """The drafter's votes travel in the file."""
 
-import io
+from dataclasses import replace
 
-import numpy as np
 import pytest
 from conftest import RELEASED
 
-from ane_llama.pte.draft_votes import FITTED_VOTES, SOURCES
+from ane_llama.pte.draft_votes import FITTED_VOTES, SOURCES, Votes
 from ane_llama.pte.ngram_table import NgramTable, with_votes
 from ane_llama.runtime.drafting import Drafter
 
@@ -21,15 +20,14 @@ def draft(table):
 def test_adding_the_votes_changes_no_draft(folder):
     table = folder and (RELEASED / folder / "ngram_table.npz").read_bytes()
     stored = with_votes(table)
-    assert np.load(io.BytesIO(stored))["votes"].tolist() == list(FITTED_VOTES.by_source)
+    assert NgramTable.unpack(stored).votes == FITTED_VOTES
     assert draft(stored) == draft(table)
 
 
 def test_the_files_own_votes_count():
-    arrays = dict(np.load(io.BytesIO(with_votes(None))))
-    arrays["votes"] = np.array([255 * (source == "text, length 1") for source in SOURCES], np.int32)
-    file = io.BytesIO()
-    np.savez(file, **arrays)
+    by_source = tuple(255 * (source == "text, length 1") for source in SOURCES)
+    votes = Votes(by_source, FITTED_VOTES.unknown)
+    table = replace(NgramTable.unpack(with_votes(None)), votes=votes)
     # 5 followed the longer match, and 6 is what followed the last token most recently.
     assert draft(with_votes(None))[0][1] == 5
-    assert draft(file.getvalue())[0][1] == 6
+    assert draft(table.pack())[0][1] == 6
