@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(ane_llama VERSION 0.1 LANGUAGES CXX)
 
-option(BUILD_SHARED_LIBS "Off for an iOS app" ON)
+option(BUILD_SHARED_LIBS "Build a shared library" ON)
 option(ANE_LLAMA_TOOLS "Build ane-llama-run" ON)
 option(ANE_LLAMA_PROBE "Build what the tests and benchmarks drive" OFF)
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -16,9 +16,6 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 find_package(executorch 1.5 REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(libraries REQUIRED IMPORTED_TARGET
-  jansson libpcre2-8 libutf8proc libzip sentencepiece zlib)
 
 # All but the ExecuTorch engine, so that the tests can put another engine under it.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
@@ -30,7 +27,6 @@ target_compile_definitions(settings INTERFACE ${EXECUTORCH_COMPILE_DEFINITIONS})
 # Vector loops over the logits; and no fused multiply-add, so that every CPU rounds alike.
 target_compile_options(settings INTERFACE
   -Wall -Wextra -fopenmp-simd -fno-trapping-math -ffp-contract=off)
-target_link_libraries(settings INTERFACE PkgConfig::libraries)
 add_library(core OBJECT ${sources})
 target_link_libraries(core PRIVATE settings)
 # As one unit, since the headers take most of the time.
@@ -52,7 +48,7 @@ install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ane_llama-config-version.cmake DESTINA
 
 if(ANE_LLAMA_TOOLS)
   add_executable(ane-llama-run run/main.cpp run/options.cpp run/output.cpp)
-  target_link_libraries(ane-llama-run PRIVATE ane_llama PkgConfig::libraries)
+  target_link_libraries(ane-llama-run PRIVATE ane_llama)
   set_target_properties(ane-llama-run PROPERTIES
     INSTALL_RPATH "$<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>/../${CMAKE_INSTALL_LIBDIR}")
   install(TARGETS ane-llama-run)

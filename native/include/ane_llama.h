@@ -1,6 +1,10 @@
 /* Run a .pte that `ane-llama export` wrote: text in, text out. All text is UTF-8.
  *
- * A model serves one call at a time, from any thread. Different models may run side by side. */
+ * A model serves one call at a time, from any thread. Different models may run side by side.
+ *
+ * A struct that begins with `size` can grow. Start from zeros, which are the defaults, and set
+ * `size`: `ane_llama_request request = {.size = sizeof request};`. The other structs never change.
+ */
 #ifndef ANE_LLAMA_H
 #define ANE_LLAMA_H
 
@@ -27,7 +31,13 @@ typedef enum ane_llama_status {
   ANE_LLAMA_TOO_LONG = 4,
   ANE_LLAMA_OUT_OF_MEMORY = 5,
   /* The model could not run, or gave logits that are not finite. */
-  ANE_LLAMA_FAILED = 6
+  ANE_LLAMA_FAILED = 6,
+  /* The progress callback stopped the opening. */
+  ANE_LLAMA_CANCELLED = 7,
+  /* A saved prompt is damaged, or another model made it. It may be saved again. */
+  ANE_LLAMA_STALE_PROMPT = 8,
+  /* The model wrote a tool call that cannot be used. */
+  ANE_LLAMA_BAD_CALL = 9
 } ane_llama_status;
 
 /* The cause of this thread's last failure, and the way out. Valid until its next failure. */
@@ -42,6 +52,63 @@ ANE_LLAMA_API void ane_llama_install_executorch_hooks(void);
 ANE_LLAMA_API ane_llama_status ane_llama_open(const char* path, ane_llama_model** model);
 ANE_LLAMA_API void ane_llama_close(ane_llama_model* model);
 
+typedef struct ane_llama_open_options {
+  size_t size;
+  /* For Core ML: "cpu_and_ne", "cpu_only", "cpu_and_gpu" or "all". NULL is the file's. */
+  const char* compute_units;
+  /* Where Core ML's compiled pieces are kept, in under 256 bytes. NULL is ExecuTorch's folder. */
+  const char* cache_directory;
+  /* Gets a fraction from 0 to 1, before each piece of the network loads. Return false to cancel. */
+  bool (*progress)(double fraction, void* context);
+  void* context;
+  /* Only for a file that something else vouches for, as in a signed app. A damaged file can then
+   * crash the program. */
+  bool skip_checksum;
+} ane_llama_open_options;
+
+/* options may be NULL. */
+ANE_LLAMA_API ane_llama_status ane_llama_open_with(const char* path,
+                                                   const ane_llama_open_options* options,
+                                                   ane_llama_model** model);
+
+/* The model owns the texts. */
+typedef struct ane_llama_info {
+  size_t size;
+  size_t vocab_size;
+  size_t seq_length;
+  size_t cache_size;
+  size_t max_seq_length;
+  const char* backend;       /* "coreml" or "xnnpack" */
+  const char* compute_units; /* that it was allowed, which is not where it runs */
+  const char* fingerprint;   /* differs between exports */
+  bool has_chat;
+  bool has_tools; /* its chat template has a place for them that this runner can fill */
+} ane_llama_info;
+
+ANE_LLAMA_API ane_llama_status ane_llama_model_info(const ane_llama_model* model,
+                                                    ane_llama_info* info);
+
+/* Both write at most `capacity` values, and give the whole count: if that is more, call again. They
+ * may run beside any call but ane_llama_close.
+ *
+ * With `as_prompt`, the names of special tokens are read and BOS is added, as ane_llama_generate
+ * does. Otherwise all is plain text. */
+ANE_LLAMA_API ane_llama_status ane_llama_tokenize(const ane_llama_model* model, const char* text,
+                                                  size_t length, bool as_prompt, int32_t* ids,
+                                                  size_t capacity, size_t* count);
+/* Special tokens print nothing. No NUL is added. */
+ANE_LLAMA_API ane_llama_status ane_llama_detokenize(const ane_llama_model* model,
+                                                    const int32_t* ids, size_t count, char* text,
+                                                    size_t capacity, size_t* length);
+
+/* Empties the cache. */
+ANE_LLAMA_API ane_llama_status ane_llama_reset(ane_llama_model* model);
+/* All that the cache holds, in the file that Python's save_state writes. It replaces no file but a
+ * saved prompt. */
+ANE_LLAMA_API ane_llama_status ane_llama_save_state(ane_llama_model* model, const char* path);
+/* On failure the cache is as it was. */
+ANE_LLAMA_API ane_llama_status ane_llama_load_state(ane_llama_model* model, const char* path);
+
 /* How many tokens the cache holds. Of a longer text, some are evicted. */
 ANE_LLAMA_API size_t ane_llama_cache_size(const ane_llama_model* model);
 
@@ -53,7 +120,7 @@ typedef enum ane_llama_eviction {
 /* For a sampling field: the model's own setting, or ours where the model states none. */
 #define ANE_LLAMA_MODEL_DEFAULT (-2147483647)
 
-/* Start from ane_llama_default_params(): later releases may add fields. */
+/* Start from ane_llama_default_params(). */
 typedef struct ane_llama_params {
   /* The sampling fields start as ANE_LLAMA_MODEL_DEFAULT. Beside each is our value. */
   double temperature;        /* 0.6; 0 is greedy */
@@ -84,8 +151,9 @@ ANE_LLAMA_API ane_llama_params ane_llama_default_params(void);
 /* The same, with the numbers that this model gives the sampling fields and n_sinks. */
 ANE_LLAMA_API ane_llama_params ane_llama_model_params(const ane_llama_model* model);
 
-/* Gets whole characters, with a NUL after them. It is also called with an empty text before each
- * call of the model. Return false to cancel, which is no failure. */
+/* Gets the answer, without reasoning or tool calls, in whole characters, with a NUL after them. It
+ * is also called with an empty text before each call of the model. Return false to cancel, which is
+ * no failure. */
 typedef bool (*ane_llama_callback)(const char* text, size_t length, void* context);
 
 /* Continue a prompt. Only what it does not share with the last call is fed. params and callback may
@@ -107,6 +175,35 @@ ANE_LLAMA_API ane_llama_status ane_llama_chat(ane_llama_model* model,
                                               const ane_llama_params* params,
                                               ane_llama_callback callback, void* context);
 
+/* All that ane_llama_generate and ane_llama_chat do, and more. Give `prompt` or `messages`. */
+typedef struct ane_llama_request {
+  size_t size;
+  const char* prompt;
+  /* JSON, as OpenAI's: [{"role": "user", "content": "Hello"}]. After an assistant's message with
+   * "tool_calls" comes a message of the role "tool" for each. */
+  const char* messages;
+  const ane_llama_params* params;
+  /* The answer is JSON that fits it. It is complete if the stop reason is "stop_token". */
+  const char* json_schema;
+  /* JSON: [{"type": "function", "function": {"name": ..., "description": ..., "parameters": ...}}]
+   */
+  const char* tools;
+  /* "auto", "none", "required", or a tool's name. NULL is "auto". */
+  const char* tool_choice;
+  /* JSON, such as {"enable_thinking": false}. */
+  const char* template_variables;
+  /* A path at which to save the prompt once it is fed, unless it was loaded from there. */
+  const char* save_prompt;
+  ane_llama_callback on_text;
+  ane_llama_callback on_reasoning; /* never with an empty text */
+  void* context;
+  /* Where the template has no place for tools, list them in the system prompt and do not refuse. */
+  bool describe_tools;
+} ane_llama_request;
+
+ANE_LLAMA_API ane_llama_status ane_llama_respond(ane_llama_model* model,
+                                                 const ane_llama_request* request);
+
 typedef struct ane_llama_result {
   const char* text;
   size_t text_length;
@@ -127,6 +224,20 @@ typedef struct ane_llama_result {
 ANE_LLAMA_API ane_llama_result ane_llama_last_result(const ane_llama_model* model);
 /* How many tokens of that call's prompt and reply the cache no longer holds. */
 ANE_LLAMA_API size_t ane_llama_last_evicted_tokens(const ane_llama_model* model);
+
+/* The rest of that call's result, in memory that lives as long. */
+typedef struct ane_llama_reply {
+  size_t size;
+  const char* reasoning;
+  size_t reasoning_length;
+  /* A JSON list, as a message's "tool_calls". The arguments fit the tools' schemas. */
+  const char* tool_calls;
+  /* Empty, or what went wrong that did not stop the reply. */
+  const char* warning;
+} ane_llama_reply;
+
+ANE_LLAMA_API ane_llama_status ane_llama_last_reply(const ane_llama_model* model,
+                                                    ane_llama_reply* reply);
 
 #ifdef __cplusplus
 }

@@ -2,8 +2,11 @@
 #include <ane_llama.h>
 
 #include <csignal>
+#include <filesystem>
+#include <fstream>
 #include <iostream>
 #include <memory>
+#include <sstream>
 
 #include "options.h"
 #include "output.h"
@@ -44,29 +47,67 @@ bool on_fragment(const char* text, size_t length, void* context) {
   return interrupted == 0;
 }
 
-void generate(const Options& options, ane_llama_model* model) {
+// It goes to stderr, so that stdout has only the answer.
+bool on_reasoning(const char* text, size_t length, void* context) {
+  if (static_cast<Screen*>(context)->streams) show_reasoning({text, length});
+  return interrupted == 0;
+}
+
+std::string read_file(const std::string& path) {
+  std::ostringstream text;
+  if (text << std::ifstream(path, std::ios::binary).rdbuf()) return text.str();
+  throw std::runtime_error("cannot read " + path + ", or it is empty. Give a file with a schema.");
+}
+
+void load_prompt_cache(const Options& options, ane_llama_model* model) {
+  if (options.prompt_cache == nullptr || !std::filesystem::exists(options.prompt_cache)) return;
+  const ane_llama_status status = ane_llama_load_state(model, options.prompt_cache);
+  if (status != ANE_LLAMA_STALE_PROMPT) return check(status);
+  std::cerr << "The saved prompt " << options.prompt_cache
+            << " is damaged or another model's, so it is made again.\n";
+}
+
+std::string messages_of(const Options& options) {
+  const auto message = [](const std::string& role, const std::string& content) {
+    return R"({"role": ")" + role + R"(", "content": )" + json_text(content) + "}";
+  };
+  const std::string system =
+      options.system != nullptr ? message("system", options.system) + ", " : "";
+  return "[" + system + message("user", options.prompt) + "]";
+}
+
+void generate(const Options& options, const std::string& schema, ane_llama_model* model) {
   ane_llama_params params = options.params;
   params.stop = options.stops.data();
   params.stop_count = options.stops.size();
   Screen screen;
   screen.streams = !options.json;
+  const std::string messages = messages_of(options);
+  ane_llama_request request = {};
+  request.size = sizeof(request);
   if (options.chat) {
-    std::vector<ane_llama_message> messages;
-    if (options.system != nullptr) messages.push_back({"system", options.system});
-    messages.push_back({"user", options.prompt.c_str()});
-    check(ane_llama_chat(model, messages.data(), messages.size(), &params, on_fragment, &screen));
+    request.messages = messages.c_str();
   } else {
+    request.prompt = options.prompt.c_str();
     screen.prompt = options.prompt;
-    check(ane_llama_generate(model, options.prompt.c_str(), &params, on_fragment, &screen));
   }
+  request.params = &params;
+  request.json_schema = schema.empty() ? nullptr : schema.c_str();
+  request.save_prompt = options.prompt_cache;
+  request.on_text = on_fragment;
+  request.on_reasoning = on_reasoning;
+  request.context = &screen;
+  check(ane_llama_respond(model, &request));
 }
 
 int run(const Options& options) {
+  const std::string schema = options.json_schema != nullptr ? read_file(options.json_schema) : "";
   ane_llama_install_executorch_hooks();
   const OpenModel model = open_model(options.model);
   warn_of_unused_flags(options, model.get());
   static_cast<void>(std::signal(SIGINT, note_interrupt));
-  generate(options, model.get());
+  load_prompt_cache(options, model.get());
+  generate(options, schema, model.get());
   if (options.json) print_json(model.get());
   if (!show("\n")) {
     throw std::runtime_error("the output could not be written. Check the disk's free space.");

@@ -28,6 +28,8 @@ const char* const kUsage = R"(usage: ane-llama-run -m FILE [options]
                             (default: the model's, or 1)
   --seed N                  default: random
   --stop TEXT               end before this text; may be repeated
+  --json_schema FILE        allow only JSON that fits this schema
+  --prompt_cache FILE       start from this saved prompt, and save the new one
   --no_speculation          one token per model call
   --json                    print the result as JSON
 )";
@@ -88,6 +90,8 @@ std::map<std::string, Reader> readers_for(Options& options) {
       {"--model", model},
       {"--prompt", [&](const char* text) { options.prompt = text; }},
       {"--system", [&](const char* text) { options.system = text; }},
+      {"--json_schema", [&](const char* text) { options.json_schema = text; }},
+      {"--prompt_cache", [&](const char* text) { options.prompt_cache = text; }},
       {"--stop", [&](const char* text) { options.stops.push_back(text); }},
       {"--seed", seed(params.seed)},
       {"--n_steps", count(params.n_steps, 1)},

@@ -10,6 +10,8 @@ struct Options {
   std::string model;
   std::string prompt = "Once upon a time,";
   const char* system = nullptr;
+  const char* json_schema = nullptr;  // a path
+  const char* prompt_cache = nullptr;
   std::vector<const char*> stops;
   bool chat = false;
   bool json = false;

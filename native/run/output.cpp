@@ -1,13 +1,11 @@
 #include "output.h"
 
-#include <jansson.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <iomanip>
 #include <iostream>
-#include <memory>
+#include <sstream>
 
 namespace {
 
@@ -18,14 +16,20 @@ bool is_control(unsigned char byte) {
   return (byte < ' ' && byte != '\n' && byte != '\t') || byte == kDelete;
 }
 
-json_t* json_count(size_t count) { return json_integer(static_cast<json_int_t>(count)); }
-
-json_t* json_ids(const int32_t* ids, size_t count) {
-  json_t* list = json_array();
+std::string json_ids(const int32_t* ids, size_t count) {
+  std::string list = "[";
   for (size_t index = 0; index < count; ++index) {
-    json_array_append_new(list, json_integer(ids[index]));
+    list += (index == 0 ? "" : ", ") + std::to_string(ids[index]);
   }
-  return list;
+  return list + "]";
+}
+
+ane_llama_reply last_reply(const ane_llama_model* model) {
+  ane_llama_reply reply = {};
+  reply.size = sizeof(reply);
+  if (ane_llama_last_reply(model, &reply) != ANE_LLAMA_OK)
+    throw std::runtime_error(ane_llama_error());
+  return reply;
 }
 
 bool stopped_by(const ane_llama_result& result, std::string_view reason) {
@@ -58,6 +62,24 @@ bool show(std::string text) {
   return !std::cout.fail();
 }
 
+void show_reasoning(std::string text) {
+  std::replace_if(text.begin(), text.end(), is_control, '?');
+  std::cerr << text;
+}
+
+std::string json_text(std::string_view text) {
+  std::ostringstream quoted;
+  quoted << '"' << std::hex << std::setfill('0');
+  for (const unsigned char byte : text) {
+    if (byte < ' ' || is_control(byte)) {
+      quoted << "\\u" << std::setw(4) << static_cast<int>(byte);
+    } else {
+      quoted << (byte == '"' || byte == '\\' ? "\\" : "") << byte;
+    }
+  }
+  return quoted.str() + '"';
+}
+
 void warn_of_unused_flags(const Options& options, const ane_llama_model* model) {
   if (options.sampling_flags.empty()) return;
   std::string names;
@@ -77,28 +99,25 @@ void warn_of_unused_flags(const Options& options, const ane_llama_model* model) 
 
 void print_json(const ane_llama_model* model) {
   const ane_llama_result result = ane_llama_last_result(model);
-  const std::unique_ptr<json_t, decltype(&json_decref)> object(json_object(), json_decref);
-  const auto add = [&object](const char* key, json_t* value) {
-    if (json_object_set_new(object.get(), key, value) != 0) throw std::bad_alloc();
+  const ane_llama_reply reply = last_reply(model);
+  std::ostringstream object;
+  const auto add = [&object](const char* key, const auto& value) {
+    object << (object.tellp() == 0 ? "{" : ", ") << json_text(key) << ": " << value;
   };
-  add("engine", json_string(kEngine));
+  add("engine", json_text(kEngine));
   add("prompt_token_ids", json_ids(result.prompt_token_ids, result.prompt_token_count));
-  add("text", json_stringn(result.text, result.text_length));
+  add("text", json_text({result.text, result.text_length}));
   add("token_ids", json_ids(result.token_ids, result.token_count));
-  add("stop_reason", json_string(result.stop_reason));
-  add("decode_calls", json_count(result.decode_calls));
-  add("prefill_seconds", json_real(result.prefill_seconds));
-  add("decode_seconds", json_real(result.decode_seconds));
-  add("reused_tokens", json_count(result.reused_tokens));
-  add("evicted_tokens", json_count(ane_llama_last_evicted_tokens(model)));
-  add("tool_calls", json_array());
-  add("reasoning", json_string(""));
-  add("logprobs", json_null());
-
-  char* written = json_dumps(object.get(), JSON_ENSURE_ASCII);
-  const std::unique_ptr<char, decltype(&std::free)> text(written, std::free);
-  if (!text) throw std::bad_alloc();
-  show(text.get());
+  add("stop_reason", json_text(result.stop_reason));
+  add("decode_calls", result.decode_calls);
+  add("prefill_seconds", result.prefill_seconds);
+  add("decode_seconds", result.decode_seconds);
+  add("reused_tokens", result.reused_tokens);
+  add("evicted_tokens", ane_llama_last_evicted_tokens(model));
+  add("tool_calls", reply.tool_calls);
+  add("reasoning", json_text({reply.reasoning, reply.reasoning_length}));
+  add("logprobs", "null");
+  show(object.str() + "}");
 }
 
 void report(const Options& options, const ane_llama_model* model) {
@@ -109,6 +128,8 @@ void report(const Options& options, const ane_llama_model* model) {
               << " tokens and the cache holds " << cache_size
               << ", so part of it is evicted before the first new token.\n";
   }
+  const std::string warning = last_reply(model).warning;
+  if (!warning.empty()) std::cerr << "warning: " << warning << '\n';
   print_counts(result, ane_llama_last_evicted_tokens(model));
   if (options.chat && options.params.n_steps == 0 && stopped_by(result, "n_steps")) {
     std::cerr << "The reply was cut after " << result.token_count

@@ -7,6 +7,9 @@
 
 // False if it could not be written.
 bool show(std::string text);
+void show_reasoning(std::string text);
+// As a JSON string.
+std::string json_text(std::string_view text);
 
 void warn_of_unused_flags(const Options& options, const ane_llama_model* model);
 

@@ -27,7 +27,10 @@ Eviction eviction_of(const ane_llama_params& params) {
 }
 
 // Null if the generation may go on.
-const char* limit_met(const Generation& result, const ane_llama_params& params) {
+const char* limit_met(const Generation& result, const ane_llama_params& params,
+                      const Constraint* constraint) {
+  // Nothing else could follow, so it needs no call.
+  if (constraint != nullptr && constraint->is_finished()) return "stop_token";
   const size_t length = result.prompt.size() + result.tokens.size();
   if (result.tokens.size() == static_cast<size_t>(params.n_steps)) return "n_steps";
   if (length == static_cast<size_t>(params.max_seq_length)) return "max_seq_length";
@@ -113,26 +116,30 @@ const Tensors* Decoder::prefill(const ane_llama_params& params, const Listener& 
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
   double start = seconds();
   Sampler sampler(params, signature_.generation, vocab_size_, result.prompt);
-  result.reused_tokens = manager_.reuse(result.prompt, eviction_of(params));
+  result.reused_tokens = manager_.reuse(result.prompt, eviction_of(params), listener.after_prompt != nullptr);
   result.tokens.reserve(expected_tokens(params));
   manager_.reserve(result.prompt.size() + expected_tokens(params));
 
+  Constraint* constraint = listener.constraint;
   // Samples a token and records it, and says whether to go on.
   const auto accept = [&](const Tensors& outputs, int32_t row) {
     read_logits(signature_, outputs, row, logits_);
-    const int32_t token = sampler.sample(logits_.data());
-    if (std::find(stop_ids_.begin(), stop_ids_.end(), token) != stop_ids_.end()) {
+    const int32_t token = sampler.sample(logits_.data(), constraint);
+    if (std::find(stop_ids_.begin(), stop_ids_.end(), token) != stop_ids_.end() ||
+        (constraint != nullptr && constraint->is_stop(token))) {
       result.stop_reason = "stop_token";
       return false;
     }
     result.tokens.push_back(token);
-    result.stop_reason = listener.ends_text(token) ? "stop_text" : limit_met(result, params);
+    result.stop_reason =
+        listener.ends_text(token) ? "stop_text" : limit_met(result, params, constraint);
     return result.stop_reason == nullptr;
   };
 
   const Tensors* outputs = prefill(params, listener, result);
   if (outputs != nullptr) accept(*outputs, path_.back());
   result.prefill_seconds = seconds() - start;
+  if (outputs != nullptr && listener.after_prompt) listener.after_prompt();
   while (outputs != nullptr && result.stop_reason == nullptr && listener.goes_on()) {
     start = seconds();
     drafter_.draft(result.tokens.back(), params.speculation ? manager_.room() : 1, rows_);

@@ -5,13 +5,16 @@
 
 #include "draft/drafter.h"
 #include "step/input_manager.h"
+#include "step/logit_rules.h"
 
 namespace ane_llama {
 
 struct Generation {
   Ids prompt;
   Ids tokens;
-  std::string text;
+  std::string text, reasoning;
+  std::string tool_calls = "[]";
+  std::string warning;
   const char* stop_reason = nullptr;
   size_t reused_tokens = 0;
   size_t evicted_tokens = 0;
@@ -21,8 +24,10 @@ struct Generation {
 };
 
 struct Listener {
-  std::function<bool(int32_t)> ends_text;  // sees each id as it is sampled
-  std::function<bool()> goes_on;           // asked before each call of the model
+  std::function<bool(int32_t)> ends_text;      // sees each id as it is sampled
+  std::function<bool()> goes_on;               // asked before each call of the model
+  std::function<void()> after_prompt = {};  // for saving it, while the cache holds just that
+  Constraint* constraint = nullptr;
 };
 
 class Decoder {
@@ -37,6 +42,9 @@ class Decoder {
 
   // How many of the latest tokens are certain to be held, with these sinks and this eviction.
   size_t sure_window(const ane_llama_params& params) const;
+  InputManager& manager() { return manager_; }
+  const Ids& stop_ids() const { return stop_ids_; }
+  size_t vocab_size() const { return vocab_size_; }
 
  private:
   const Tensors& run_body();

@@ -8,6 +8,11 @@
 
 #include "ane_llama.h"
 
+// No fused multiply-add, so that every CPU rounds alike. A Swift package cannot say so by a flag.
+#ifdef __clang__
+#pragma STDC FP_CONTRACT OFF
+#endif
+
 namespace ane_llama {
 
 using Ids = std::vector<int32_t>;
@@ -18,6 +23,8 @@ class Error : public std::runtime_error {
       : std::runtime_error(message), status(code) {}
   ane_llama_status status;
 };
+
+inline Error bad_argument(const std::string& message) { return {ANE_LLAMA_BAD_ARGUMENT, message}; }
 
 // For what is read from a file. The caller that knows the file's name adds it, and the way out.
 class Damage : public std::runtime_error {

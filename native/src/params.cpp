@@ -86,10 +86,11 @@ ane_llama_params resolved(ane_llama_params params, const Signature& signature) {
   return params;
 }
 
-std::vector<std::string> stop_texts(const ane_llama_params& params, const Signature& signature) {
+std::vector<std::string> stop_texts(const ane_llama_params& params, const Signature& signature,
+                                    bool is_bound) {
   std::vector<std::string> texts(params.stop, params.stop + params.stop_count);
   const std::vector<std::string>& own = signature.generation.stop_texts;
-  texts.insert(texts.end(), own.begin(), own.end());
+  if (!is_bound) texts.insert(texts.end(), own.begin(), own.end());
   return texts;
 }
 

@@ -1,5 +1,5 @@
-// Damages a .pte at random, and reads and runs each copy under the sanitizers: fuzz FILE SEED COUNT
-// SCRATCH_FILE
+// Damages a .pte, a saved prompt and a request at random, and runs each under the sanitizers:
+// fuzz FILE SEED COUNT SCRATCH_FILE
 //
 // A checksum would stop nearly all damage at the door, so most rounds damage a part after it has
 // been checked.
@@ -10,7 +10,8 @@
 #include <random>
 #include <sstream>
 
-#include "model.h"
+#include "arguments.h"
+#include "file/crc32.h"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the sanitizer's own, which GCC ships no header for
 extern "C" int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*, size_t),
@@ -81,7 +82,7 @@ bool same_tensors(const ane_llama::Method& ours, const ane_llama::Method& real) 
 void replace_value(std::string& bytes, size_t place) {
   constexpr std::array kValues = {"-1",   "0",  "1",  "2147483647", "1e99", "0.5",
                                   "null", "[]", "{}", "\"\"",       "true", "999999"};
-  const size_t start = bytes.find_first_of("0123456789tfn\"", bytes.find(':', place));
+  const size_t start = bytes.find_first_of("0123456789tfn\"", bytes.find_first_of(":,", place));
   if (start == std::string::npos) return;
   const size_t end = bytes.find_first_of(",]}\n", start);
   bytes.replace(start, end - start, kValues[below(kValues.size())]);
@@ -89,7 +90,7 @@ void replace_value(std::string& bytes, size_t place) {
 
 // In up to three places, within the first `span` bytes.
 void damage(std::string& bytes, size_t span = SIZE_MAX) {
-  constexpr size_t kSettingsSpan = 2000;  // settings stand before a file's long lists
+  constexpr size_t kSettingsSpan = 4000;  // settings stand before a file's long lists
   constexpr size_t kWordBytes = 4;
   for (size_t times = 1 + below(3); times > 0 && !bytes.empty(); --times) {
     const size_t reach = below(2) == 0 ? span : kSettingsSpan;
@@ -107,45 +108,106 @@ void damage(std::string& bytes, size_t span = SIZE_MAX) {
   }
 }
 
-void damage_one(ane_llama::Files& files) {
-  if (files.empty()) return;
-  const auto index = static_cast<ptrdiff_t>(below(files.size()));
-  damage(std::next(files.begin(), index)->second);
+std::string read_whole(const std::string& path) {
+  return (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
 }
 
+// The JSON, whose size stands at `size_place`, or else the arrays after it. Those stay in place.
+void damage_tables(std::string& bytes, size_t size_place) {
+  constexpr size_t kAlignment = 64;
+  const size_t start = size_place + sizeof(uint64_t);
+  auto size = ane_llama::number_at<uint64_t>(bytes, size_place);
+  std::string index = bytes.substr(start, size);
+  std::string arrays = bytes.substr(start + size);
+  if (below(2) == 0) {
+    damage(index);
+  } else {
+    for (size_t times = 1 + below(40); times > 0 && !arrays.empty(); --times) {
+      arrays[below(arrays.size())] = static_cast<char>(numbers());
+    }
+  }
+  index.append((size - index.size()) % kAlignment, ' ');
+  size = index.size();
+  std::memcpy(&bytes[size_place], &size, sizeof(size));
+  bytes.replace(start, std::string::npos, index + arrays);
+}
+
+enum Part : uint8_t {
+  kSignature,
+  kProgram,
+  kChat,
+  kDrafter,
+  kDigest,
+  kSavedPrompt,
+  kRequest,
+  kParts
+};
+
 // `whole` is the bytes of the file that has the contents.
-ane_llama::Contents with_damage(ane_llama::Contents contents, const std::string& whole,
+ane_llama::Contents with_damage(ane_llama::Contents contents, Part part, const std::string& whole,
                                 const std::string& scratch) {
-  enum Part : uint8_t { kSignature, kZip, kProgram, kAnywhere, kChat, kDrafter };
-  constexpr size_t kChoices = 8;  // the others are the tokenizer
-  const size_t part = below(kChoices);
-  const size_t first_zip = whole.find("PK\3\4");
+  constexpr size_t kTablesSizePlace = 8;
   if (part == kSignature) {
     // The last byte of its length stands before it, and is zero.
     const size_t start = whole.rfind('\0', whole.find("\"format_version\"")) + 1;
     std::string text = whole.c_str() + start;
     damage(text);
-    contents.signature = ane_llama::Signature::parse(text);
-  } else if (part == kZip) {
-    std::string zip = whole.substr(first_zip);
-    damage(zip);
-    ane_llama::unzip(zip);
-  } else if (part == kProgram || part == kAnywhere) {
+    const ane_llama::Bytes rows = contents.signature.table.rows;
+    contents.signature = ane_llama::Signature::parse(ane_llama::Json::parse(text));
+    ane_llama::require(rows.size == 0, "the table is mapped by the real reader");
+  } else if (part == kProgram) {
     std::string bytes = whole;
-    damage(bytes, part == kProgram ? first_zip : SIZE_MAX);
+    damage(bytes, below(2) == 0 ? whole.find("ANETABLE") : SIZE_MAX);
     std::ofstream(scratch, std::ios::binary) << bytes;
-    return ane_llama::read_contents(scratch);
+    ane_llama::OpenOptions options;
+    options.skips_checksum = below(2) == 0;
+    return ane_llama::read_contents(scratch, options);
   } else if (part == kChat) {
     damage(contents.chat);
-  } else {
-    damage_one(part == kDrafter ? contents.drafter : contents.tokenizer);
+  } else if (part == kDrafter || part == kDigest) {
+    ane_llama::Bytes& stored = part == kDrafter ? contents.drafter : contents.digest;
+    std::string bytes(stored.view());
+    damage_tables(bytes, kTablesSizePlace);
+    stored = ane_llama::Bytes::of(bytes);
   }
   return contents;
 }
 
+void write_damaged_prompt(std::string bytes, const std::string& path) {
+  constexpr size_t kChecksumPlace = 20;
+  constexpr size_t kSizePlace = 24;
+  damage_tables(bytes, kSizePlace);
+  const uint32_t checksum = ane_llama::crc32_of(bytes.substr(kSizePlace));
+  std::memcpy(&bytes[kChecksumPlace], &checksum, sizeof(checksum));
+  std::ofstream(path, std::ios::binary) << bytes;
+}
+
+// A chat with a tool, or else a prompt with a schema.
+ane_llama::Request some_request(const ane_llama_params& params, bool is_chat, bool is_damaged) {
+  std::string schema =
+      R"({"type": "object", "required": ["a"], "properties": {"a": {"type": "integer", "minimum": 3},)"
+      R"( "b": {"type": "array", "items": {"$ref": "#"}, "maxItems": 2}, "c": {"enum": ["x", 1]}}})";
+  std::string messages =
+      R"([{"role": "user", "content": " b"}, {"role": "assistant", "tool_calls": [{"function":)"
+      R"( {"name": "f", "arguments": {"a": 3}}}]}, {"role": "tool", "content": "c"}])";
+  if (is_damaged) damage(is_chat && below(2) == 0 ? messages : schema);
+  const std::string tools = R"([{"name": "f", "parameters": )" + schema + "}]";
+  ane_llama_request request = {};
+  request.params = &params;
+  if (is_chat) {
+    request.messages = messages.c_str();
+    request.tools = tools.c_str();
+    request.tool_choice = "required";
+    request.describe_tools = true;
+  } else {
+    request.prompt = "a";
+    request.json_schema = schema.c_str();
+  }
+  return ane_llama::request_of(request);
+}
+
 int main(const std::string& path, size_t count, const std::string& scratch) {
-  const std::string whole =
-      (std::ostringstream() << std::ifstream(path, std::ios::binary).rdbuf()).str();
+  const std::string whole = read_whole(path);
   ane_llama::Contents sound = ane_llama::read_contents(path);
   // So that every rule of sampling and both kinds of stop text run.
   ane_llama::GenerationDefaults& generation = sound.signature.generation;
@@ -153,8 +215,9 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
   generation.suppress_ids = {0, INT32_MAX};
   generation.stop_texts = {"never written", "<s><|im_start|>"};
   const auto undamaged = [&sound](const std::string& /*path*/) { return sound; };
+  Part part = kSignature;
   const auto damaged = [&](const std::string& /*path*/) {
-    return with_damage(sound, whole, scratch);
+    return with_damage(sound, part, whole, scratch);
   };
   const auto open_engine = [&sound](const std::string& /*path*/,
                                     const ane_llama::Signature& signature) {
@@ -174,22 +237,40 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
     params.eviction = eviction;
     calls = 0;
     ane_llama::Model(path, undamaged, open_engine)
-        .generate("a", params, [&](const std::string& /*text*/) {
+        .respond({params, "a"}, [&](const ane_llama::Fragment& /*fragment*/) {
           if (++calls > 2) in_steps += allocations - before;
           before = allocations;
           return true;
         });
   }
 
-  params.n_steps = 6;
+  const auto go_on = [](const ane_llama::Fragment& /*fragment*/) { return true; };
+  const std::string text = "Once upon  a time, 12 \xF0\x9F\xA6\x99 e\xCC\x81<s><|im_end|>\n";
+  std::string long_text;  // which fills the cache, so that a saved prompt has evicted rows
+  const std::string prompt_path = scratch + ".prompt";
+  ane_llama::Model first(path, undamaged, open_engine);
+  while (first.tokenize(long_text, false).size() < sound.signature.cache_size) long_text += text;
+  params.n_steps = 12;
+  first.respond({params, long_text}, go_on);
+  first.save_state(prompt_path);
+  const std::string saved = read_whole(prompt_path);
+
   for (size_t round = 0; round < count; ++round) {
     try {
+      part = static_cast<Part>(below(kParts));
       ane_llama::Model model(path, damaged, open_engine);
-      const auto go_on = [](const std::string& /*text*/) { return true; };
-      model.generate("Once upon  a time, 12 \xF0\x9F\xA6\x99<s><|im_end|>\n", params, go_on);
+      if (part == kSavedPrompt) {
+        write_damaged_prompt(saved, prompt_path);
+        model.load_state(prompt_path);
+      }
+      model.respond({params, part == kSavedPrompt ? long_text : text}, go_on);
+      model.respond(some_request(params, false, part == kRequest), go_on);
       if (!sound.chat.empty()) {
-        model.chat({{"system", "a"}, {"user", " b"}, {"assistant", ""}, {"user", "c"}}, params,
-                   go_on);
+        const ane_llama::Chat chat{
+            {{"system", "a"}, {"user", " b"}, {"assistant", ""}, {"user", "c"}}};
+        model.respond({params, "", chat}, go_on);
+        if (part == kChat || part == kRequest)
+          model.respond(some_request(params, true, part == kRequest), go_on);
       }
     } catch (const ane_llama::Error&) {  // any other exception ends the run
       ++refused;
@@ -202,7 +283,8 @@ int main(const std::string& path, size_t count, const std::string& scratch) {
 }  // namespace fuzz
 
 std::unique_ptr<ane_llama::Engine> ane_llama::open_executorch(const std::string& /*path*/,
-                                                              const Signature& /*signature*/) {
+                                                              const Signature& /*signature*/,
+                                                              const OpenOptions& /*options*/) {
   return nullptr;
 }
 

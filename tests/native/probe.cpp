@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <map>
+#include <random>
 
 #include "file/json.h"
 #include "model.h"
@@ -12,6 +13,7 @@
 namespace {
 
 using ane_llama::Ids;
+using ane_llama::Json;
 using ane_llama::Role;
 using ane_llama::Tensors;
 
@@ -75,12 +77,24 @@ const char* answer(Work work) {
   return text.c_str();
 }
 
-std::optional<ane_llama::Tokenizer> tokenizer;
+ane_llama::Tables tables_of(const char* bytes, size_t size) {
+  return ane_llama::Tables(ane_llama::Bytes::of({bytes, size}));
+}
+
+std::unique_ptr<ane_llama::Tokenizer> tokenizer;
+
+ane_llama::Conversation conversation_of(const char* format, const Json& request) {
+  const ane_llama::Chat chat{ane_llama::parse_messages(request["messages"]),
+                             request["tools"].items(), request["variables"],
+                             request["describe_tools"].is_true()};
+  return ane_llama::encode_chat(Json::parse(format), *tokenizer, chat);
+}
 
 }  // namespace
 
 std::unique_ptr<ane_llama::Engine> ane_llama::open_executorch(const std::string& /*path*/,
-                                                              const Signature& /*signature*/) {
+                                                              const Signature& /*signature*/,
+                                                              const OpenOptions& /*options*/) {
   return std::make_unique<LentEngine>();
 }
 
@@ -93,42 +107,84 @@ ANE_LLAMA_API const char* probe_struct_sizes() {
       [] { return line(std::array{sizeof(ane_llama_params), sizeof(ane_llama_result)}); });
 }
 
-ANE_LLAMA_API const char* probe_tokenizer(const char* zip, size_t size) {
-  return answer(
-      [=] { return line(tokenizer.emplace(ane_llama::unzip({zip, size}), INT32_MAX).stop_ids); });
+ANE_LLAMA_API const char* probe_tokenizer(const char* digest, size_t size) {
+  return answer([=] {
+    tokenizer = std::make_unique<ane_llama::Tokenizer>(tables_of(digest, size), INT32_MAX);
+    return line(tokenizer->stop_ids);
+  });
 }
 
 ANE_LLAMA_API const char* probe_encode(const char* text, size_t size) {
   return answer([=] { return line(tokenizer->encode_prompt({text, size})); });
 }
 
-// The bytes that may be shown after each id, up to a stop text, and then the rest.
-ANE_LLAMA_API const char* probe_fragments(const char* prompt, const char* ids, const char* stops) {
+// The bytes that may be shown after each id, up to a stop text, then the rest, and the reasoning.
+ANE_LLAMA_API const char* probe_fragments(const char* prompt, const char* ids, const char* stops,
+                                          size_t is_chat) {
   return answer([=] {
-    using ane_llama::Json;
     const Json list = Json::parse(stops);
     std::vector<std::string> stop_texts;
     for (const Json& stop : list.items()) stop_texts.emplace_back(stop.text());
-    ane_llama::Reply reply(*tokenizer, ids_of(Json::parse(prompt)), stop_texts, 0);
+    const Ids before = ids_of(Json::parse(prompt));
+    const auto think =
+        is_chat != 0 ? ane_llama::ThinkTags(*tokenizer, before, true) : ane_llama::ThinkTags();
+    ane_llama::Reply reply(*tokenizer, before, stop_texts, think, 0);
     std::string lines;
     for (const int32_t id : ids_of(Json::parse(ids))) {
       if (reply.push(id)) break;
-      lines += bytes_line(reply.take());
+      lines += bytes_line(reply.take().text);
     }
     reply.finish();
-    return lines + bytes_line(reply.take());
+    lines += bytes_line(reply.take().text);
+    return lines + bytes_line(reply.whole.reasoning);
   });
 }
 
-ANE_LLAMA_API const char* probe_chat(const char* format, const char* conversation) {
+ANE_LLAMA_API const char* probe_chat(const char* format, const char* request) {
   return answer([=] {
-    const ane_llama::Json list = ane_llama::Json::parse(conversation);
-    std::vector<ane_llama::Message> messages;
-    for (const ane_llama::Json& turn : list.items()) {
-      messages.push_back({turn["role"].text(), turn["content"].text()});
+    const ane_llama::Conversation found = conversation_of(format, Json::parse(request));
+    return line(found.ids) + line(std::array{found.pinned, found.history});
+  });
+}
+
+// A reply under the request's schema and tools. The model would write the ids of "script", and then
+// random ones. Gives the streamed text, the reasoning, the calls, and whether it came to its end.
+ANE_LLAMA_API const char* probe_steer(const char* format, const char* request_json) {
+  return answer([=] {
+    constexpr size_t kMostTokens = 600;
+    const Json request = Json::parse(request_json);
+    const ane_llama::Conversation chat = conversation_of(format, request);
+    ane_llama::ReplyRules rules{
+        request["schema"], {}, request["must_call"].is_true(), chat.call_forms, chat.end_tag};
+    for (const Json& tool : request["tools"].items()) rules.functions.push_back(tool["function"]);
+    const ane_llama::ThinkTags think(*tokenizer, chat.ids, true);
+    ane_llama::Steering steering(rules, *tokenizer, chat.ids, think, tokenizer->stop_ids,
+                                 tokenizer->vocab_size);
+    ane_llama::Reply reply(*tokenizer, chat.ids, {}, think, 0);
+    const Ids script = ids_of(request["script"]);
+    std::mt19937 numbers(request["seed"].count());
+    std::vector<float> logits(tokenizer->vocab_size);
+    bool has_ended = false;
+    for (size_t count = 0; count < kMostTokens && !has_ended; ++count) {
+      for (size_t id = 0; id < logits.size(); ++id) {
+        // Closing marks are likelier, so that random texts end.
+        const bool closes =
+            tokenizer->texts()[static_cast<int32_t>(id)].find_first_of("\"]}<") == 0;
+        logits[id] = static_cast<float>(numbers() % (closes ? 1100 : 1000));
+      }
+      if (count < script.size()) logits[script[count]] = 9999;
+      steering.apply(logits.data());
+      const auto token =
+          static_cast<int32_t>(std::max_element(logits.begin(), logits.end()) - logits.begin());
+      steering.accept(token);
+      if (!steering.is_stop(token)) reply.push(token);
+      reply.take(steering.calls_start(false));
+      has_ended = steering.is_stop(token) || steering.is_finished();
     }
-    const auto [ids, pinned, history] = ane_llama::encode_chat(format, *tokenizer, messages);
-    return line(ids) + line(std::array{pinned, history});
+    reply.finish();
+    reply.take(steering.calls_start(true));
+    return bytes_line(reply.whole.text) + bytes_line(reply.whole.reasoning) +
+           bytes_line(ane_llama::calls_as_json(steering.calls())) + line(std::array{has_ended});
   });
 }
 
@@ -136,7 +192,7 @@ ANE_LLAMA_API const char* probe_chat(const char* format, const char* conversatio
 // evicted tokens. The signature has one head of two channels in fp32, and the frequency 0.01.
 ANE_LLAMA_API const char* probe_trace(const char* signature_json, const char* trace_json) {
   return answer([=] {
-    const auto signature = ane_llama::Signature::parse(signature_json);
+    const auto signature = ane_llama::Signature::parse(Json::parse(signature_json));
     const auto trace = ane_llama::Json::parse(trace_json);
     const ane_llama::Method& body = signature.body();
     ane_llama::InputManager manager(signature);
@@ -180,7 +236,7 @@ ANE_LLAMA_API const char* probe_trace(const char* signature_json, const char* tr
 // each prompt: the reused tokens, the evicted tokens and the sure window.
 ANE_LLAMA_API const char* probe_feed(const char* signature_json, const char* prompts_json) {
   return answer([=] {
-    const auto signature = ane_llama::Signature::parse(signature_json);
+    const auto signature = ane_llama::Signature::parse(Json::parse(signature_json));
     auto snapshot = ane_llama::InputManager(signature).snapshot();
     LentEngine engine;
     std::string text;
@@ -221,7 +277,7 @@ ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char
     size_t calls = 0;
   };
   return answer([=] {
-    const auto signature = ane_llama::Signature::parse(signature_json);
+    const auto signature = ane_llama::Signature::parse(Json::parse(signature_json));
     const size_t count = signature.head().outputs.size();
     void** heads = outputs + signature.body().outputs.size();
     auto engine = std::make_unique<FreeEngine>();
@@ -230,7 +286,7 @@ ANE_LLAMA_API const char* probe_host_time(const char* signature_json, const char
       engine->heads.emplace_back(heads + set * count, heads + (set + 1) * count);
     }
     ane_llama::Decoder decoder(signature, std::move(engine),
-                               {ane_llama::unzip({table, size}), signature.vocab_size}, {},
+                               {tables_of(table, size), signature.vocab_size}, {},
                                signature.vocab_size);
     ane_llama::Generation result;
     while (result.prompt.size() < signature.cache_size) {

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from ane_llama.cli import main
+from ane_llama.exporting.runner_parts import tokenizer_digest
 from ane_llama.model.matrix import DTYPES
 from ane_llama.pte.container import write_checksum
 
@@ -51,6 +52,43 @@ class Result(c.Structure):
         ("calls", c.c_size_t),
         ("prefill", c.c_double),
         ("decode", c.c_double),
+    )
+
+
+class Sized(c.Structure):
+    def __init__(self, **fields):
+        given = {key: as_c(value) for key, value in fields.items()}
+        super().__init__(**{"size": c.sizeof(self)} | given)
+
+
+def as_c(value):
+    if isinstance(value, dict | list):
+        value = json.dumps(value)
+    return str(value).encode() if isinstance(value, str | Path) else value
+
+
+def fields(kind, names):
+    return [(name, kind) for name in names.split()]
+
+
+class Request(Sized):
+    _fields_ = (
+        ("size", c.c_size_t),
+        *fields(c.c_char_p, "prompt messages"),
+        ("params", c.POINTER(Params)),
+        *fields(c.c_char_p, "json_schema tools tool_choice template_variables save_prompt"),
+        *fields(CALLBACK, "on_text on_reasoning"),
+        ("context", c.c_void_p),
+        ("describe_tools", c.c_bool),
+    )
+
+
+class Reply(Sized):
+    _fields_ = (
+        ("size", c.c_size_t),
+        ("reasoning", c.c_char_p),
+        ("reasoning_length", c.c_size_t),
+        *fields(c.c_char_p, "tool_calls warning"),
     )
 
 
@@ -96,7 +134,7 @@ class Probe:
 
     def use(self, tokenizer):
         """Returns its stop ids."""
-        data = tokenizer.pack()
+        data = tokenizer_digest(tokenizer)
         return self("tokenizer", data, len(data))[0]
 
     def encode(self, text):
@@ -104,8 +142,12 @@ class Probe:
         return self("encode", data, len(data))[0]
 
     def fragments(self, ids, prompt=(), stops=()):
-        lines = self("fragments", list(prompt), ids, list(stops))
-        return [bytes(line).decode() for line in lines]
+        return self.with_reasoning(ids, prompt, stops, is_chat=False)[0]
+
+    def with_reasoning(self, ids, prompt=(), stops=(), is_chat=True):
+        lines = self("fragments", list(prompt), ids, list(stops), int(is_chat))
+        *fragments, reasoning = (bytes(line).decode() for line in lines)
+        return fragments, reasoning
 
     def decode(self, ids, prompt=()):
         return "".join(self.fragments(ids, prompt))
@@ -142,8 +184,12 @@ class NativeModel:
     def __del__(self):
         self.probe.library.ane_llama_close(self.handle)
 
-    def generate(self, prompt, goes_on=lambda text: True, stop=(), **options):
-        """A prompt, or a list of messages."""
+    def call(self, name, *arguments):
+        function = getattr(self.probe.library, f"ane_llama_{name}")
+        self.probe.check(function(self.handle, *map(as_c, arguments)))
+
+    def generate(self, prompt, goes_on=lambda text: True, stop=(), request=None, **options):
+        """A prompt, or a list of messages. With `request`'s fields, through ane_llama_respond."""
         library, fragments = self.probe.library, []
         params = library.ane_llama_default_params()
         for name, value in options.items():
@@ -157,7 +203,11 @@ class NativeModel:
             return goes_on(text[:length])
 
         rest = (c.byref(params), CALLBACK(show), None)
-        if isinstance(prompt, list):
+        if request is not None:
+            given = {"messages" if isinstance(prompt, list) else "prompt": prompt, **request}
+            whole = Request(params=c.pointer(params), on_text=rest[1], **given)
+            status = library.ane_llama_respond(self.handle, c.byref(whole))
+        elif isinstance(prompt, list):
             pairs = ((message["role"].encode(), message["content"].encode()) for message in prompt)
             messages = (c.c_char_p * 2 * len(prompt))(*pairs)
             status = library.ane_llama_chat(self.handle, messages, c.c_size_t(len(prompt)), *rest)
@@ -166,7 +216,12 @@ class NativeModel:
             status = library.ane_llama_generate(self.handle, text, *rest)
         self.probe.check(status)
         last = library.ane_llama_last_result(self.handle)
+        reply = Reply()
+        self.call("last_reply", c.byref(reply))
         return SimpleNamespace(
+            reasoning=reply.reasoning.decode(),
+            tool_calls=json.loads(reply.tool_calls),
+            warning=reply.warning.decode(),
             text=last.text[: last.length].decode(),
             streamed="".join(map(bytes.decode, fragments)),  # each alone must be valid
             prompt_token_ids=last.prompt[: last.prompt_count],

@@ -215,6 +215,20 @@ def test_bad_flags(chat_pte, flags, words):
     assert (result.returncode, result.stdout) == (2, "") and words in result.stderr
 
 
+def test_a_schema_and_a_prompt_cache(cli, chat_pte, tmp_path):
+    (tmp_path / "schema").write_text('{"enum": ["red", "blue"]}')
+    flags = ["--prompt", 'the "tin"\n', "--seed=0", "--json_schema", tmp_path / "schema"]
+    assert assert_runs_as_python(cli, chat_pte, *flags).text in ('"red"', '"blue"')
+
+    words = ["-m", chat_pte, "--prompt", "#" * 20, "--n_steps=3", "--json"]
+    words += ["--prompt_cache", tmp_path / "saved"]
+    assert [json.loads(runner(*words).stdout)["reused_tokens"] for _ in range(2)] == [0, 19]
+    assert cli("run", *words).json["reused_tokens"] == 19
+    (tmp_path / "saved").write_bytes((tmp_path / "saved").read_bytes()[:99])
+    assert "made again" in runner(*words).stderr
+    assert json.loads(runner(*words).stdout)["reused_tokens"] == 19
+
+
 def test_an_upgraded_file_with_no_chat_format(stories):
     result = runner("-m", stories, "--chat")
     assert (result.returncode, result.stdout) == (2, "") and "no chat format" in result.stderr
@@ -235,7 +249,7 @@ def test_only_a_program_that_asks_gets_our_hooks(chat_pte):
 
 @pytest.mark.parametrize("file", ["c4w_pte", "stories"])
 def test_fuzzing_finds_no_fault_and_a_step_allocates_nothing(request, tmp_path, file):
-    result = run(BUILD / "probe/fuzz", request.getfixturevalue(file), 0, 150, tmp_path / "m.pte")
+    result = run(BUILD / "probe/fuzz", request.getfixturevalue(file), 0, 140, tmp_path / "m.pte")
     assert result.returncode == 0, result.stderr
     steps, allocations, refused = map(int, result.stdout.split()[::2])
-    assert steps > 200 and allocations == 0 and 30 < refused < 150
+    assert steps > 200 and allocations == 0 and 30 < refused < 140

@@ -39,7 +39,7 @@ def conversation(rng):
 
 def native_chat(probe, tokenizer, messages, stored=None):
     stored = stored or turn_format(tokenizer.chat_template)
-    ids, (pinned, history) = probe("chat", stored, messages)
+    ids, (pinned, history) = probe("chat", stored, {"messages": messages})
     return ids, pinned, history
 
 

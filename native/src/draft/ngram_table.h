@@ -2,7 +2,7 @@
 // source counts. ane_llama/pte/ngram_table.py is the reference.
 #pragma once
 
-#include "file/archive.h"
+#include "file/tables.h"
 #include "step/logits.h"
 
 namespace ane_llama {
@@ -25,19 +25,23 @@ struct Votes {
 class NgramTable {
  public:
   NgramTable() = default;  // with no votes, so that nothing is drafted
-  NgramTable(const Files& arrays, size_t vocab_size);
+  NgramTable(const Tables& stored, size_t vocab_size);
 
-  bool empty() const { return rows_.empty(); }
+  bool empty() const { return contexts_.empty(); }
   // Null for a context that has no row.
   const Proposals* find(uint64_t key) const;
   // The most similar token that has a row.
-  int32_t stand_in(uint32_t token) const { return stand_ins_[token]; }
+  int32_t stand_in(uint32_t token) const;
   const Proposals& common() const { return common_; }
   const Votes& votes() const { return votes_; }
 
  private:
-  std::vector<std::pair<uint64_t, Proposals>> rows_;  // sorted
-  Ids stand_ins_;
+  const Proposals& checked(const Proposals& proposals) const;
+
+  Array<int64_t> contexts_;  // sorted
+  Array<Proposals> proposals_;
+  Array<int32_t> stand_ins_;
+  size_t vocab_size_ = 0;
   Proposals common_{};
   Votes votes_;
 };

@@ -1,87 +1,12 @@
 #include "file/container.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-#include <zlib.h>
-
 #include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstdio>
-#include <cstring>
-#include <system_error>
+#include <map>
 
 namespace ane_llama {
 namespace {
-
-constexpr const char* kEndsEarly = "it ends too early";
-
-// Read and not mapped, so that the weights do not count as our memory.
-class File {
- public:
-  explicit File(const std::string& path)
-      : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-    if (descriptor_ < 0) {
-      throw Error(ANE_LLAMA_BAD_FILE,
-                  "cannot read " + path + ": " + std::generic_category().message(errno) +
-                      ". Give the path of a .pte that `ane-llama export` wrote.");
-    }
-    struct stat status = {};
-    if (fstat(descriptor_, &status) == 0 && S_ISREG(status.st_mode)) size = status.st_size;
-  }
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File() { close(descriptor_); }
-
-  void read(uint64_t start, uint64_t count, std::string& bytes) const {
-    require(start <= size && count <= size - start, kEndsEarly);
-    bytes.resize(count);
-    for (uint64_t done = 0; done < count;) {
-      const ssize_t got = pread(descriptor_, &bytes[done], std::min(count - done, kChunk),
-                                static_cast<off_t>(start + done));
-      require(got > 0 || (got < 0 && errno == EINTR), "it cannot be read to its end");
-      done += std::max<ssize_t>(got, 0);
-    }
-  }
-
-  uLong crc(uint64_t start, uint64_t end, uLong value = 0) const {
-    for (std::string bytes; start < end; start += bytes.size()) {
-      read(start, std::min(end - start, kChunk), bytes);
-      value = crc32(value, reinterpret_cast<const Bytef*>(bytes.data()),
-                    static_cast<uInt>(bytes.size()));
-    }
-    return value;
-  }
-
-  // Its last bytes, which stay readable after the file is closed.
-  std::shared_ptr<const uint8_t> map_end(uint64_t count) const {
-    require(count <= size, kEndsEarly);
-    const uint64_t lead = (size - count) % sysconf(_SC_PAGESIZE);
-    const uint64_t length = lead + count;
-    void* start = mmap(nullptr, length, PROT_READ, MAP_SHARED, descriptor_,
-                       static_cast<off_t>(size - length));
-    if (start == MAP_FAILED) throw std::bad_alloc();
-    madvise(start, length, MADV_RANDOM);  // or the system reads ahead
-    const auto unmap = [start, length](const uint8_t* /*bytes*/) { munmap(start, length); };
-    return {static_cast<const uint8_t*>(start) + lead, unmap};
-  }
-
-  uint64_t size = 0;
-
- private:
-  static constexpr uint64_t kChunk = 1U << 18U;
-  int descriptor_;
-};
-
-template <class T>
-T number_at(std::string_view bytes, uint64_t place) {
-  require(place <= bytes.size() && sizeof(T) <= bytes.size() - place, kEndsEarly);
-  T value;
-  std::memcpy(&value, &bytes[place], sizeof(T));
-  return value;
-}
 
 // A FlatBuffers table, read by field number with every offset checked. The wheel has no header for
 // the schema.
@@ -152,11 +77,11 @@ constexpr unsigned kSegmentOffset = 0;
 constexpr uint8_t kTensorType = 5;
 
 // A constant method's text, or the bytes of its uint8 tensor.
-std::string constant_of(const Table& method, const File& file, std::string_view program) {
+Bytes constant_of(const Table& method, const File& file, std::string_view program) {
   const Table value = method.table(kPlanValues, method.number<uint32_t>(kPlanOutputs, 0));
   const Table content = value.table(kValueContent);
   if (value.number<uint8_t>(kValueType) != kTensorType) {
-    return std::string(content.text(kStringText));
+    return Bytes::of(std::string(content.text(kStringText)));
   }
   const Table root(program, 0);
   const Table constants = root.table(kProgramConstants);
@@ -164,18 +89,16 @@ std::string constant_of(const Table& method, const File& file, std::string_view 
   const uint64_t segment_start = program.size() + segment.number<uint64_t>(kSegmentOffset);
   const auto buffer = content.number<uint32_t>(kTensorBuffer);
   const auto offset = constants.number<uint64_t>(kConstantsOffsets, buffer);
-  std::string bytes;
-  file.read(segment_start + offset, content.number<uint32_t>(kTensorSizes, 0), bytes);
-  return bytes;
+  return file.map(segment_start + offset, content.number<uint32_t>(kTensorSizes, 0));
 }
 
 // The values of our methods, by name.
-Files constant_methods(const File& file, std::string_view program) {
+std::map<std::string, Bytes> constant_methods(const File& file, std::string_view program) {
   constexpr std::string_view kOurs = "ane_llama_";
   constexpr size_t kMostMethods = 16;
   const Table root(program, 0);
   require(root.count(kProgramPlans) > 0, "it has no method");
-  Files found;
+  std::map<std::string, Bytes> found;
   for (uint32_t index = 0; index < root.count(kProgramPlans); ++index) {
     const Table method = root.table(kProgramPlans, index);
     const std::string name(method.text(kPlanName));
@@ -186,9 +109,9 @@ Files constant_methods(const File& file, std::string_view program) {
   return found;
 }
 
-std::string hex(uLong crc) {
+std::string hex(uint32_t crc) {
   std::array<char, sizeof("ffffffff")> digits{};
-  static_cast<void>(std::snprintf(digits.data(), digits.size(), "%08lx", crc));
+  static_cast<void>(std::snprintf(digits.data(), digits.size(), "%08x", crc));
   return digits.data();
 }
 
@@ -198,7 +121,7 @@ bool intact(const File& file, std::string_view program) {
   const size_t mark = program.find(kMark);
   if (mark == std::string_view::npos) return false;
   const size_t digits = mark + kMark.size();
-  const uLong crc = file.crc(digits + kDigits, file.size, file.crc(0, digits));
+  const uint32_t crc = file.crc(digits + kDigits, file.size, file.crc(0, digits));
   return program.substr(digits, kDigits) == hex(crc);
 }
 
@@ -234,29 +157,30 @@ std::string read_program(const File& file, const std::string& path) {
 
 }  // namespace
 
-Contents read_contents(const std::string& path) {
-  const File file(path);
+Contents read_contents(const std::string& path, const OpenOptions& options) {
+  const File file(path, "Give the path of a .pte that `ane-llama export` wrote.");
   const std::string program = read_program(file, path);
-  Files methods = constant_methods(file, program);
+  std::map<std::string, Bytes> methods = constant_methods(file, program);
   if (methods.empty()) {
     throw Error(ANE_LLAMA_UNSUPPORTED,
                 path + " has no ane-llama signature: another exporter wrote it, or it is " +
                     "damaged. Export the checkpoint with `ane-llama export`.");
   }
   // The version comes first: another format may have other checksums.
-  const std::string& signature = methods["ane_llama_signature"];
+  const Json signature = Json::parse(methods["ane_llama_signature"].view());
   Signature::check_version(signature, path);
-  require(intact(file, program), "it does not match its checksum");
-  const auto unzipped = [&methods](const char* name) {
-    return methods[name].empty() ? Files() : unzip(methods[name]);
-  };
+  options.report(0);
+  require(options.skips_checksum || intact(file, program), "it does not match its checksum");
+  options.report(kChecksumShare);
+
   Signature parsed = Signature::parse(signature);
   EmbeddingTable& table = parsed.table;
-  if (table.layers != 0) {
-    table.rows = file.map_end(parsed.vocab_size * table.layers * table.row_bytes());
-  }
-  return {std::move(parsed), unzipped("ane_llama_tokenizer"), unzipped("ane_llama_drafter"),
-          methods["ane_llama_chat"]};
+  const size_t table_bytes = parsed.vocab_size * table.layers * table.row_bytes();
+  table.rows = file.map(file.size - table_bytes, table_bytes, /*is_scattered=*/true);
+  const std::string checksum(methods["ane_llama_file_checksum"].view());
+  return {std::move(parsed), methods["ane_llama_digest"], methods["ane_llama_drafter"],
+          std::string(methods["ane_llama_chat"].view()),
+          checksum + ":" + std::to_string(file.size)};
 }
 
 }  // namespace ane_llama

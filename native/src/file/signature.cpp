@@ -218,8 +218,8 @@ Error unknown_role(const TensorSpec& tensor) {
                                  place);
 }
 
-void Signature::check_version(std::string_view json, const std::string& path) {
-  const int32_t version = Json::parse(json)["format_version"].integer(1, INT32_MAX);
+void Signature::check_version(const Json& all, const std::string& path) {
+  const int32_t version = all["format_version"].integer(1, INT32_MAX);
   if (version == kFormatVersion) return;
   const std::string advice =
       version > kFormatVersion
@@ -230,8 +230,7 @@ void Signature::check_version(std::string_view json, const std::string& path) {
                                          std::to_string(kFormatVersion) + ". " + advice);
 }
 
-Signature Signature::parse(std::string_view json) {
-  const Json all = Json::parse(json);
+Signature Signature::parse(const Json& all) {
   Signature found;
   found.seq_length = all["seq_length"].integer(1, kLongestAxis);
   found.cache_size = all["cache_size"].integer(1, kLongestAxis);
@@ -239,6 +238,7 @@ Signature Signature::parse(std::string_view json) {
       static_cast<size_t>(std::clamp<double>(all["max_seq_length"].number(), 1, INT32_MAX));
   found.vocab_size = all["vocab_size"].integer(1, kLongestAxis);
   found.backend = all["backend"].text();
+  found.compute_units = all["compute_units"].text_or("");
   for (const Json& id : all["stop_ids"].items()) {
     found.stop_ids.push_back(id.integer(INT32_MIN, INT32_MAX));
   }

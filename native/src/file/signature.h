@@ -9,6 +9,7 @@
 
 #include "error.h"
 #include "file/generation.h"
+#include "file/tables.h"
 
 namespace ane_llama {
 
@@ -29,8 +30,6 @@ enum class Role : uint8_t {
   kAncestors,
   kLayerInput,
 };
-
-using Shape = std::vector<size_t>;
 
 struct TensorSpec {
   std::string name, group;  // the group is empty for a tensor of none
@@ -76,13 +75,14 @@ struct EmbeddingTable {
   size_t layers = 0;  // 0 for no table
   size_t width = 0;
   size_t bits = 0;
-  size_t groups = 0;                    // of a row of integers, each with an fp16 scale
-  std::shared_ptr<const uint8_t> rows;  // mapped, so that only those in use are ever read
+  size_t groups = 0;  // of a row of integers, each with an fp16 scale
+  Bytes rows;         // mapped, so that only those in use are ever read
 
   size_t value_bytes() const { return width * bits / 8; }
   size_t row_bytes() const { return value_bytes() + groups * sizeof(uint16_t); }
   const uint8_t* row(size_t token, size_t layer) const {
-    return rows.get() + (token * layers + layer) * row_bytes();
+    return reinterpret_cast<const uint8_t*>(rows.data.get()) +
+           (token * layers + layer) * row_bytes();
   }
 };
 
@@ -91,7 +91,7 @@ struct Signature {
   size_t cache_size = 0;
   size_t max_seq_length = 0;
   size_t vocab_size = 0;
-  std::string backend;
+  std::string backend, compute_units;
   Ids stop_ids;
   GenerationDefaults generation;
   std::vector<Method> methods;  // the body, and then the head unless the body gives the logits
@@ -102,8 +102,8 @@ struct Signature {
   std::optional<size_t> logit_offset;  // likewise
 
   // Refuses the file at `path` if its format is older or newer than this release's.
-  static void check_version(std::string_view json, const std::string& path);
-  static Signature parse(std::string_view json);
+  static void check_version(const Json& all, const std::string& path);
+  static Signature parse(const Json& all);
 
   const Method& body() const { return methods.front(); }
   const Method& head() const { return methods.back(); }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "file/signature.h"
+#include "open_options.h"
 
 namespace ane_llama {
 
@@ -16,6 +17,7 @@ class Engine {
   virtual const Tensors& run(const Method& method, const Tensors& inputs) = 0;
 };
 
-std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature);
+std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature,
+                                        const OpenOptions& options);
 
 }  // namespace ane_llama

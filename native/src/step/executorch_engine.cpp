@@ -1,18 +1,33 @@
 // The same source serves XNNPACK and Core ML: a backend registers itself when it is linked.
-#include <executorch/extension/data_loader/mmap_data_loader.h>
-#include <executorch/extension/memory_allocator/malloc_memory_allocator.h>
+//
+// It includes only headers that ExecuTorch's Apple frameworks ship, which lack the extensions' data
+// loaders and allocators.
+#include <executorch/runtime/backend/backend_options_map.h>
 #include <executorch/runtime/backend/interface.h>
 #include <executorch/runtime/executor/program.h>
 #include <executorch/runtime/platform/platform.h>
 #include <executorch/runtime/platform/runtime.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <deque>
 #include <map>
 #include <mutex>
 
 #include "step/engine.h"
+#include "step/executorch_memory.h"
 #include "step/values.h"
+
+#ifdef ANE_LLAMA_STATIC_COREML
+// The backend registers itself in a static initializer, and a linker drops an archive's object
+// file that nothing refers to. This function is in that file. The framework has no header for it.
+namespace executorch::backends::coreml {
+class CoreMLBackendDelegate {
+ public:
+  static CoreMLBackendDelegate* get_registered_delegate() noexcept;
+};
+}  // namespace executorch::backends::coreml
+#endif
 
 namespace ane_llama {
 namespace {
@@ -20,10 +35,9 @@ namespace {
 namespace et = executorch::runtime;
 using executorch::aten::ScalarType;
 using executorch::aten::TensorImpl;
-using executorch::extension::MallocMemoryAllocator;
-using executorch::extension::MmapDataLoader;
 
-// ExecuTorch returns a bare code, and gives the reason in its log. This is empty without the hooks.
+// ExecuTorch returns a bare code, and gives the reason in its log. This is empty without the
+// hooks, and with Apple's release frameworks, which log nothing.
 thread_local std::string logged;
 
 void keep_errors(et_timestamp_t /*time*/, et_pal_log_level_t level, const char* /*file*/,
@@ -73,13 +87,27 @@ void check_shapes(const Method& method, const et::Result<et::MethodMeta>& meta) 
   }
 }
 
+// The backend gives one code for nearly every failure, so this names the usual causes.
+constexpr const char* kCoreMlAdvice =
+    "Core ML needs iOS 18 or macOS 15, free disk space for a compiled copy of the file, a cache "
+    "folder that it can write, and on an iPhone an app in the foreground. Check those, then try "
+    "the compute units cpu_only, and run `ane-llama inspect` on the file.";
+
+bool has_backend(bool core_ml) {
+#ifdef ANE_LLAMA_STATIC_COREML
+  using executorch::backends::coreml::CoreMLBackendDelegate;
+  if (core_ml) return CoreMLBackendDelegate::get_registered_delegate() != nullptr;
+#endif
+  return et::get_backend_class(core_ml ? "CoreMLBackend" : "XnnpackBackend") != nullptr;
+}
+
 // Each method has memory of its own, so that the head leaves the body's outputs as they are.
 struct LoadedMethod {
   std::deque<std::vector<int32_t>> sizes;
   std::deque<TensorImpl> inputs;
   std::vector<Buffer> buffers;
   std::vector<et::Span<uint8_t>> arenas;
-  MallocMemoryAllocator allocator, temporary;
+  HeapAllocator allocator, temporary;
   std::unique_ptr<et::HierarchicalAllocator> planned;
   std::unique_ptr<et::MemoryManager> memory;
   std::unique_ptr<et::Method> method;
@@ -88,13 +116,20 @@ struct LoadedMethod {
 
 class ExecuTorchEngine : public Engine {
  public:
-  ExecuTorchEngine(std::string path, const Signature& signature)
+  ExecuTorchEngine(std::string path, const Signature& signature, const OpenOptions& options)
       : path_(std::move(path)),
         core_ml_(signature.backend == "coreml"),
-        loader_(loaded(MmapDataLoader::from(path_.c_str(), MmapDataLoader::MlockConfig::NoMlock))),
+        loader_(path_, options),
         program_(
             loaded(et::Program::load(&loader_, et::Program::Verification::InternalConsistency))) {
+    // These are read only by Core ML, and their lengths were checked.
+    if (!options.compute_units.empty())
+      core_ml_options_.set_option("compute_unit", options.compute_units.c_str());
+    if (!options.cache_directory.empty())
+      core_ml_options_.set_option("cache_dir", options.cache_directory.c_str());
+    check(backend_options_.set_options("CoreMLBackend", core_ml_options_.view()), "load");
     for (const Method& method : signature.methods) load(method, methods_[method.name]);
+    loader_.finish();
   }
 
   const Tensors& run(const Method& spec, const Tensors& inputs) override {
@@ -114,9 +149,9 @@ class ExecuTorchEngine : public Engine {
  private:
   void check(et::Error code, const char* action) const {
     if (code == et::Error::Ok) return;
-    const char* advice = core_ml_
-                             ? "Check the free disk space, and run `ane-llama inspect` on the file."
-                             : "Copy it again, or export it again with this release.";
+    loader_.throw_its_failure();
+    const char* advice =
+        core_ml_ ? kCoreMlAdvice : "Copy it again, or export it again with this release.";
     throw Error(
         code == et::Error::MemoryAllocationFailed ? ANE_LLAMA_OUT_OF_MEMORY : ANE_LLAMA_FAILED,
         std::string("ExecuTorch could not ") + action + " " + path_ + " (error " +
@@ -152,33 +187,37 @@ class ExecuTorchEngine : public Engine {
                               sizes.data());
     }
     own.outputs.resize(spec.outputs.size());
-    own.method = std::make_unique<et::Method>(
-        loaded(program_.load_method(spec.name.c_str(), own.memory.get())));
+    own.method = std::make_unique<et::Method>(loaded(program_.load_method(
+        spec.name.c_str(), own.memory.get(), nullptr, nullptr, &backend_options_)));
   }
 
   std::string path_;
   bool core_ml_;
-  MmapDataLoader loader_;
+  MappedLoader loader_;
   et::Program program_;
+  et::BackendOptions<2> core_ml_options_;
+  et::LoadBackendOptionsMap backend_options_;
   std::map<std::string, LoadedMethod> methods_;
 };
 
 }  // namespace
 
-std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature) {
+std::unique_ptr<Engine> open_executorch(const std::string& path, const Signature& signature,
+                                        const OpenOptions& options) {
   static std::once_flag started;
   std::call_once(started, et::runtime_init);
   const OurCall call;
   const bool core_ml = signature.backend == "coreml";
-  if (et::get_backend_class(core_ml ? "CoreMLBackend" : "XnnpackBackend") == nullptr) {
+  if (!has_backend(core_ml)) {
     constexpr const char* kLacksCoreMl =
         " is for Core ML, which this build lacks: it runs only on Apple systems. Export with "
         "`--backend xnnpack`, or use the emulator of `ane-llama run`.";
     constexpr const char* kLacksXnnpack =
-        " is for XNNPACK, which this build lacks. Link ExecuTorch's XNNPACK backend.";
+        " is for XNNPACK, which this build lacks. Export for Core ML, or link ExecuTorch's XNNPACK "
+        "backend.";
     throw Error(ANE_LLAMA_UNSUPPORTED, path + (core_ml ? kLacksCoreMl : kLacksXnnpack));
   }
-  return std::make_unique<ExecuTorchEngine>(path, signature);
+  return std::make_unique<ExecuTorchEngine>(path, signature, options);
 }
 
 }  // namespace ane_llama

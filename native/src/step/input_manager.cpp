@@ -69,7 +69,7 @@ void InputManager::choose(const Eviction& eviction) {
   eviction_ = eviction;
 }
 
-size_t InputManager::reuse(const Ids& ids, const Eviction& eviction) {
+size_t InputManager::reuse(const Ids& ids, const Eviction& eviction, bool is_kept) {
   const auto shared_end = std::mismatch(ids_.begin(), ids_.end(), ids.begin(), ids.end() - 1).first;
   const size_t shared = shared_end - ids_.begin();
   size_t length = shared;
@@ -85,7 +85,8 @@ size_t InputManager::reuse(const Ids& ids, const Eviction& eviction) {
   if (!std::all_of(rewinding_.begin(), rewinding_.end(), can_rewind)) length = 0;
   if (length < ids_.size()) go_back(length);
   choose(eviction);
-  waypoints_.plan(ids.size(), shared, length);
+  const bool is_unmarked = is_kept && length == 0 && system_end() == 0;
+  waypoints_.plan(ids.size(), shared, length, is_unmarked ? signature_.seq_length : 0);
   return length;
 }
 
@@ -116,9 +117,7 @@ const Tensors& InputManager::prepare(const Rows& rows) {
 }
 
 void InputManager::commit(const Tensors& outputs, const Ids& path) {
-  // Too few pinned tokens are not worth a step of their own, and so end none.
-  const size_t system_end = eviction_.n_sinks >= signature_.seq_length ? eviction_.n_sinks : 0;
-  waypoints_.before_commit(ids_.size(), path.size(), system_end);
+  waypoints_.before_commit(ids_.size(), path.size(), system_end());
   for (const int32_t row : path) ids_.push_back(step_.tokens[row]);
   for (const auto& state : states_) state->commit(outputs, path);
 }

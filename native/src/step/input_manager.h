@@ -25,7 +25,8 @@ class InputManager {
 
   // Becomes as if only the start of `ids` had been fed, and returns that length. The last id is
   // always left to feed.
-  size_t reuse(const Ids& ids, const Eviction& eviction);
+  // A prompt that `is_kept` will have others begin as it does.
+  size_t reuse(const Ids& ids, const Eviction& eviction, bool is_kept = false);
   // How many positions the next step may span.
   size_t room() const;
   // The body's inputs.
@@ -39,6 +40,14 @@ class InputManager {
   Snapshot snapshot() const;
   void restore(const Snapshot& snapshot);
 
+  // Becomes as if just made.
+  void reset() { go_back(0); }
+  // Later prompts may begin with all that is committed now.
+  void take_waypoint() { waypoints_.take(ids_.size(), system_end()); }
+  const Ids& ids() const { return ids_; }
+  // In the order of the signature's groups.
+  const std::vector<std::unique_ptr<GroupState>>& states() const { return states_; }
+
   // How many of the committed tokens are no longer held.
   size_t evicted_tokens() const;
   // How many of the latest tokens are certain to be held, under that choice.
@@ -48,6 +57,10 @@ class InputManager {
 
  private:
   std::unique_ptr<GroupState> new_state(const CacheGroup& group);
+  // Too few pinned tokens are not worth a step of their own, and so end none.
+  size_t system_end() const {
+    return eviction_.n_sinks >= signature_.seq_length ? eviction_.n_sinks : 0;
+  }
   void go_back(size_t length);
   void choose(const Eviction& eviction);
 

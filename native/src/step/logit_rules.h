@@ -5,6 +5,18 @@
 
 namespace ane_llama {
 
+// What limits the tokens of one generation, by the text so far.
+class Constraint {
+ public:
+  virtual ~Constraint() = default;
+  // Sets the logits of the tokens that may not come next to minus infinity.
+  virtual void apply(float* logits) = 0;
+  virtual void accept(int32_t token) = 0;
+  virtual bool is_stop(int32_t token) const = 0;
+  // Whether nothing more can follow.
+  virtual bool is_finished() const = 0;
+};
+
 class LogitRules {
  public:
   // It keeps a reference to `model`. `vocab_size` leaves out a head's spare rows.

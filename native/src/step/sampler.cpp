@@ -68,9 +68,11 @@ Sampler::Sampler(const ane_llama_params& params, const GenerationDefaults& model
   ranked_.reserve(vocab_size);
 }
 
-int32_t Sampler::sample(float* logits) {
+int32_t Sampler::sample(float* logits, Constraint* constraint) {
   rules_.apply(logits);
+  if (constraint != nullptr) constraint->apply(logits);
   const int32_t token = choose(logits);
+  if (constraint != nullptr) constraint->accept(token);
   rules_.accept(token);
   return token;
 }

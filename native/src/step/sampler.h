@@ -12,8 +12,8 @@ class Sampler {
   // `params` is resolved, and `vocab_size` leaves out a head's spare rows.
   Sampler(const ane_llama_params& params, const GenerationDefaults& model, size_t vocab_size,
           const Ids& prompt);
-  // It overwrites the logits. The token then counts as part of the text.
-  int32_t sample(float* logits);
+  // It overwrites the logits. The token then counts as part of the text. `constraint` may be null.
+  int32_t sample(float* logits, Constraint* constraint);
 
  private:
   int32_t choose(float* logits);

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <memory>
 #include <new>
+#include <string_view>
 
 // For loops over the vocabulary. x86-64's baseline has only narrow vectors, so the loader picks a
 // version by the CPU.
@@ -37,7 +38,8 @@ class Buffer {
       : bytes_(bytes), memory_(static_cast<char*>(std::calloc(bytes + kOverread, 1)), std::free) {
     if (!memory_) throw std::bad_alloc();
   }
-  Buffer(const Buffer& other) : Buffer(other.bytes_) { std::memcpy(data(), other.data(), bytes_); }
+  explicit Buffer(std::string_view values) : Buffer(values.size()) { values.copy(data(), bytes_); }
+  Buffer(const Buffer& other) : Buffer(other.bytes_) { other.copy_to(data()); }
   Buffer(Buffer&& other) = default;
   Buffer& operator=(Buffer other) noexcept {
     std::swap(bytes_, other.bytes_);
@@ -47,6 +49,7 @@ class Buffer {
   ~Buffer() = default;
 
   char* data() const { return memory_.get(); }
+  void copy_to(char* values) const { std::memcpy(values, data(), bytes_); }
 
  private:
   static constexpr size_t kOverread = 128;  // XNNPACK's kernels read past the end of an input

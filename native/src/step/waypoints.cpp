@@ -23,15 +23,23 @@ void Waypoints::go_back(size_t position) {
   taken_.erase(taken_.upper_bound(position), taken_.end());
 }
 
-void Waypoints::plan(size_t length, size_t shared, size_t reused) {
+void Waypoints::plan(size_t length, size_t shared, size_t reused, size_t spacing) {
   wanted_.assign(1, std::max(length - std::min(length, kPromptTail), reused));
   if (shared > reused) wanted_.push_back(shared);
+  const size_t end = wanted_.front();
+  for (size_t count = 1; count < kMostWaypoints - 1 && count * spacing <= end; ++count) {
+    wanted_.push_back(end - count * spacing);
+  }
 }
 
 void Waypoints::before_commit(size_t start, size_t count, size_t system_end) {
-  if (states_.empty() || start == 0 || taken_.count(start) != 0) return;
   const auto is_in_step = [=](size_t wanted) { return start <= wanted && wanted < start + count; };
   if (start != system_end && std::none_of(wanted_.begin(), wanted_.end(), is_in_step)) return;
+  take(start, system_end);
+}
+
+void Waypoints::take(size_t start, size_t system_end) {
+  if (states_.empty() || start == 0 || taken_.count(start) != 0) return;
   for (const GroupState* state : states_) taken_[start].push_back(state->snapshot());
   if (taken_.size() <= kMostWaypoints) return;
   const auto second = std::next(taken_.begin());

@@ -17,8 +17,10 @@ class Waypoints {
   size_t reachable(size_t limit, size_t position) const;
   void go_back(size_t position);
   // For a new prompt. Where it left the last text, the next prompt may well leave it too.
-  void plan(size_t length, size_t shared, size_t reused);
+  // With a `spacing`, a few more are wanted before its end.
+  void plan(size_t length, size_t shared, size_t reused, size_t spacing);
   void before_commit(size_t start, size_t count, size_t system_end);
+  void take(size_t start, size_t system_end);
 
   const Taken& taken() const { return taken_; }
   void replace(Taken taken);

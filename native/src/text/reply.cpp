@@ -3,109 +3,61 @@
 #include <algorithm>
 
 namespace ane_llama {
-namespace {
 
-// Memory is reserved by these, so that a step allocates none.
-constexpr size_t kBytesPerToken = 8;
-constexpr size_t kFragmentBytes = 4096;
+Reply::Reply(const Tokenizer& tokenizer, const Ids& prompt, const std::vector<std::string>& stops,
+             const ThinkTags& think, size_t expected_tokens)
+    : speller_(tokenizer, prompt), sure_(think, kBytesPerToken * expected_tokens) {
+  for (const std::string& stop : stops) {
+    (tokenizer.holds_special_name(stop) ? spelled_stops_ : shown_stops_).push_back(stop);
+  }
+  for (std::string* text : {&whole.text, &whole.reasoning})
+    text->reserve(kBytesPerToken * expected_tokens);
+  for (std::string* text : {&fragment_.text, &fragment_.reasoning, &shown_})
+    text->reserve(kFragmentBytes);
+}
 
-using Stops = std::vector<std::string>;
-
-size_t find_stop(std::string_view text, const Stops& stops, size_t start) {
-  size_t first = std::string_view::npos;
-  for (const std::string& stop : stops) first = std::min(first, text.find(stop, start));
+template <class Find>
+size_t Reply::earliest(Find find) {
+  shown_.clear();
+  unsure_.append_shown(0, unsure_.size(), shown_);
+  size_t first = unsure_.size();
+  for (const std::string& stop : spelled_stops_) first = std::min(first, find(unsure_.text, stop));
+  for (const std::string& stop : shown_stops_)
+    first = std::min(first, unsure_.place_of(find(shown_, stop)));
   return first;
 }
 
-// Where the text's end begins to spell a stop text, or else the text's length.
-size_t find_unfinished_stop(std::string_view text, const Stops& stops, size_t start) {
-  for (; start < text.size(); ++start) {
-    for (const std::string& stop : stops) {
-      if (starts_with(stop, text.substr(start))) return start;
-    }
-  }
-  return text.size();
-}
-
-}  // namespace
-
-Reply::Reply(const Tokenizer& tokenizer, const Ids& prompt, const std::vector<std::string>& stops,
-             size_t expected_tokens)
-    : tokenizer_(tokenizer), drops_space_(tokenizer.adds_space) {
-  for (const std::string& stop : stops) {
-    Stops& kind = tokenizer.holds_special_name(stop) ? spelled_stops_ : shown_stops_;
-    kind.push_back(stop);
-  }
-  // The prompt decides about the first space, and may end inside a character.
-  for (const int32_t token : prompt) append_shown(token);
-  text.clear();
-  text.reserve(kBytesPerToken * expected_tokens);
-  fragment_.reserve(kFragmentBytes);
-  spelled_.reserve(kFragmentBytes);
-  shown_places_.reserve(kFragmentBytes);
-}
-
 bool Reply::push(int32_t token) {
-  const size_t shown_start = text.size();
-  append_shown(token);
-  append_spelled(token, shown_start);
-  const size_t cut = first_stop();
-  if (cut == std::string::npos) {
-    release_sure_text();
-    return false;
+  speller_.push(token, unsure_);
+  const size_t cut =
+      earliest([](std::string_view text, std::string_view stop) { return text.find(stop); });
+  const bool stops = cut < unsure_.size();
+  unsure_.move_start(stops ? cut : earliest(unfinished_start), sure_.held);
+  sure_.divide();
+  if (stops) {
+    speller_.flush(unsure_);
+    unsure_.drop_start(unsure_.size());
   }
-  utf8_.flush(text);
-  text.resize(cut);
-  sure_ = cut;
-  return true;
+  return stops;
 }
 
 void Reply::finish() {
-  utf8_.flush(text);
-  sure_ = text.size();
+  speller_.flush(unsure_);
+  unsure_.move_start(unsure_.size(), sure_.held);
+  sure_.divide();
+  sure_.finish();
 }
 
-const std::string& Reply::take() {
-  fragment_.assign(text, taken_, sure_ - taken_);
-  taken_ = sure_;
+const Fragment& Reply::take(std::optional<size_t> calls_start) {
+  std::string_view answer = sure_.answer.text;
+  if (calls_start) answer = trimmed_right(answer.substr(0, *calls_start));
+  fragment_.reasoning = sure_.reasoning().substr(whole.reasoning.size());
+  fragment_.text.clear();
+  sure_.answer.append_shown(taken_, answer.size(), fragment_.text);
+  taken_ = std::max(taken_, answer.size());
+  whole.reasoning += fragment_.reasoning;
+  whole.text += fragment_.text;
   return fragment_;
-}
-
-void Reply::append_shown(int32_t token) {
-  std::string_view bytes = tokenizer_.token_bytes(token);
-  if (bytes.empty()) return;
-  if (drops_space_ && bytes.front() == ' ') bytes.remove_prefix(1);
-  drops_space_ = false;
-  utf8_.push(bytes, text);
-}
-
-// A token has either a special name or shown text.
-void Reply::append_spelled(int32_t token, size_t shown_start) {
-  spelled_ += tokenizer_.special_name(token);
-  shown_places_.resize(spelled_.size(), shown_start);
-  for (size_t place = shown_start; place < text.size(); ++place) {
-    spelled_ += text[place];
-    shown_places_.push_back(place);
-  }
-}
-
-size_t Reply::shown_place(size_t spelled_place) const {
-  return spelled_place < spelled_.size() ? shown_places_[spelled_place] : text.size();
-}
-
-size_t Reply::first_stop() const {
-  const size_t shown = find_stop(text, shown_stops_, sure_);
-  const size_t spelled = find_stop(spelled_, spelled_stops_, 0);
-  return spelled == std::string::npos ? shown : std::min(shown, shown_place(spelled));
-}
-
-void Reply::release_sure_text() {
-  const size_t shown = find_unfinished_stop(text, shown_stops_, sure_);
-  const size_t spelled = find_unfinished_stop(spelled_, spelled_stops_, 0);
-  sure_ = std::min(shown, shown_place(spelled));
-  spelled_.erase(0, spelled);
-  shown_places_.erase(shown_places_.begin(),
-                      shown_places_.begin() + static_cast<ptrdiff_t>(spelled));
 }
 
 }  // namespace ane_llama

@@ -1,46 +1,44 @@
-// The text of a generation as it may be shown: valid UTF-8, and cut at a stop text.
+// The text of a generation as it may be shown: cut at a stop text, and with its reasoning apart.
 #pragma once
 
-#include "text/tokenizer.h"
-#include "text/unicode.h"
+#include "text/reasoning.h"
 
 namespace ane_llama {
+
+struct Fragment {
+  std::string reasoning, text;
+};
 
 // A stop text that holds a special token's name is looked for with those tokens spelled out. Any
 // other is looked for in the text as it is shown.
 class Reply {
  public:
+  // It keeps a reference to `think`.
   Reply(const Tokenizer& tokenizer, const Ids& prompt, const std::vector<std::string>& stops,
-        size_t expected_tokens);
+        const ThinkTags& think, size_t expected_tokens);
 
   // True if the token completes a stop text.
   bool push(int32_t token);
   void finish();
-  // The new text that can no longer become a stop text. Valid until the next call.
-  const std::string& take();
+  // What is new, and can no longer become a stop text or a tag. Tool calls may begin at
+  // `calls_start` of the answer, and the white space before that is theirs. Valid until the next
+  // call.
+  const Fragment& take(std::optional<size_t> calls_start = std::nullopt);
 
-  std::string text;
+  Fragment whole;  // all that was taken
 
  private:
-  void append_shown(int32_t token);
-  void append_spelled(int32_t token, size_t shown_start);
-  // Where a place in `spelled_` is in `text`.
-  size_t shown_place(size_t spelled_place) const;
-  // In `text`, or npos.
-  size_t first_stop() const;
-  void release_sure_text();
+  // The earliest place in `unsure_` that `find` gives for a stop text, or its size.
+  template <class Find>
+  size_t earliest(Find find);
 
-  const Tokenizer& tokenizer_;
-  std::vector<std::string> shown_stops_;
-  std::vector<std::string> spelled_stops_;
-  Utf8Stream utf8_;
-  bool drops_space_;
-  size_t sure_ = 0;   // no stop text begins before this place in `text`
-  size_t taken_ = 0;  // of `text`
-  std::string fragment_;
-  // The end of the reply with special tokens by their names, from where a stop text could begin.
-  std::string spelled_;
-  std::vector<size_t> shown_places_;  // for each byte of `spelled_`
+  std::vector<std::string> shown_stops_, spelled_stops_;
+  Speller speller_;
+  SpelledText unsure_;
+  Splitter sure_;     // no stop text begins in what it is given
+  size_t taken_ = 0;  // of the answer
+  std::string shown_;
+  Fragment fragment_;
 };
 
 }  // namespace ane_llama

@@ -1,30 +1,44 @@
-// Characters, by utf8proc, and regular expressions, by PCRE2.
+// UTF-8. All other facts about characters come from the file's tables.
 #pragma once
 
-#include <memory>
+#include <cstdint>
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
 namespace ane_llama {
 
 inline bool starts_with(std::string_view text, std::string_view start) {
   return text.substr(0, start.size()) == start;
 }
+inline bool ends_with(std::string_view text, std::string_view end) {
+  return text.size() >= end.size() && text.substr(text.size() - end.size()) == end;
+}
+inline bool remove_start(std::string_view& text, std::string_view start) {
+  const bool found = starts_with(text, start);
+  if (found) text.remove_prefix(start.size());
+  return found;
+}
 std::string replaced(std::string_view text, std::string_view old, std::string_view with);
+// Where the text's end begins to spell `wanted`, or else the text's length.
+size_t unfinished_start(std::string_view text, std::string_view wanted);
 
-bool is_utf8(std::string_view text);
 // A byte that is not valid UTF-8 counts as a character of its own, with the code -1.
-std::string_view first_character(std::string_view text);
+struct Character {
+  int32_t code;
+  size_t length;
+};
+Character decode_first(std::string_view text);
+inline int32_t code_of(std::string_view text) { return decode_first(text).code; }
+inline std::string_view first_character(std::string_view text) {
+  return text.substr(0, decode_first(text).length);
+}
 std::string_view last_character(std::string_view text);
-int32_t code_of(std::string_view character);
-std::string character_of(int32_t code);
+void append_character(int32_t code, std::string& text);
+bool is_utf8(std::string_view text);
 
-bool is_in_word(std::string_view character);
+// Of white space, as Python's str.strip knows it.
 std::string_view trimmed_left(std::string_view text);
 std::string_view trimmed_right(std::string_view text);
-std::string normalized(std::string_view text, bool composed, bool compatible);
 
 // Turns bytes into valid UTF-8 as they come. A partial character is held back, and a broken one
 // becomes U+FFFD.
@@ -35,16 +49,6 @@ class Utf8Stream {
 
  private:
   std::string held_;
-};
-
-class Regex {
- public:
-  using Span = std::pair<size_t, size_t>;
-  explicit Regex(std::string_view pattern, bool literal = false);
-  std::vector<Span> find_all(std::string_view text) const;
-
- private:
-  std::shared_ptr<void> code_;
 };
 
 }  // namespace ane_llama

@@ -1,32 +1,24 @@
-// Tokens that are found whole in a text, before the vocabulary sees what lies between them.
+// Tokens that are found whole in a text, before the model sees what lies between them.
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <map>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <vector>
+#include "tokenizer/token_texts.h"
 
 namespace ane_llama {
 
 // Put before a special token's name, it keeps the name text. No valid UTF-8 holds this byte.
 constexpr char kEscape = '\xFF';
-constexpr int32_t kNoId = -1;
-constexpr int32_t kMostIds = 1 << 21;
 
 struct AddedToken {
-  std::string content;
-  bool special = false;
-  bool single_word = false;  // not found inside a word
-  bool lstrip = false;       // takes the white space before it
-  bool rstrip = false;       // and after it
-  std::optional<bool> normalized = std::nullopt;
+  // `key` names the spelling to look for.
+  AddedToken(const Json& stored, std::string_view key);
 
-  bool is_normalized() const { return normalized.value_or(!special); }
+  std::string content;
+  int32_t id;  // with kNoId the name stays text, and hides any token inside it
+  bool special;
+  bool single_word;  // not found inside a word
+  bool lstrip;       // takes the white space before it
+  bool rstrip;       // and after it
 };
-using AddedTokens = std::map<int32_t, AddedToken>;
 
 class TokenFinder {
  public:
@@ -35,16 +27,18 @@ class TokenFinder {
     int32_t id;  // kNoId for a run of text
   };
 
-  // With kNoId, the token's name stays text, and hides any token inside it.
-  void add(const AddedToken& token, int32_t id);
-  bool starts_one(std::string_view text) const { return longest(text) != nullptr; }
+  explicit TokenFinder(const Arrays& arrays)
+      : word_class_(arrays.get_or_empty<int32_t>("word_class")) {}
+
+  void add(AddedToken token);
+  // Of those that begin the text, which is not empty. Null if none does.
+  const AddedToken* longest(std::string_view text) const;
   // The tokens, and the runs of text around them, empty ones too.
   std::vector<Part> split(std::string_view text) const;
 
  private:
-  using Entry = std::pair<AddedToken, int32_t>;
-  const Entry* longest(std::string_view text) const;
-  std::array<std::vector<Entry>, 256> by_first_byte_;
+  Array<int32_t> word_class_;
+  std::array<std::vector<AddedToken>, 256> by_first_byte_;
 };
 
 }  // namespace ane_llama

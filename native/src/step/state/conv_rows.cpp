@@ -46,6 +46,16 @@ void ConvRows::fill_taps(const StepRows& step, T* taps) const {
   }
 }
 
+void ConvRows::write(const std::any& snapshot, ArrayWriter& arrays) const {
+  char* values = arrays.add("rows", Dtypes::of_floats(input_.half()), saved_shape());
+  std::any_cast<const Buffer&>(snapshot).copy_to(values);
+}
+
+std::any ConvRows::read(const Arrays& arrays, size_t /*length*/,
+                        const Eviction& /*eviction*/) const {
+  return Buffer(arrays.bytes("rows", Dtypes::of_floats(input_.half()), saved_shape()).view());
+}
+
 void ConvRows::prepare(const StepRows& step, Tensors& inputs) {
   typed(input_.half(), taps_.data(), [&](auto* taps) { fill_taps(step, taps); });
   lend(body_, group_, Role::kTaps, taps_.data(), inputs);

@@ -18,8 +18,11 @@ class ConvRows : public GroupState {
   void restore(const std::any& snapshot) override {
     held_ = std::any_cast<const Buffer&>(snapshot);
   }
+  void write(const std::any& snapshot, ArrayWriter& arrays) const override;
+  std::any read(const Arrays& arrays, size_t length, const Eviction& eviction) const override;
 
  private:
+  Shape saved_shape() const { return {group_.states.size(), 1, group_.slots, input_.shape.back()}; }
   char* row_at(size_t layer, size_t slot) const {
     return held_.data() + (layer * group_.slots + slot) * row_bytes_;
   }

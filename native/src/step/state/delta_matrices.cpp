@@ -70,6 +70,16 @@ void DeltaMatrices::restore(const std::any& snapshot) {
   update_copy();
 }
 
+void DeltaMatrices::write(const std::any& snapshot, ArrayWriter& arrays) const {
+  char* values = arrays.add("matrices", Dtypes::of<float>(), saved_shape());
+  std::any_cast<const Buffer&>(snapshot).copy_to(values);
+}
+
+std::any DeltaMatrices::read(const Arrays& arrays, size_t /*length*/,
+                             const Eviction& /*eviction*/) const {
+  return Buffer(arrays.bytes("matrices", Dtypes::of<float>(), saved_shape()).view());
+}
+
 void DeltaMatrices::prepare(const StepRows& step, Tensors& inputs) {
   typed(input_.half(), ancestors_.data(), [&](auto* ancestors) {
     std::fill_n(ancestors, rows_ * rows_, 0.0F);

@@ -16,8 +16,11 @@ class DeltaMatrices : public GroupState {
   void commit(const Tensors& outputs, const Ids& path) override;
   std::any snapshot() const override { return exact_; }
   void restore(const std::any& snapshot) override;
+  void write(const std::any& snapshot, ArrayWriter& arrays) const override;
+  std::any read(const Arrays& arrays, size_t length, const Eviction& eviction) const override;
 
  private:
+  Shape saved_shape() const { return {group_.states.size(), 1, heads_, key_dim_, value_dim_}; }
   size_t head_values() const { return key_dim_ * value_dim_; }
   size_t layer_values() const { return heads_ * head_values(); }
   size_t all_values() const { return group_.states.size() * layer_values(); }

@@ -36,8 +36,12 @@ void check_kv_shapes(const Signature& signature, const CacheGroup& group) {
 
 KvCache::Held KvCache::empty_cache(const Signature& signature, const CacheGroup& group) {
   check_kv_shapes(signature, group);
+  return empty_cache(signature.body(), group);
+}
+
+KvCache::Held KvCache::empty_cache(const Method& body, const CacheGroup& group) {
   const auto has_offset = [](const State& state) { return !state.key_offset.empty(); };
-  Store store(group.states.size(), signature.body().inputs[group.states.front().inputs[kKeys]],
+  Store store(group.states.size(), body.inputs[group.states.front().inputs[kKeys]],
               std::any_of(group.states.begin(), group.states.end(), has_offset));
   UndoLog log(kUndoTokens, store.entry_bytes());
   return {std::move(store), std::move(log), 0, {}};

@@ -19,6 +19,8 @@ class KvCache : public GroupState {
   void commit(const Tensors& outputs, const Ids& path) override;
   std::any snapshot() const override { return held_; }
   void restore(const std::any& snapshot) override { held_ = std::any_cast<const Held&>(snapshot); }
+  void write(const std::any& snapshot, ArrayWriter& arrays) const override;
+  std::any read(const Arrays& arrays, size_t length, const Eviction& eviction) const override;
   size_t room() const override;
   bool can_rewind(size_t length) const override;
   void rewind(size_t length) override;
@@ -42,6 +44,7 @@ class KvCache : public GroupState {
   };
 
   static Held empty_cache(const Signature& signature, const CacheGroup& group);
+  static Held empty_cache(const Method& body, const CacheGroup& group);
   bool moves_origin() const { return held_.store.planes > kOriginalKeys; }
   size_t origin_at(size_t position) const;
   size_t filled() const { return held_.length - policy_->evicted(held_.length); }

@@ -9,7 +9,7 @@ constexpr int kNibbleOffset = 8;  // makes a 4-bit code unsigned
 
 const TensorSpec& checked_lookup_input(const Signature& signature, const CacheGroup& group) {
   const EmbeddingTable& table = signature.table;
-  require(table.rows != nullptr && table.layers == group.states.size(), kGroupMisfit);
+  require(table.rows.size != 0 && table.layers == group.states.size(), kGroupMisfit);
   check_shapes(signature.body(), group,
                {{{1, signature.seq_length, table.width}}, {}, {}, Role::kLayerInput});
   return first_input(signature.body(), group, 3);

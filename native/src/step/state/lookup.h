@@ -16,6 +16,11 @@ class Lookup : public GroupState {
   void commit(const Tensors& /*outputs*/, const Ids& /*path*/) override {}
   std::any snapshot() const override { return {}; }
   void restore(const std::any& /*snapshot*/) override {}
+  void write(const std::any& /*snapshot*/, ArrayWriter& /*arrays*/) const override {}
+  std::any read(const Arrays& /*arrays*/, size_t /*length*/,
+                const Eviction& /*eviction*/) const override {
+    return {};
+  }
   bool can_rewind(size_t /*length*/) const override { return true; }
 
  private:

@@ -3,19 +3,10 @@
 
 #include <algorithm>
 
+#include "step/state/state.h"
 #include "step/state/store.h"
 
 namespace ane_llama {
-
-// The caller's choice for a cache.
-struct Eviction {
-  size_t n_sinks = 0;
-  ane_llama_eviction policy = ANE_LLAMA_EVICT_SINKS;
-
-  bool operator!=(const Eviction& other) const {
-    return n_sinks != other.n_sinks || policy != other.policy;
-  }
-};
 
 class Policy {
  public:

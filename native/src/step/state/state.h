@@ -16,6 +16,16 @@ struct StepRows {
   Ids tokens;
 };
 
+// The caller's choice for a cache.
+struct Eviction {
+  size_t n_sinks = 0;
+  ane_llama_eviction policy = ANE_LLAMA_EVICT_SINKS;
+
+  bool operator!=(const Eviction& other) const {
+    return n_sinks != other.n_sinks || policy != other.policy;
+  }
+};
+
 // The states of one cache group.
 class GroupState {
  public:
@@ -28,6 +38,9 @@ class GroupState {
   virtual void commit(const Tensors& outputs, const Ids& path) = 0;
   virtual std::any snapshot() const = 0;
   virtual void restore(const std::any& snapshot) = 0;
+  // A snapshot as the arrays of a saved prompt, and back. `length` is how many tokens it has seen.
+  virtual void write(const std::any& snapshot, ArrayWriter& arrays) const = 0;
+  virtual std::any read(const Arrays& arrays, size_t length, const Eviction& eviction) const = 0;
 
   // How many positions the next step may span.
   virtual size_t room() const { return SIZE_MAX; }

@@ -61,6 +61,10 @@ class UndoLog {
   void clear() { size_ = 0; }
   char* push();
   const char* pop();
+  // The oldest first.
+  const char* operator[](size_t index) const {
+    return entries_.data() + (next_ + capacity_ - size_ + index) % capacity_ * entry_bytes_;
+  }
 
  private:
   size_t capacity_;
