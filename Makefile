@@ -4,11 +4,11 @@ BIN = .venv/bin
 PYTHONS = $(if $(PYTHON),$(PYTHON),python3 python3.13 python3.12 python3.11)
 SUITABLE = import sys, ensurepip; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 13))
 
-EXECUTORCH = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/executorch/share/cmake
+EXECUTORCH = $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/executorch
 # ExecuTorch's CMake package looks for its Python on the PATH.
-CONFIGURE = PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S native -B native/build --log-level=WARNING -Dexecutorch_DIR="$(EXECUTORCH)"
+CONFIGURE = PATH="$(CURDIR)/$(BIN):$$PATH" cmake -S native -B native/build --log-level=WARNING -Dexecutorch_DIR="$(EXECUTORCH)/share/cmake"
 
-.PHONY: demo test lint device-check native native-tests native-lint
+.PHONY: demo test lint device-check native native-tests native-lint swift-tests swift-lint
 
 demo: out/demo.pte
 	echo "What is the capital of France?" | $(BIN)/ane-llama chat -m $< --temperature 0 --n_steps 48
@@ -19,7 +19,9 @@ out/demo.pte: .venv/installed
 
 test: .venv/installed
 	@if command -v $(CXX) >/dev/null && native/dependencies; then $(MAKE) native-tests; \
-	else echo "There is no C++ compiler, or a library is missing, so the C++ runner's tests are skipped."; fi
+	else echo "There is no C++ compiler, or no CMake, so the C++ runner's tests are skipped."; fi
+	@if swift --version 2>&1 | grep -Eq 'Swift version ([6-9]|[1-9][0-9])\.'; then $(MAKE) swift-tests; \
+	else echo "There is no Swift 6 compiler, so the Swift package's tests are skipped."; fi
 	$(BIN)/python -m pytest
 
 native: .venv/installed
@@ -36,6 +38,13 @@ native-tests: .venv/installed
 native-lint: native-tests
 	native/dependencies clang-tidy
 	clang-tidy --quiet -p native/build native/build/CMakeFiles/core.dir/Unity/*.cxx native/src/step/executorch_engine.cpp native/run/*.cpp tests/native/probe.cpp
+
+# It only builds them. They need exported files, so pytest runs them.
+swift-tests: .venv/installed
+	ANE_LLAMA_EXECUTORCH="$(EXECUTORCH)" swift build --build-tests --disable-index-store -debug-info-format none
+
+swift-lint:
+	swift format lint --strict --recursive Package.swift swift
 
 lint: .venv/installed
 	$(BIN)/ruff check .

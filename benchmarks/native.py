@@ -17,13 +17,11 @@ import host
 import llama_cpp_peer
 import numpy as np
 import torch
+from app import spare_megabytes
 from harness import CLI, table, timed
 from speculation import PROMPTS, decoded, loops
 
-from ane_llama.pte.container import read_contents
-
 BUILD = Path(__file__).resolve().parents[1] / "native" / "build"
-FP32_BYTES = 4
 
 
 def host_ms() -> tuple[float, float]:
@@ -62,19 +60,6 @@ def decode_rates(path: Path) -> tuple[float, float]:
     return tokens / ours, tokens / theirs
 
 
-def spare_megabytes(path: Path) -> float:
-    """GNU time measures it: a child of this process would start with our own peak."""
-    flags = ["--prompt", PROMPTS[0] * 8, "--n_steps=500", "--max_seq_length=999", "--seed=0"]
-    done = subprocess.run(
-        ["time", "-f", "%M", BUILD / "ane-llama-run", "-m", path, *flags],
-        capture_output=True,
-        check=True,
-    )
-    inputs = read_contents(path).signature.interface.step.inputs
-    caches = sum(FP32_BYTES * np.prod(tensor.shape) for tensor in inputs if tensor.role == "state")
-    return (1024 * int(done.stderr.split()[-1]) - path.stat().st_size - caches) / 1e6
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
     path = cpu.decoding_file(*map(int, sys.argv[1:]))
@@ -91,4 +76,6 @@ if __name__ == "__main__":
         "Measure | C++ | Peer | Ratio",
         [[name, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}"] for name, (a, b) in pairs.items()],
     )
-    print(f"Peak memory over the file and the caches: {spare_megabytes(path):.0f} MB")
+    print(
+        f"Peak memory over the file and the caches: {spare_megabytes(BUILD, path, PROMPTS[0], 500):.0f} MB"
+    )

@@ -7,6 +7,7 @@ import pytest
 import torch
 from native.pairs import assert_same, pair
 from native.probe import BUILD
+from native.swift import assert_swift_agrees
 from new_families import FAMILIES, evicting_logits, plain_logits
 from references import kl, random_ids
 
@@ -46,6 +47,19 @@ def test_in_fp32_both_runners_decode_as_transformers(probe, family, tmp_path, na
     assert result.evicted_tokens and len(result.token_ids) > result.decode_calls + 1
     flags = ("--prompt", prompt, "--n_steps", 150)
     assert run_natively(path, *flags, "--temperature", 0)["token_ids"] == result.token_ids
+    assert_swift_agrees(path, prompt, result)
+
+    # Each runner goes on from the other's saved prompt, with every kind of state.
+    saved, longer = tmp_path / "saved", ("--prompt", f"{prompt} off", "--n_steps", 9)
+    model.reset()
+    run_natively(path, *flags, "--prompt_cache", saved)
+    model.load_state(saved)
+    model.generate(longer[1], temperature=0, n_steps=9)
+    model.save_state(saved)
+    again = run_natively(path, *longer, "--temperature", 0, "--prompt_cache", saved)
+    alone = run_natively(path, *longer, "--temperature", 0)
+    assert model.last.token_ids == again["token_ids"] == alone["token_ids"]
+    assert model.last.reused_tokens and again["reused_tokens"]
 
     evicting = ane_llama.load(path, eviction="keydiff")
     evicting.generate(prompt, seed=1, n_steps=150, speculation=False)
