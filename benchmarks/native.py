@@ -76,6 +76,5 @@ if __name__ == "__main__":
         "Measure | C++ | Peer | Ratio",
         [[name, f"{a:.2f}", f"{b:.2f}", f"{a / b:.2f}"] for name, (a, b) in pairs.items()],
     )
-    print(
-        f"Peak memory over the file and the caches: {spare_megabytes(BUILD, path, PROMPTS[0], 500):.0f} MB"
-    )
+    spare = spare_megabytes(BUILD, path, PROMPTS[0], n_steps=500)
+    print(f"Peak memory over the file and the caches: {spare:.0f} MB")

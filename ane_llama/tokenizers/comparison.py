@@ -66,8 +66,8 @@ def _unequal_tokens(a: Tokenizer, b: Tokenizer) -> Iterator[tuple[int, bytes, by
 
 def _added_difference(a: Tokenizer, b: Tokenizer) -> str | None:
     for one, other in ((a, b), (b, a)):
-        for id_, token in one._vocabulary.added.items():
-            twin = other._vocabulary.added.get(id_)
+        for id_, token in one.vocabulary.added.items():
+            twin = other.vocabulary.added.get(id_)
             if twin is None and token.special:
                 return f"{_quoted(_token(one, id_))} is an added token in only one"
             if twin and twin.special != token.special and not _LOOKS_SPECIAL.match(token.content):

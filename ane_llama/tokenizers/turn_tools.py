@@ -73,7 +73,7 @@ class ToolProbe:
             first, second = (_spelled(tool, spelling) for tool in TOOLS[:2])
             between, found, _ = text.partition(first)[2].partition(second)
             if found:
-                self._listing = spelling | {"between": between}
+                self._listing: dict[str, Any] = {**spelling, "between": between}
                 if self.marked(question, TOOLS[1:2]) == self.marked(question):
                     return
         raise AneLlamaError("It does not list tools as JSON.")

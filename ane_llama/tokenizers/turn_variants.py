@@ -89,7 +89,7 @@ def _variant(
     texts: Mapping[str, str],
     roles: Sequence[str],
 ) -> dict[str, Any]:
-    found = {"variables": variables, **texts, "takes": roles}
+    found: dict[str, Any] = {"variables": variables, **texts, "takes": roles}
     found["unpinned"] = template.unpinned([], tools, variables)
     if "system" in roles:
         found["unpinned_after_system"] = template.unpinned([_SYSTEM], tools, variables)

@@ -116,7 +116,8 @@ const Tensors* Decoder::prefill(const ane_llama_params& params, const Listener& 
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
   double start = seconds();
   Sampler sampler(params, signature_.generation, vocab_size_, result.prompt);
-  result.reused_tokens = manager_.reuse(result.prompt, eviction_of(params), listener.after_prompt != nullptr);
+  result.reused_tokens =
+      manager_.reuse(result.prompt, eviction_of(params), listener.after_prompt != nullptr);
   result.tokens.reserve(expected_tokens(params));
   manager_.reserve(result.prompt.size() + expected_tokens(params));
 

@@ -24,8 +24,8 @@ struct Generation {
 };
 
 struct Listener {
-  std::function<bool(int32_t)> ends_text;      // sees each id as it is sampled
-  std::function<bool()> goes_on;               // asked before each call of the model
+  std::function<bool(int32_t)> ends_text;   // sees each id as it is sampled
+  std::function<bool()> goes_on;            // asked before each call of the model
   std::function<void()> after_prompt = {};  // for saving it, while the cache holds just that
   Constraint* constraint = nullptr;
 };

@@ -26,7 +26,8 @@ def add_tiktoken_rules(digest: Digest, vocabulary: TiktokenVocabulary) -> None:
 
 def add_sentencepiece_rules(digest: Digest, vocabulary: SentencePieceVocabulary) -> None:
     processor = vocabulary.model if vocabulary.scheme is None else vocabulary.bare
-    proto = sentencepiece_model_pb2.ModelProto.FromString(processor.serialized_model_proto())
+    messages: Any = sentencepiece_model_pb2  # whose classes are made as it is imported
+    proto = messages.ModelProto.FromString(processor.serialized_model_proto())
     if proto.trainer_spec.treat_whitespace_as_suffix:
         raise Undigestible("treat_whitespace_as_suffix")
     steps: list[Step] = []

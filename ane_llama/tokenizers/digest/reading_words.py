@@ -58,7 +58,8 @@ class WordModel:
     def _known(self, symbols: list[tuple[bytes, int]]) -> list[int]:
         """With bytes, or the unknown token, in place of what has no id."""
         byte_ids = self._arrays.get("byte_ids", np.full(256, NO_ID))
-        unknown_id, was_unknown, ids = self._model.get("unknown_id", NO_ID), False, []
+        unknown_id, was_unknown = self._model.get("unknown_id", NO_ID), False
+        ids: list[int] = []
         for text, id_ in symbols:
             own = byte_ids[list(text)].tolist() if id_ == NO_ID else [id_]
             if NO_ID not in own:

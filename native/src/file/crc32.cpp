@@ -48,7 +48,8 @@ uint32_t crc_of_blocks(std::string_view& bytes, uint32_t state) {
 __attribute__((target("pclmul"))) uint32_t crc_of_blocks(std::string_view& bytes, uint32_t state) {
   constexpr size_t kLanes = 4;
   constexpr size_t kBlock = kLanes * sizeof(__m128i);
-  if (bytes.size() < kBlock || __builtin_cpu_supports("pclmul") == 0) return state;
+  const bool can_multiply = __builtin_cpu_supports("pclmul");
+  if (bytes.size() < kBlock || !can_multiply) return state;
   const __m128i powers = _mm_set_epi64x(0x1C6E41596, 0x154442BD4);  // x^480 and x^544, reduced
   __m128i lanes[kLanes];
   std::memcpy(lanes, bytes.data(), kBlock);

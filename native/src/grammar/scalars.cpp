@@ -92,7 +92,8 @@ Rule date_rule(Rules& rules) {
 Rule time_rule(Rules& rules) {
   const Rule sixtieths = between(rules, ":00", ":59");
   // No zone is further from UTC, and Foundation refuses one that is much further.
-  const Rule distance = rules.choice({rules.sequence({between(rules, "00", "13"), sixtieths}), rules.text("14:00")});
+  const Rule distance =
+      rules.choice({rules.sequence({between(rules, "00", "13"), sixtieths}), rules.text("14:00")});
   const Rule zone = rules.choice({rules.text("Z"), rules.sequence({rules.one_of("-+"), distance})});
   return rules.sequence({between(rules, "00", "23"), sixtieths, sixtieths, zone});
 }
