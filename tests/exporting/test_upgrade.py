@@ -30,7 +30,9 @@ def test_the_same_ids_from_the_same_pieces(cli, tmp_path, old, expected):
 
     assert read_contents(new).tokenizer == before.tokenizer
     assert model.signature.summary() == before.signature.summary()
-    assert new.stat().st_size < old.stat().st_size + 20_000  # no weight is stored twice
+    after = read_contents(new)
+    tables = len(after.digest) + len(after.ngram_table) - len(before.ngram_table or b"")
+    assert new.stat().st_size < old.stat().st_size + tables + 20_000  # no weight is stored twice
     if model.signature.backend == "coreml":
         assert [piece.files for piece in all_pieces(new)] == [p.files for p in all_pieces(old)]
 
