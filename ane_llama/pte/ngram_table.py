@@ -27,7 +27,7 @@ _COMMON_WIDTH = 32
 _CERTAIN = 255  # a stored chance of 1
 _ROW_BYTES = 28  # compressed, erring high
 _STORED_ROW_BYTES = 8 + 4 * WIDTH  # in a .pte
-_FIXED_BYTES = 4000  # the arrays' headers, the common tokens and the votes
+_FIXED_BYTES = 600  # the arrays' headers, the common tokens and the votes
 _SHARE_OF_WEIGHTS = 0.028
 _ALWAYS_ALLOWED_BYTES = 10**6
 
@@ -114,8 +114,9 @@ def most_rows(weight_bytes: int) -> int:
 
 
 def most_bytes(tokens: int, vocab_size: int, rows: int) -> int:
-    """A bound on the packed size, for a table built from that many tokens."""
-    return _FIXED_BYTES + _STORED_ROW_BYTES * min(2 * tokens, rows) + 4 * vocab_size
+    """A bound on its size in a .pte, for a table built from that many tokens."""
+    contexts = min(tokens, vocab_size) + (len(CONTEXT_LENGTHS) - 1) * tokens
+    return _FIXED_BYTES + _STORED_ROW_BYTES * min(contexts, rows) + 4 * vocab_size
 
 
 class _Rows(NamedTuple):

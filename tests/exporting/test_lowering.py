@@ -165,7 +165,7 @@ def test_an_emulator_user_is_told_once(cli, fp32_pte, monkeypatch):
     ("family", "options", "limit"),
     [
         ("qwen3", {"target_split_size": 16}, 1e-6),
-        ("qwen2", {"coreml_quantize": "c4w", "calibration_tokens": 512, "max_size": 0.235}, 0.05),
+        ("qwen2", {"coreml_quantize": "c4w", "calibration_tokens": 512, "max_size": 0.28}, 0.05),
         ("mistral", {"coreml_quantize": "c4w", "rounding": "nearest"}, 0.1),
         (
             "llama",
