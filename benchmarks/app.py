@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import transformers
 from harness import CLI, ROOT, table
 
 from ane_llama.pte.container import read_contents
@@ -65,6 +64,8 @@ def output(*words: Any, **options: Any) -> str:
 
 def files_with(tokenizer: Path, old: Path, folder: Path) -> tuple[Path, Path]:
     """One small network with that vocabulary, in the old format and in today's."""
+    import transformers  # which is slow, and only this needs
+
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
     vocab_size = load_tokenizer(tokenizer).vocab_size
     config = transformers.LlamaConfig(vocab_size=vocab_size, num_hidden_layers=1, **sizes)
@@ -135,7 +136,7 @@ def cpu_seconds(*words: Any) -> tuple[float, str]:
 
 def swift(path: Path, folder: Path) -> None:
     products = outside_package(folder)
-    print(output(products / "ExampleApp", path))
+    print(output(products / "ExampleApp", path), flush=True)
     runner = [ROOT / "native/build/ane-llama-run", "-m", path, "--chat", "--temperature=0"]
     runner += ["--prompt", PROMPT, "--n_steps"]
     tokens = len(json.loads(output(*runner, TOKENS, "--json"))["token_ids"])

@@ -166,9 +166,10 @@ Ids Model::prompt_ids(std::string_view prompt, ane_llama_params& params) const {
 Ids Model::chat_ids(Chat chat, ane_llama_params& params, ReplyRules& rules) const {
   // Tools that may not be called are left out, unless earlier calls need them.
   const auto has_calls = [](const Message& message) { return !message.calls.empty(); };
-  if (rules.functions.empty() &&
-      std::none_of(chat.messages.begin(), chat.messages.end(), has_calls))
+  chat.may_call = !rules.functions.empty();
+  if (!chat.may_call && std::none_of(chat.messages.begin(), chat.messages.end(), has_calls)) {
     chat.tools.clear();
+  }
   Conversation conversation = encode_chat(chat_format_, *tokenizer_, chat);
   check_pinned(conversation.pinned);
   check_length(conversation.ids, params);

@@ -88,9 +88,11 @@ public actor ChatSession {
   ) async throws -> Response {
     var request = settings
     request.tools = jsonList(try tools.map { try $0.definition() })
+    // A model that was not trained for tools would repeat its call for ever.
+    let laterChoice: ToolChoice = model.info.hasTools ? .auto : .never
     for round in 0...Self.mostToolRounds {
       let mustCall = round == 0 && ![.auto, .never].contains(choice)
-      request.toolChoice = (round == 0 ? choice : .auto).text
+      request.toolChoice = (round == 0 ? choice : laterChoice).text
       request.messages = jsonList(messages.map(\.json))
       let response = try await model.respond(to: request)
       lastResponse = response

@@ -80,12 +80,13 @@ std::vector<Json> parse_tools(const Json& list) {
 Chat with_tools_described(const Chat& chat) {
   Chat plain{{}, {}, chat.variables};
   std::vector<Message>& messages = plain.messages;
-  if (chat.messages.empty() || chat.messages[0].role != "system")
-    messages.push_back({"system", ""});
-  bool follows_result = false;
+  const bool has_system = !chat.messages.empty() && chat.messages[0].role == "system";
+  if (chat.may_call && !has_system) messages.push_back({"system", ""});
   for (const Message& message : chat.messages) {
+    if (!chat.may_call && !message.calls.empty()) continue;
     const bool is_result = message.role == "tool";
-    if (!(is_result && follows_result)) messages.push_back({is_result ? "user" : message.role, ""});
+    const bool joins = is_result && !messages.empty() && messages.back().role == "user";
+    if (!joins) messages.push_back({is_result ? "user" : message.role, ""});
     std::string& content = messages.back().content;
     append_paragraph((is_result ? "The tool's result: " : "") + message.content, content);
     for (const Call& call : message.calls) {
@@ -93,8 +94,8 @@ Chat with_tools_described(const Chat& chat) {
                            call.arguments.written() + "}",
                        content);
     }
-    follows_result = is_result;
   }
+  if (!chat.may_call) return plain;
   std::string& system = messages[0].content;
   append_paragraph("You can call these tools:", system);
   for (const Json& tool : chat.tools) system += "\n" + function_of(tool).written();

@@ -16,6 +16,7 @@ struct Chat {
   std::vector<Json> tools = {};
   Json variables = {};
   bool may_describe_tools = false;
+  bool may_call = true;  // in its reply
 };
 
 // Both take OpenAI's JSON.
@@ -25,7 +26,8 @@ std::vector<Json> parse_tools(const Json& list);
 Json function_of(const Json& tool);
 
 // The same conversation for a template with no place for tools: they are described in the system
-// prompt, calls are bare JSON, and results come from the user.
+// prompt, calls are bare JSON, and results come from the user. Where no call may come, the model
+// sees only the results, since it would copy an earlier call.
 Chat with_tools_described(const Chat& chat);
 
 }  // namespace ane_llama
