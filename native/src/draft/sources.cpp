@@ -57,14 +57,24 @@ uint64_t ngram_key(const Context& context, size_t length) {
 
 void Sources::reset() {
   slots_.assign(kHashTables.size() << kSlotBits, {});
-  proposals_.resize(slots_.size());
+  places_.assign(slots_.size(), -1);
+  proposals_.clear();
+  proposals_.reserve(slots_.size());
   step_ = 1;
+}
+
+Sources::ByAge& Sources::proposals_for(size_t slot) {
+  if (places_[slot] < 0) {
+    places_[slot] = static_cast<int32_t>(proposals_.size());
+    proposals_.emplace_back();
+  }
+  return proposals_[places_[slot]];
 }
 
 void Sources::add_text(const Context& context, int32_t token) {
   for (size_t table = 0; table < kTextTables; ++table) {
     const auto [key, index] = locate(context, table);
-    Proposals& proposals = proposals_[index][0];
+    Proposals& proposals = proposals_for(index)[0];
     if (!slots_[index].holds(key)) proposals = {};
     for (size_t rank = kWidth - 1; rank > 0; --rank) {
       proposals[rank] = std::max(proposals[rank - 1], kFading) - kFading;
@@ -78,7 +88,7 @@ void Sources::add_prediction(const Context& context, const Proposals& proposals)
   for (size_t table = kTextTables; table < kHashTables.size(); ++table) {
     const auto [key, index] = locate(context, table);
     Slot& slot = slots_[index];
-    std::array<Proposals, kAges>& by_age = proposals_[index];
+    ByAge& by_age = proposals_for(index);
     // A step's first row claims the slot, and what its context had there grows older.
     if (slot.step != step_) {
       for (size_t age = kAges - 1; age > 0; --age) {
@@ -99,7 +109,7 @@ std::array<const Proposals*, kSources> Sources::propose(const Context& context) 
     const auto [key, index] = locate(context, table);
     const bool known = slots_[index].holds(key);
     for (size_t age = 0; age < kHashTables[table].ages; ++age) {
-      found[source++] = known ? &proposals_[index][age] : nullptr;
+      found[source++] = known ? &proposals_[places_[index]][age] : nullptr;
     }
   }
   if (table_.empty()) return found;

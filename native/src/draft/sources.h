@@ -31,9 +31,15 @@ class Sources {
     bool holds(uint64_t other) const { return step > 0 && key == other; }
   };
 
+  using ByAge = std::array<Proposals, kAges>;  // the newest first
+
+  ByAge& proposals_for(size_t slot);
+
   NgramTable table_;
   std::vector<Slot> slots_;
-  std::vector<std::array<Proposals, kAges>> proposals_;  // for each slot, the newest first
+  // A slot gets its proposals when it is first written to, so a short text touches little memory.
+  std::vector<ByAge> proposals_;
+  std::vector<int32_t> places_;  // for each slot, among those; or -1
   uint32_t step_ = 0;
 };
 
