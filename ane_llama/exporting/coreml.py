@@ -116,13 +116,24 @@ def ane_llama_table(context: Any, node: Any) -> None:
     )
 
 
+def _narrowed(x: Any, constant: Any) -> Any:
+    """coremltools widens inputs, and results of ops with a Python number, to fp32."""
+    return x if x.dtype == constant.dtype else mb.cast(x=x, dtype="fp16")
+
+
+@register_torch_op
+def ane_llama_linear(context: Any, node: Any) -> None:
+    """For a widened input, coremltools' own translation casts the weight and emits a matmul."""
+    x, weight, *biases = (context[name] for name in node.inputs)
+    bias = biases[0] if biases else None
+    context.add(mb.linear(x=_narrowed(x, weight), weight=weight, bias=bias, name=node.name))
+
+
 @register_torch_op
 def ane_llama_layer_norm(context: Any, node: Any) -> None:
     """coremltools' own translation gives an fp16 norm an fp32 epsilon, which the op refuses."""
     x, gamma = (context[name] for name in node.inputs)
-    # coremltools widens inputs to fp32, and would then not emit `linear` after this.
-    if x.dtype != gamma.dtype:
-        x = mb.cast(x=x, dtype="fp16")
+    x = _narrowed(x, gamma)
     zero = gamma.val.dtype.type(0)
     context.add(mb.layer_norm(x=x, axes=[x.rank - 1], gamma=gamma, epsilon=zero, name=node.name))
 
@@ -138,6 +149,9 @@ def _prepare(program: ExportedProgram) -> None:
             node.args = (highest.bit_length() + 1, values, scales, *([zeros] if zeros else []))
         elif node.target == torch.ops.ane_llama.look_up.default:
             node.target = ane_llama_table
+        elif node.target == aten.linear.default:
+            node.target = ane_llama_linear
+            node.args = tuple(argument for argument in node.args if argument is not None)
         elif node.target == aten.layer_norm.default:
             x, _, gamma, *_ = node.args
             node.target, node.args = ane_llama_layer_norm, (x, gamma)

@@ -17,7 +17,7 @@ import ane_llama
 from ane_llama.analysis.stages import long_run, subject
 from ane_llama.coreml.program import read_program
 from ane_llama.pte import container
-from ane_llama.quantization import transforms
+from ane_llama.quantization import headroom
 from ane_llama.quantization.quality import POOR_KL
 from ane_llama.runtime.state import kv
 from ane_llama.runtime.state.ring import Ring
@@ -175,7 +175,7 @@ def test_an_fp16_overflow_with_its_op_and_layer(failure, tmp_path, monkeypatch):
     model.model.layers[1].mlp.up_proj.weight *= 1000
     model.model.layers[1].mlp.down_proj.weight *= 100
     model.save_pretrained(tmp_path)
-    monkeypatch.setattr(transforms, "_LIMIT", 1e30)
+    monkeypatch.setattr(headroom, "_LIMIT", 1e30)
     path = ane_llama.export(tmp_path, tmp_path / "m.pte", force=True, **SMALL).path
     stage, detail = failure(path, tmp_path)
     assert stage == "lowered_program"

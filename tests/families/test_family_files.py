@@ -101,6 +101,10 @@ def test_in_4_bits_for_the_neural_engine(cli, probe, family, text, tmp_path, nam
     assert verified.status == 0 and verified.out.count('"skipped"') == 1, verified.out  # the device
     findings = cli("inspect", "-m", path, "--chip", "M4", "--json").json["findings"]
     assert [finding["rule"] for finding in findings] == ["unaligned-axis"]
+    ops = [op for piece in read_program(path, "body").pieces for op in piece.ops]
+    matrices = {op.name for op in ops if op.is_weight}
+    readers = {op.type for op in ops if matrices & {value.name for value in op.operands}}
+    assert readers == {"gather", "linear"}
     windows = {"text": text, "reference": made.folder, "window_size": 48, "windows": 2}
     measured = ane_llama.evaluate(path, **windows).kl
     assert recorded / 3 < measured < recorded * 3
