@@ -41,7 +41,7 @@ native-lint: native-tests
 
 # It only builds them. They need exported files, so pytest runs them.
 swift-tests: .venv/installed
-	ANE_LLAMA_EXECUTORCH="$(EXECUTORCH)" swift build --build-tests --disable-index-store -debug-info-format none
+	ANE_LLAMA_EXECUTORCH="$(EXECUTORCH)" swift build --build-tests -debug-info-format none
 
 swift-lint:
 	swift format lint --strict --recursive Package.swift swift
