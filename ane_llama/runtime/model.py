@@ -29,7 +29,7 @@ from ane_llama.runtime.saved_prompt import restore_prompt, write_prompt
 from ane_llama.runtime.session import Session
 from ane_llama.runtime.stream import Stream
 from ane_llama.runtime.tools.toolbox import checked_toolbox
-from ane_llama.tokenizers import ChatTemplate, Tokenizer, sandbox, unpack_tokenizer
+from ane_llama.tokenizers import ChatTemplate, Tokenizer, unpack_tokenizer
 from ane_llama.tokenizers.reply_form import ReplyForm
 
 log = logging.getLogger(__name__)
@@ -318,7 +318,5 @@ def load(
         n_sinks=optional("n_sinks", n_sinks),
         eviction=optional("eviction", eviction),
     )
-    if model.tokenizer.chat_template:
-        sandbox.start()  # while the weights load
     model.reset()  # a file that cannot load fails here, and not at the first prompt
     return model

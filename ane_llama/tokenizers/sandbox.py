@@ -50,12 +50,6 @@ class OverLimit(Exception):
     pass
 
 
-def start() -> None:
-    """Let the worker load in the background, so that the first `render` does not wait for that."""
-    with _lock, suppress(OSError):  # which `render` will report
-        _running_worker()
-
-
 def _running_worker() -> subprocess.Popen[bytes]:
     worker = _workers.get(os.getpid())
     if worker is None or worker.poll() is not None:

@@ -11,7 +11,7 @@ from ane_llama.coreml.emulator import Emulator
 from ane_llama.coreml.ops import OPS
 
 X, Y = random(2, 3, 8), np.abs(random(2, 3, 8, seed=1)) + np.float16(0.5)
-UNARY = ["abs", "exp", "identity", "sigmoid", "square", "tanh", "softmax"]
+UNARY = ["abs", "exp", "identity", "relu", "sigmoid", "square", "tanh", "softmax"]
 BINARY = ["add", "sub", "mul", "maximum", "minimum"]
 COMPARISONS = ["equal", "greater", "greater_equal", "less", "less_equal"]
 REDUCTIONS = ["reduce_max", "reduce_mean", "reduce_sum", "reduce_l2_norm"]
