@@ -123,11 +123,7 @@ class Architecture:
     def _check_names(self, expected: dict[str, Shape], layers: tuple[LayerSpec, ...]) -> None:
         for name in expected:
             self._required(name)
-        leftovers = {
-            f"layers.{index}.{name}"
-            for index, layer in enumerate(layers)
-            for name in self.family.leftovers(layer)
-        }
+        leftovers = self.family.leftover_names(layers)
         surplus = sorted(self.tensors.keys() - expected.keys() - leftovers)
         if surplus:
             raise AneLlamaError(

@@ -89,11 +89,7 @@ def _open_base(adapter: Adapter, params: str | Path | None, factor: float | None
 
 
 def _with_adapter(base: Checkpoint, settings: Settings, adapter: Adapter) -> Checkpoint:
-    leftovers = {
-        f"layers.{index}.{name}"
-        for index, layer in enumerate(base.config.layers)
-        for name in base.family.leftovers(layer)
-    }
+    leftovers = base.family.leftover_names(base.config.layers)
     vocab_size = adapter.fit(base.tensors, base.family, bool(settings.tied), leftovers)
 
     def tokenizer() -> Tokenizer | None:

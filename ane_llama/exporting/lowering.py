@@ -1,6 +1,5 @@
 """Divide the network into pieces, lower each, and write the program that chains them."""
 
-import logging
 import math
 import shutil
 from dataclasses import replace
@@ -32,8 +31,6 @@ from ane_llama.quantization.store import LAYER_INPUTS, Quantized
 
 if TYPE_CHECKING:
     from ane_llama.exporting.delegates import Lowering
-
-log = logging.getLogger(__name__)
 
 # The names and alignment in a file, and each op's share of the signature.
 _OP_BYTES, _FILE_BYTES = 330, 34_000

@@ -7,7 +7,6 @@ from functools import lru_cache
 from ane_llama.pte.tables import pack_tables
 from ane_llama.tokenizers import Tokenizer
 from ane_llama.tokenizers.digest import Undigestible, checked_digest
-from ane_llama.tokenizers.form_learning import named_think_tags
 from ane_llama.tokenizers.reply_form import USUAL_THINK_TAGS
 from ane_llama.tokenizers.turn_format import turn_format
 from ane_llama.tokenizers.turn_variants import turn_variants
@@ -47,7 +46,5 @@ def tokenizer_digest(tokenizer: Tokenizer | None) -> bytes | None:
             part,
         )
         return pack_tables({"problem": str(part)}, {})
-    template = tokenizer.chat_template
-    known = [template.all_sources if template else "", *tokenizer.added_names().values()]
-    tags = {"think_tags": named_think_tags(" ".join(known)), "usual_think_tags": USUAL_THINK_TAGS}
+    tags = {"think_tags": tokenizer.think_tags(), "usual_think_tags": USUAL_THINK_TAGS}
     return pack_tables(digest.fields | tags, digest.arrays)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_ON_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+ON_X86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _SHORTEST_SIDE = 128  # below it, oneDNN's packing costs more than it saves
 
 
@@ -29,7 +29,7 @@ class _OneDnnLinear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As torch's, with a weight of [outputs, inputs]."""
     is_large = min(*weight.shape, x.shape[:-1].numel()) >= _SHORTEST_SIDE
-    if not (_ON_X86 and x.is_cpu and is_large) or weight.requires_grad:
+    if not (ON_X86 and x.is_cpu and is_large) or weight.requires_grad:
         return torch.nn.functional.linear(x, weight, bias)
     y = _OneDnnLinear.apply(x, weight)
     return y if bias is None else y + bias

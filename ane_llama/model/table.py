@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from ane_llama.model.matrix import Matrix
+from ane_llama.model.nibbles import from_nibbles, to_nibbles
 
 ALL_LAYERS = slice(None)
 _FLOATS = {16: torch.float16, 32: torch.float32}
-_NIBBLE_OFFSET = 8  # makes a 4-bit code unsigned
 
 
 class Table(Protocol):
@@ -54,10 +54,7 @@ class TableFormat:
     def pack(self, rows: Matrix) -> bytes:
         if rows.scales is None:
             return rows.values.to(_FLOATS[self.bits]).numpy().tobytes()
-        codes = rows.values.view(torch.uint8)
-        if self.bits == 4:
-            unsigned = (rows.values + _NIBBLE_OFFSET).view(torch.uint8)
-            codes = unsigned[:, ::2] + unsigned[:, 1::2] * 16
+        codes = to_nibbles(rows.values) if self.bits == 4 else rows.values.view(torch.uint8)
         return torch.cat([codes, rows.scales.half().view(torch.uint8)], 1).numpy().tobytes()
 
     def unpack(self, data: Tensor) -> Tensor:
@@ -66,11 +63,8 @@ class TableFormat:
             return data.view(_FLOATS[self.bits]).float()
         codes = data[..., : self.value_bytes]
         scales = data[..., self.value_bytes :].clone(memory_format=torch.contiguous_format)
-        if self.bits == 4:
-            levels = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).float() - _NIBBLE_OFFSET
-        else:
-            levels = codes.view(torch.int8).float()
-        groups = levels.unflatten(-1, (self.groups, -1))
+        levels = from_nibbles(codes) if self.bits == 4 else codes.view(torch.int8)
+        groups = levels.float().unflatten(-1, (self.groups, -1))
         return (groups * scales.view(torch.float16)[..., None]).flatten(-2)
 
 
@@ -78,11 +72,11 @@ class PackedTable:
     """At the end of a file, which is mapped: only the pages of the rows in use are ever read."""
 
     def __init__(self, path: Path, form: TableFormat, vocab_size: int):
-        self.path, self.form = path, form
+        self._form = form
         start = path.stat().st_size - form.total_bytes(vocab_size)
         shape = (vocab_size, form.layers, form.row_bytes)
         self._data = np.memmap(path, np.uint8, "r", start, shape)
 
     def look_up(self, tokens: Tensor, layers: slice = ALL_LAYERS) -> Tensor:
         rows = np.ascontiguousarray(self._data[tokens.cpu().numpy(), layers])
-        return self.form.unpack(torch.from_numpy(rows))
+        return self._form.unpack(torch.from_numpy(rows))

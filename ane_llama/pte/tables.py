@@ -34,9 +34,14 @@ def is_tables(data: bytes) -> bool:
 def unpack_tables(data: bytes) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     arrays_start = _HEADER.size + _HEADER.unpack_from(data)[1]
     fields = json.loads(data[_HEADER.size : arrays_start])
-    arrays = {}
-    for name, entry in fields.pop("arrays").items():
-        dtype, shape = np.dtype(entry["dtype"]).newbyteorder("<"), entry["shape"]
-        values = np.frombuffer(data, dtype, math.prod(shape), arrays_start + entry["offset"])
-        arrays[name] = values.reshape(shape)
+    arrays = read_arrays(memoryview(data)[arrays_start:], fields.pop("arrays"))
     return fields, arrays
+
+
+def read_arrays(data: memoryview, entries: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Views of little-endian data, each by its entry's `dtype`, `shape` and `offset`."""
+    arrays = {}
+    for name, entry in entries.items():
+        dtype, shape = np.dtype(entry["dtype"]).newbyteorder("<"), entry["shape"]
+        arrays[name] = np.frombuffer(data, dtype, math.prod(shape), entry["offset"]).reshape(shape)
+    return arrays

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ane_llama.model.devices import moved
 from ane_llama.model.matrix import Matrix
+from ane_llama.model.products import ON_X86
 from ane_llama.quantization.rounding import nearest
 from ane_llama.quantization.scheme import EIGHT_BIT
 
@@ -53,7 +54,7 @@ class _IntegerMatrix(Matrix):
 
 
 def narrowed(matrix: Matrix, device: torch.device) -> Matrix:
-    x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    x86 = device.type == "cpu" and ON_X86
     if not x86 or matrix.values.numel() < 2**16:
         return nearest(moved(matrix, device), EIGHT_BIT)
     weight = _rotated(matrix.dense())

@@ -7,24 +7,12 @@ from torch import Tensor
 
 from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.matrix import Matrix
+from ane_llama.model.nibbles import from_nibbles, to_nibbles
 from ane_llama.model.spec import ModelConfig, SublayerSpec
 from ane_llama.model.weights import BLOCK_ROWS, Head, Layer, Sublayer
 
 Tensors = Mapping[str, Tensor]
-_NIBBLE_OFFSET = 8  # makes a 4-bit code unsigned
 _SUBLAYER_TENSORS = ("gain", "post_gain", "stream_scale", "writer_scale")
-
-
-def _to_nibbles(codes: Tensor) -> Tensor:
-    """Two to a byte, in one run, since a row may have an odd length."""
-    unsigned = codes.cpu().flatten() + _NIBBLE_OFFSET
-    even = torch.nn.functional.pad(unsigned, (0, codes.numel() % 2)).to(torch.uint8)
-    return even[::2] + even[1::2] * 16
-
-
-def _from_nibbles(data: Tensor, shape: Tensor) -> Tensor:
-    codes = torch.stack([data & 15, data >> 4], 1).view(torch.int8).sub_(_NIBBLE_OFFSET)
-    return codes.flatten()[: int(shape.prod())].view(shape.tolist())
 
 
 def _pack(matrices: Mapping[str, Matrix | None], vectors: Mapping[str, Tensor | None]) -> Tensors:
@@ -34,7 +22,8 @@ def _pack(matrices: Mapping[str, Matrix | None], vectors: Mapping[str, Tensor | 
             continue
         tensors[f"{name}.values"] = matrix.values
         if matrix.bits == 4:
-            tensors[f"{name}.values"] = _to_nibbles(matrix.values)
+            # In one run, since a row may have an odd length.
+            tensors[f"{name}.values"] = to_nibbles(matrix.values.cpu().flatten())
             tensors[f"{name}.shape"] = torch.tensor(matrix.values.shape)
         tensors[f"{name}.scales"] = matrix.scales
         tensors[f"{name}.bias"] = matrix.bias
@@ -54,7 +43,8 @@ def _matrix(tensors: Tensors, name: str) -> Matrix:
     scales, table = tensors.get(f"{name}.scales"), tensors.get(f"{name}.table")
     bits = None
     if f"{name}.shape" in tensors:
-        values, bits = _from_nibbles(values, tensors[f"{name}.shape"]), 4
+        shape = tensors[f"{name}.shape"]
+        values, bits = from_nibbles(values)[: int(shape.prod())].view(shape.tolist()), 4
     elif table is not None:
         bits = len(table).bit_length() - 1
     elif scales is not None:

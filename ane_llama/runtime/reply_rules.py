@@ -15,7 +15,6 @@ from ane_llama.runtime.tools.finding import CallFinder, call_finder
 from ane_llama.runtime.tools.lark import calls_grammar
 from ane_llama.runtime.tools.toolbox import Toolbox
 from ane_llama.tokenizers import Tokenizer
-from ane_llama.tokenizers.form_learning import named_think_tags
 from ane_llama.tokenizers.reply_form import BARE_JSON, USUAL_THINK_TAGS, CallForm, ReplyForm, Tags
 
 _PROMPT_END_TOKENS = 32  # enough to spell any tag that opens reasoning
@@ -115,9 +114,7 @@ def prompt_rules(
     tokenizer: Tokenizer, vocabulary: Callable[[], Vocabulary], ids: Sequence[int], schema: Any
 ) -> ReplyRules:
     """Here only the model's own tags mark reasoning, or one that the prompt has opened."""
-    template = tokenizer.chat_template
-    known = [template.all_sources if template else "", *tokenizer.added_names().values()]
-    own = tuple(named_think_tags(" ".join(known)))
+    own = tuple(tokenizer.think_tags())
     think = replace(_think_tags(tokenizer, ids, own), tags=own)
     return ReplyRules(vocabulary, ReplyForm(think_tags=own), think, schema)
 

@@ -2,12 +2,11 @@
 
 import copy
 import json
-import math
 import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +15,7 @@ import numpy as np
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.files import check_outputs, read_bytes, reading, replacing
+from ane_llama.pte.tables import read_arrays
 from ane_llama.runtime.input_manager import InputManager, Snapshot
 from ane_llama.runtime.state.base import Arrays, GroupSpec
 
@@ -118,13 +118,8 @@ def _groups(specs: Iterable[GroupSpec]) -> dict[str, Any]:
 
 
 def _snapshot(index: Mapping[str, Any], data: memoryview, manager: InputManager) -> Snapshot:
-    def arrays(entries: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray]]:
-        for name, entry in entries.items():
-            dtype, shape = np.dtype(entry["dtype"]).newbyteorder("<"), entry["shape"]
-            yield name, np.frombuffer(data, dtype, math.prod(shape), entry["offset"]).reshape(shape)
-
     def groups(listed: Mapping[str, Any]) -> dict[str, Arrays]:
-        return {group: dict(arrays(entries)) for group, entries in listed.items()}
+        return {group: read_arrays(data, entries) for group, entries in listed.items()}
 
     waypoints = {int(at): groups(listed) for at, listed in index["waypoints"].items()}
     return Snapshot(

@@ -14,7 +14,9 @@ from pathlib import Path
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.tokenizers.chat_template import ChatTemplate
+from ane_llama.tokenizers.form_learning import named_think_tags
 from ane_llama.tokenizers.formats import Vocabulary
+from ane_llama.tokenizers.reply_form import Tags
 from ane_llama.tokenizers.settings import TokenizerSettings
 
 log = logging.getLogger(__name__)
@@ -109,6 +111,11 @@ class Tokenizer:
     def named_id(self, name: str) -> int | None:
         """Of a token such as "bos_token", whether or not prompts use it."""
         return self._ids.get(self._named.get(name, ""))
+
+    def think_tags(self) -> list[Tags]:
+        """Those around reasoning that its chat template or its added tokens name."""
+        sources = self.chat_template.all_sources if self.chat_template else ""
+        return named_think_tags(" ".join([sources, *self.added_names().values()]))
 
     def added_names(self) -> Mapping[int, str]:
         return {id_: token.content for id_, token in self.vocabulary.added.items()}

@@ -1,7 +1,7 @@
 """The model families. Each is one module here that defines `FAMILY`, and is found by being here."""
 
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -87,6 +87,13 @@ class Family:
 
     gguf: GgufForm | None = None
     mlx: MlxForm = field(default_factory=MlxForm)
+
+    def leftover_names(self, layers: Sequence[LayerSpec]) -> set[str]:
+        return {
+            f"layers.{index}.{name}"
+            for index, layer in enumerate(layers)
+            for name in self.leftovers(layer)
+        }
 
 
 # By "model_type", which is the module's name.

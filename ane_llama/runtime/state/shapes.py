@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from ane_llama.errors import AneLlamaError
 from ane_llama.model.interface import TensorSpec
+from ane_llama.model.mixers.base import Shape
 from ane_llama.runtime.state.base import GroupSpec
-
-Shape = tuple[int, ...]
 
 
 def damaged(spec: GroupSpec) -> AneLlamaError:
