@@ -10,7 +10,7 @@ from typing import Any
 from ane_llama.errors import AneLlamaError
 
 CHOICES = {
-    "coreml_quantize": ("c4w", "lut4", "b4w", "c8w"),
+    "coreml_quantize": ("c4w", "lut4", "lut3", "b4w", "c8w"),
     "dtype": ("fp16", "fp32"),
     "backend": ("coreml", "xnnpack"),
     "compute_units": ("cpu_and_ne", "cpu_only", "cpu_and_gpu", "all"),

@@ -75,7 +75,7 @@ def prefill_rates(peer: llama_cpp.Llama) -> tuple[float, float]:
 
 
 def main() -> None:
-    peer, _ = llama_cpp_peer.load(MODEL, "Q4_0", importance=False)
+    peer = llama_cpp_peer.load(llama_cpp_peer.quantized(MODEL, "Q4_0", importance=False))
     rates = {"Decode": decode_rates(peer), f"Prefill of {len(PROMPT)}": prefill_rates(peer)}
     rows = [
         [task, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}"]

@@ -2,7 +2,7 @@
 
     python benchmarks/export_cost.py [MODEL...]
 
-Each MODEL, such as 360M or 1.7B-Instruct, adds a row with a short calibration.
+Each MODEL, such as 360M or 1.7B-Instruct, adds a row with the defaults.
 """
 
 import json
@@ -77,9 +77,7 @@ if __name__ == "__main__":
         row("135M, defaults", *exported("135M", c4w)),
     ]
     for model in sys.argv[1:]:
-        rows.append(
-            row(f"{model}, 2,048 tokens", *exported(model, f"{c4w} --calibration_tokens 2048"))
-        )
+        rows.append(row(f"{model}, defaults", *exported(model, "--coreml-quantize c4w")))
     table(
         "Export | Seconds | CPU seconds | Peak GB | Pieces, MB | MIL ops | Of rank 5 | Findings",
         rows,

@@ -22,12 +22,14 @@ CACHE = Path(os.environ.get("ANE_LLAMA_BENCHMARKS", "~/.cache/ane-llama/benchmar
 CLI = [sys.executable, "-c", "import sys, ane_llama.cli as c; sys.exit(c.main())"]
 MEASURED_PATHS = ("ane_llama", "benchmarks", "native", "pyproject.toml")
 KEY_DIGITS = 10
+OTHER_FAMILIES = {
+    "granite": "ibm-granite/granite-4.0-350m",
+    "olmo": "allenai/OLMo-2-0425-1B-Instruct",
+}
 
 
 def hub(model: str) -> str:
-    if model == "granite":
-        return "ibm-granite/granite-4.0-350m"
-    return f"HuggingFaceTB/SmolLM2-{model}"
+    return OTHER_FAMILIES.get(model, f"HuggingFaceTB/SmolLM2-{model}")
 
 
 @cache
@@ -80,11 +82,21 @@ def scratch(name: str) -> Path:
     return _folder() / name
 
 
-def remembered(name: str, measure: Callable[[], dict[str, Any]], *inputs: object) -> dict[str, Any]:
+def lasting(name: str) -> Path:
+    """For what our code does not decide, such as a peer's files. All commits share it."""
+    folder = CACHE / "lasting"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / name
+
+
+def remembered(
+    name: str, measure: Callable[[], dict[str, Any]], *inputs: object, of_our_code: bool = True
+) -> dict[str, Any]:
     """The result of `measure`, for these inputs and the arguments that a `partial` has bound."""
     bound = measure.args if isinstance(measure, partial) else ()
     threads = os.environ.get("OMP_NUM_THREADS")
-    path = scratch(f"{name}-{key(threads, *bound, *inputs)}.json")
+    place = scratch if of_our_code else lasting
+    path = place(f"{name}-{key(threads, *bound, *inputs)}.json")
     if not path.exists():
         path.write_text(json.dumps(measure()))
     return json.loads(path.read_text())
@@ -122,13 +134,19 @@ def exported(model: str, flags: str) -> tuple[Path, dict[str, Any]]:
     return path, remembered(stem, lambda: timed(command))
 
 
+def with_weights(model: str, flags: str) -> tuple[Path, Path]:
+    """The .pte for these flags, and its weights folder."""
+    stem = _stem(model, flags)
+    weights, path = scratch(stem), scratch(f"{stem}-kept.pte")
+    if not path.exists():
+        files = ["-c", hub(model), "-n", path, "--weights_dir", weights]
+        timed([*CLI, "export", *files, *flags.split()])
+    return path, weights
+
+
 def shaped(model: str, flags: str) -> Path:
     """A .pte with the model's default c4w weights, which are made once for all shapes."""
-    stem = _stem(model, "c4w")
-    weights, first = scratch(stem), scratch(f"{stem}.pte")
-    if not first.exists():
-        quantizing = ["--coreml-quantize", "c4w", "--weights_dir", weights]
-        timed([*CLI, "export", "-c", hub(model), "-n", first, *quantizing])
+    _, weights = with_weights(model, "--coreml-quantize c4w")
     path = scratch(_stem(model, f"c4w {flags}") + ".pte")
     if not path.exists():
         timed([*CLI, "export", "-c", weights, "-n", path, *flags.split()])

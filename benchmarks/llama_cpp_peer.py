@@ -1,101 +1,108 @@
 """llama.cpp on the same checkpoint.
 
-Needs `pip install llama-cpp-python`, which builds for this CPU, and llama-imatrix and
-llama-quantize on the PATH.
+Needs `pip install llama-cpp-python`, which builds for this CPU, and in $LLAMA_CPP a checkout of
+llama.cpp whose `llama-imatrix` and `llama-quantize` are built in `build`.
 """
 
-import json
+import os
 import subprocess
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import torch
-from harness import hub, interleaved, key, revision, scratch
+from harness import hub, key, lasting, revision
+from own_texts import calibration_samples
+from scored_texts import Predictor, Text
+from torch import Tensor
 
-from ane_llama.checkpoints import open_checkpoint, read_weights
+from ane_llama.checkpoints import open_checkpoint
 from ane_llama.exporting.options import CALIBRATION_TOKENS
-from ane_llama.quantization.samples import openings, sample
 
-GGUF_NAMES = {
-    "attention_norm": "attn_norm",
-    "q": "attn_q",
-    "k": "attn_k",
-    "v": "attn_v",
-    "o": "attn_output",
-    "ffn_norm": "ffn_norm",
-    "gate": "ffn_gate",
-    "up": "ffn_up",
-    "down": "ffn_down",
-}
-SAMPLES, SAMPLE_TOKENS, CHUNK_TOKENS = 68, 256, 512
+VERSION = llama_cpp.__version__
+CHUNK_TOKENS = 512
+CONTEXT = 1024
+
+
+def _checkout() -> Path:
+    if "LLAMA_CPP" not in os.environ:
+        sys.exit("Name a built checkout of llama.cpp in LLAMA_CPP.")
+    return Path(os.environ["LLAMA_CPP"])
 
 
 def _run(*command: object) -> None:
-    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace")
+    if done.returncode:
+        sys.exit(f"failed: {command}\n{done.stderr[-2000:]}")
 
 
-def _write_float(model: str, path: Path) -> None:
-    checkpoint = open_checkpoint(hub(model))
-    config = json.loads((checkpoint.folder / "config.json").read_bytes())
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-
-    bpe = json.loads((checkpoint.folder / "tokenizer.json").read_bytes())["model"]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(bpe["vocab"], key=bpe["vocab"].get))
-    writer.add_token_merges(bpe["merges"])
-
-    names = {"embedding": "token_embd", "norm": "output_norm"}  # SmolLM2 ties its head
-    for layer in range(config["num_hidden_layers"]):
-        names |= {
-            f"layers.{layer}.{ours}": f"blk.{layer}.{its}" for ours, its in GGUF_NAMES.items()
-        }
-    for ours, its in names.items():
-        writer.add_tensor(f"{its}.weight", interleaved(checkpoint, ours).float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+def _file(model: str, kind: str) -> Path:
+    return lasting(f"{model}-{key(revision(model), VERSION)}-{kind}.gguf")
 
 
-def _write_importance(model: str, source: Path, path: Path) -> None:
-    """From as many of the model's own samples as we calibrate on."""
-    checkpoint, text = open_checkpoint(hub(model)), path.with_suffix(".txt")
-    scripts = openings(checkpoint.config, checkpoint.tokenizer, SAMPLES, 0)
-    tokens = sample(read_weights(checkpoint), scripts, SAMPLE_TOKENS, 0).tokens
-    text.write_text("\n".join(map(checkpoint.tokenizer.decode, tokens.tolist())))
-    files = ["-m", source, "-f", text, "-o", path]
-    amount = ["-c", CHUNK_TOKENS, "--chunks", CALIBRATION_TOKENS // CHUNK_TOKENS]
-    _run("llama-imatrix", *files, *amount, "--no-ppl", "-t", torch.get_num_threads())
+def _unfinished(path: Path) -> Path:
+    return path.with_suffix(".partial.gguf")
 
 
-def _quantized(model: str, kind: str, importance: bool) -> Path:
-    stem = f"{model}-{key(revision(model), llama_cpp.__version__)}"
-    source, matrix = scratch(f"{stem}.gguf"), scratch(f"{stem}-imatrix.gguf")
-    path = scratch(f"{stem}-{kind}-imatrix.gguf" if importance else f"{stem}-{kind}.gguf")
-    if path.exists():
-        return path
-    if not source.exists():
-        _write_float(model, source)
-    if importance and not matrix.exists():
-        _write_importance(model, source, matrix)
-    flags = ["--imatrix", matrix] if importance else []
-    _run("llama-quantize", *flags, source, path, kind)
+def _float_file(model: str) -> Path:
+    path = _file(model, "BF16")
+    if not path.exists():
+        converter, folder = (
+            _checkout() / "convert_hf_to_gguf.py",
+            open_checkpoint(hub(model)).folder,
+        )
+        _run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", _unfinished(path))
+        _unfinished(path).rename(path)
     return path
 
 
-def load(
-    model: str, kind: str, importance: bool = True, **options: object
-) -> tuple[llama_cpp.Llama, Path]:
-    path = _quantized(model, kind, importance)
+def _importance_matrix(model: str) -> Path:
+    """From as many of the model's own samples as we calibrate on."""
+    path = _file(model, "imatrix")
+    if not path.exists():
+        tokenizer, text = open_checkpoint(hub(model)).tokenizer, path.with_suffix(".txt")
+        text.write_text("\n".join(map(tokenizer.spelled, calibration_samples(model))))
+        files = ["-m", _float_file(model), "-f", text, "--parse-special", "-o", _unfinished(path)]
+        amount = ["-c", CHUNK_TOKENS, "--chunks", CALIBRATION_TOKENS // CHUNK_TOKENS, "--no-ppl"]
+        _run(
+            _checkout() / "build/bin/llama-imatrix", *files, *amount, "-t", torch.get_num_threads()
+        )
+        _unfinished(path).rename(path)
+    return path
+
+
+def quantized(model: str, kind: str, importance: bool = True) -> Path:
+    path = _file(model, f"{kind}-imatrix" if importance else kind)
+    if not path.exists():
+        flags = ["--imatrix", _importance_matrix(model)] if importance else []
+        files = [_float_file(model), _unfinished(path)]
+        _run(
+            _checkout() / "build/bin/llama-quantize", *flags, *files, kind, torch.get_num_threads()
+        )
+        _unfinished(path).rename(path)
+    return path
+
+
+def bytes_per_call(path: Path) -> int:
+    """An embedding is only looked up, unless it is the head too."""
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in gguf.GGUFReader(path).tensors}
+    looked_up = sizes["token_embd.weight"] if "output.weight" in sizes else 0
+    return sum(sizes.values()) - looked_up
+
+
+def load(path: Path, **options: object) -> llama_cpp.Llama:
     threads = dict.fromkeys(("n_threads", "n_threads_batch"), torch.get_num_threads())
-    return llama_cpp.Llama(str(path), n_ctx=1024, verbose=False, **threads, **options), path
+    return llama_cpp.Llama(str(path), n_ctx=CONTEXT, verbose=False, **threads, **options)
+
+
+def predictor(path: Path) -> Predictor:
+    def predict(given: Sequence[Text]) -> Iterator[Tensor]:
+        model = load(path, logits_all=True)
+        for text in given:
+            model.reset()
+            model.eval(text.ids[:-1])
+            yield torch.tensor(model.scores[text.first : model.n_tokens])
+
+    return predict

@@ -43,7 +43,7 @@ def host_ms() -> tuple[float, float]:
 
 
 def decode_rates(path: Path) -> tuple[float, float]:
-    peer, _ = llama_cpp_peer.load("135M-Instruct", "Q4_0", importance=False)
+    peer = llama_cpp_peer.load(llama_cpp_peer.quantized("135M-Instruct", "Q4_0", importance=False))
     tokens, calls, ours, theirs = 0, 0, 0.0, 0.0
     for prompt in PROMPTS:
         flags = ["--chat", "--prompt", prompt, "--temperature", "0", "--n_steps", "128", "--json"]

@@ -12,6 +12,7 @@ from ane_llama.errors import AneLlamaError
 from ane_llama.model.mixers import Attention
 from ane_llama.pte.signature import Quantization, Signature
 from ane_llama.quantization.budget import matrix_shapes
+from ane_llama.quantization.scheme import LINEAR_BITS
 
 Range = tuple[float, float]  # the low end, then the high
 
@@ -144,13 +145,13 @@ def check_estimable(quantization: Quantization) -> None:
 
 def _body_and_head(signature: Signature) -> tuple[_Work, _Work]:
     made, rows = signature.quantization, signature.seq_length
-    usual_bits = {None: _FP16_BITS, "c8w": 8}.get(made.linears, 4)
-    raised_bits = dict.fromkeys(made.six_bit, 6) | dict.fromkeys(made.eight_bit, 8)
+    usual_bits = LINEAR_BITS[made.linears] if made.linears else _FP16_BITS
+    other_bits = {name: bits for bits, names in made.other_bits.items() for name in names}
     body: list[tuple[int, int]] = []
     head: list[tuple[int, int]] = []
     for name, shape in matrix_shapes(signature.config).items():
         method = head if name.startswith("head") else body
-        method.append((math.prod(shape), raised_bits.get(name, usual_bits)))
+        method.append((math.prod(shape), other_bits.get(name, usual_bits)))
 
     cache, attention = (
         cache_bytes(signature, signature.cache_size, rows),

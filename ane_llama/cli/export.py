@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--coreml-quantize",
         choices=CHOICES["coreml_quantize"],
-        help="per channel 4-bit, 4-bit lookup tables, blockwise 4-bit, per channel 8-bit",
+        help="per channel 4-bit, 4- or 3-bit lookup tables, blockwise 4-bit, per channel 8-bit",
     )
     add(
         "-E",
@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max_size",
         type=float,
         metavar="MB",
-        help="spend up to this size on more bits for the most sensitive matrices",
+        help="fit this size, with the most bits for the most sensitive matrices",
     )
     add("--group_size", type=int, help="weights per scale, for b4w (default: 32) and for xnnpack")
     add("--zero_points", action="store_true", help="asymmetric integers, for Core ML")

@@ -13,12 +13,14 @@ import psutil
 import torch
 
 from ane_llama.files import check_space
-from ane_llama.model.products import product
+from ane_llama.model.matrix import Matrix
 from ane_llama.quantization.budget import matrix_shapes
 from ane_llama.quantization.folder import Folder, folder_bytes
+from ane_llama.quantization.narrow_linear import coarse
 from ane_llama.quantization.plan import Plan
-from ane_llama.quantization.quantize import SAMPLES, SENSITIVITY_STRIDE
+from ane_llama.quantization.quantize import SAMPLES
 from ane_llama.quantization.samples import CACHE_BYTES, TOP, memory_values
+from ane_llama.quantization.sensitivity import STRIDE, steers_outputs
 from ane_llama.quantization.store import layer_file
 
 log = logging.getLogger(__name__)
@@ -38,9 +40,10 @@ class Need:
 def _multiply_adds_per_second(device: torch.device) -> float:
     size = 768 if device.type == "cpu" else 3072
     x, best = torch.ones(size, size, device=device), math.inf
+    matrix = coarse(Matrix(x))
     for _ in range(8):
         start = time.perf_counter()
-        product(x, x)[0, 0].item()
+        matrix(x)[0, 0].item()
         best = min(best, time.perf_counter() - start)
     return size**3 / best
 
@@ -52,15 +55,15 @@ def _multiply_adds(plan: Plan, folder: Folder) -> float:
     work = 0.0
     if not folder.has(SAMPLES):
         sampled = plan.sampled_tokens + len(plan.text) * plan.length
-        forward_twice_and_back = 3 * tokens / SENSITIVITY_STRIDE
+        forward_twice_and_back = 3 * tokens / STRIDE
         work += weights * (sampled + forward_twice_and_back)
     for index, layer in enumerate(config.layers):
         if tokens and not folder.has(layer_file(index)):
             for outputs, inputs in layer.matrix_shapes(config.dim).values():
-                both_streams = 2 * tokens * outputs * inputs
+                stream = tokens * outputs * inputs
                 moments = tokens * inputs**2 / 2
-                factors_and_sweep = inputs**3 / 3 + outputs * inputs**2
-                work += both_streams + moments + factors_and_sweep
+                factors_and_sweep = inputs**3 / 6 + outputs * inputs**2 / 2
+                work += stream + moments + factors_and_sweep
     return work
 
 
@@ -73,24 +76,24 @@ def _memory(plan: Plan, file_bytes: float) -> float:
     sampling = eight_bit_model + min(
         _FLOAT * memory_values(config, plan.sampled_tokens), CACHE_BYTES
     )
-    streams = _FLOAT * tokens * (2 * config.dim + widest)
+    stream = _FLOAT * tokens * config.dim
     moment_and_two_factors = 3 * _FLOAT * widest**2 if tokens else 0
     lowering = file_bytes + min(file_bytes, _LARGEST_PIECE)
-    return max(sampling, streams + moment_and_two_factors, lowering)
+    return max(sampling, stream + moment_and_two_factors, lowering)
 
 
 def folder_need(plan: Plan, folder: Folder, file_bytes: float) -> Need:
     """The weights, the samples, and calibration's work files at their largest."""
     config, tokens = plan.checkpoint.config, plan.calibrated_tokens
     samples = plan.sampled_tokens * (_ID + TOP * (_ID + _FLOAT))
-    two_streams_twice = 4 * _FLOAT * tokens * config.dim
+    stream_twice = 2 * _FLOAT * tokens * config.dim
     gradient_moments = sum(
         _FLOAT * outputs**2
-        for layer in config.layers
-        for outputs, _ in layer.matrix_shapes(config.dim).values()
-        if outputs <= min(config.dim, tokens / SENSITIVITY_STRIDE / 2)
+        for mixer in config.mixers()
+        for name, outputs in mixer.readers().items()
+        if steers_outputs(mixer, name, tokens // STRIDE)
     )
-    total = file_bytes + samples + two_streams_twice + gradient_moments
+    total = file_bytes + samples + stream_twice + gradient_moments
     way_out = "name another folder in TMPDIR"
     if folder.kept:
         way_out = "name a `weights_dir` on another disk"

@@ -16,11 +16,11 @@ _WITH_NEURAL_ENGINE = ("cpu_and_ne", "all")
 
 
 def _asked_for_loss(quantized: Quantized) -> bool:
-    """Four bits with no calibration are known to lose much, and are never a default."""
+    """Four bits or fewer with no calibration are known to lose much, and are never a default."""
     recipe = quantized.recipe
     schemes = (recipe.linears, recipe.embedding)
-    four_bit = any(scheme.bits == 4 for scheme in schemes if scheme)
-    return four_bit and quantized.quantization.rounding in (None, "nearest")
+    few_bits = any(scheme.bits < 8 for scheme in schemes if scheme)
+    return few_bits and quantized.quantization.rounding in (None, "nearest")
 
 
 def _is_poor(quantized: Quantized) -> bool:

@@ -84,10 +84,10 @@ class ExportOptions:
         if name:
             group_size = self.group_size or (_BLOCK_SIZE if name == "b4w" else None)
             linears = Scheme.of_linears(name, group_size, self.zero_points)
-        four_bit = linears is not None and linears.bits == 4
-        rounding = self.rounding or (name and ("calibrated" if four_bit else "nearest"))
+        few_bits = linears is not None and linears.bits < 8
+        rounding = self.rounding or (name and ("calibrated" if few_bits else "nearest"))
         calibrated = linears is not None and rounding == "calibrated"
-        self._refuse_idle_options(four_bit, calibrated)
+        self._refuse_idle_options(few_bits, calibrated)
         embedding = self.embedding_quantize or (name and "8,0")
         recipe = Recipe(
             dtype=self.dtype or self._backend.dtypes[0],
@@ -98,7 +98,7 @@ class ExportOptions:
             calibration_tokens=(self.calibration_tokens or CALIBRATION_TOKENS) if calibrated else 0,
             max_size=self.max_size,
             seed=self.seed or 0,
-            trades_embedding=four_bit and calibrated and not self.embedding_quantize,
+            trades_embedding=few_bits and calibrated and not self.embedding_quantize,
         )
         self._check_backend(recipe)
         if self.zero_points and linears and linears.tabled:
@@ -107,15 +107,15 @@ class ExportOptions:
             )
         return recipe
 
-    def _refuse_idle_options(self, four_bit: bool, calibrated: bool) -> None:
+    def _refuse_idle_options(self, few_bits: bool, calibrated: bool) -> None:
         quantized = self.coreml_quantize is not None
-        in_groups = self.coreml_quantize == "b4w" or (four_bit and self._backend.groups_c4w)
+        in_groups = self.coreml_quantize == "b4w" or (few_bits and self._backend.groups_c4w)
         for name, applies, need in (
             ("rounding", quantized, "`coreml_quantize`"),
             ("zero_points", quantized or self.embedding_quantize, "`coreml_quantize`"),
             ("calibration", calibrated, "`coreml_quantize` with calibrated rounding"),
             ("calibration_tokens", calibrated, "`coreml_quantize` with calibrated rounding"),
-            ("max_size", four_bit and calibrated, "c4w, lut4 or b4w, with calibrated rounding"),
+            ("max_size", few_bits and calibrated, "4 bits or fewer, with calibrated rounding"),
             ("group_size", in_groups, "`coreml_quantize=b4w`, or c4w on xnnpack"),
         ):
             if getattr(self, name) and not applies:

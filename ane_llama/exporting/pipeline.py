@@ -31,6 +31,7 @@ from ane_llama.quantization.folder import Folder, folder_bytes, is_weights_folde
 from ane_llama.quantization.plan import Plan
 from ane_llama.quantization.quantize import quantize
 from ane_llama.quantization.recipe import Recipe
+from ane_llama.quantization.scheme import LINEAR_BITS
 from ane_llama.quantization.store import Quantized, is_complete, layer_file, open_source
 from ane_llama.quantization.trained import trained_for_4_bits
 
@@ -162,12 +163,12 @@ class _Export:
             log.info("Resuming: %s holds %d of the %d layers.", folder.path, done, n_layers)
         size: float = plan.file_bytes()
         if plan.recipe.max_size:
-            size = min(plan.recipe.max_size * 1e6, 2 * size)  # 8 bits at the most
+            size = min(plan.recipe.max_size * 1e6, 3 * size)  # from 3 bits to 8 at the most
         needs = [cost.folder_need(plan, folder, size), *cost.lowering_needs(size, self.path)]
         if in_cache:
             make_room(needs[0].bytes)
         cost.check_disks(needs)
-        if plan.recipe.linears and trained_for_4_bits(plan.checkpoint):
+        if plan.has_room_for_4_bits and trained_for_4_bits(plan.checkpoint):
             plan = plan.keeping_integers()
         cost.announce(plan, folder, size, needs)
         return quantize(plan, folder)
@@ -198,9 +199,11 @@ def _report_formats(quantization: Quantization) -> None:
         if quantization.eight_bit:
             log.info("Not of that kind, and so in 8 bits: %s.", listed(quantization.eight_bit))
         return
-    for bits, names in ((8, quantization.eight_bit), (6, quantization.six_bit)):
-        if names:
-            log.info("Raised to %d bits, because 4 would lose most there: %s.", bits, listed(names))
+    for bits, names in quantization.other_bits.items():
+        if bits < LINEAR_BITS[str(quantization.linears)]:
+            log.info("Lowered to %d bits, because that loses least there: %s.", bits, listed(names))
+        else:
+            log.info("Raised to %d bits, because that gains most there: %s.", bits, listed(names))
 
 
 def _check_lengths(config: ModelConfig, target: Target, given: ExportOptions) -> None:
@@ -260,9 +263,13 @@ def _plan(checkpoint: Checkpoint, recipe: Recipe, target: Target, device: torch.
     graph = graph_bytes(checkpoint.config, target) + stored
     smallest = plan.file_bytes(recipe.trades_embedding) + graph
     if smallest > recipe.max_size * 1e6:
+        has_tables = recipe.linears is not None and recipe.linears.tabled
+        can_have_tables = target.backend.has_tables and not has_tables
         raise AneLlamaError(
-            f"`max_size` {recipe.max_size:g} is too small: with every linear in 4 bits, the "
-            f"smallest possible is {math.ceil(smallest / 1e4) / 100:g} MB."
+            f"`max_size` {recipe.max_size:g} is too small: with every linear in "
+            f"{3 if has_tables else 4} bits, the smallest possible is "
+            f"{math.ceil(smallest / 1e4) / 100:g} MB."
+            + (" `coreml_quantize=lut3` goes lower." if can_have_tables else "")
         )
     usual_lengths = replace(target.lengths, seq_length=_USUAL_SEQ_LENGTH)
     usual = replace(target, lengths=usual_lengths, splitting=Splitting())

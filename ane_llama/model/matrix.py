@@ -47,15 +47,21 @@ class Matrix:
         """Matrices can be stacked when theirs are equal."""
         return self.bits, self.zeros is None, None if self.table is None else self.table.tolist()
 
+    @property
+    def group_size(self) -> int | None:
+        """The inputs that share a scale, unless they are a whole row."""
+        groups = 1 if self.scales is None else self.scales.shape[1]
+        return self.values.shape[1] // groups if groups > 1 else None
+
     def columns(self, columns: slice) -> "Matrix":
         """The matrix for a run of the inputs. The run that starts at 0 keeps the bias."""
         bias = None if columns.start else self.bias
         part = replace(self, values=self.values[:, columns].contiguous(), bias=bias)
         if self.rotation:
             part = replace(part, rotation=self.rotation.columns(columns))
-        if self.scales is None or self.scales.shape[1] == 1:
+        group_size = self.group_size
+        if self.scales is None or group_size is None:
             return part
-        group_size = self.values.shape[1] // self.scales.shape[1]
         groups = slice(columns.start // group_size, columns.stop // group_size)
         zeros = None if self.zeros is None else self.zeros[:, groups].contiguous()
         return replace(part, scales=self.scales[:, groups].contiguous(), zeros=zeros)
@@ -78,7 +84,8 @@ class Matrix:
         if self.table is None:
             levels = self.values.float()
         else:
-            levels = self.table[self.values.int() + len(self.table) // 2]
+            places = self.values.int().add_(len(self.table) // 2)
+            levels = self.table.index_select(0, places.flatten()).view(places.shape)
         groups = levels.unflatten(1, (self.scales.shape[1], -1))
         if self.zeros is not None:
             groups -= self.zeros[..., None]

@@ -91,7 +91,10 @@ class Embedding(nn.Module):
         self.table = Constant(table, builder.torch_dtype)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor]:
-        return (nn.functional.embedding(tokens, self.table()),)
+        rows, scales = nn.functional.embedding(tokens, self.table()), self.table.scales
+        if self.table.table is None or scales is None:
+            return (rows,)
+        return (rows * nn.functional.embedding(tokens, scales.view(-1, 1)),)
 
 
 class Body(nn.Module):

@@ -39,22 +39,28 @@ class Quality:
 
 @dataclass(frozen=True)
 class Quantization:
-    linears: str | None = None  # c4w, lut4, b4w or c8w
+    linears: str | None = None  # c4w, lut4, lut3, b4w or c8w
     group_size: int | None = None
     embedding: str | None = None  # BITS,GROUP
     rounding: str | None = None
     calibration_tokens: int = 0
-    eight_bit: tuple[str, ...] = ()  # matrices that have 8 bits in place of 4
+    eight_bit: tuple[str, ...] = ()  # matrices that have 8 bits, where `linears` names others
     six_bit: tuple[str, ...] = ()
+    four_bit: tuple[str, ...] = ()
+    three_bit: tuple[str, ...] = ()
     zero_points: bool = False
+
+    @property
+    def other_bits(self) -> dict[int, tuple[str, ...]]:
+        listed = {8: self.eight_bit, 6: self.six_bit, 4: self.four_bit, 3: self.three_bit}
+        return {bits: names for bits, names in listed.items() if names}
 
     def describe(self, dtype: str) -> str:
         traits = [self.linears, str(self.rounding)] if self.linears else [dtype]
         if self.zero_points:
             traits.append("zero points")
-        for bits, names in ((8, self.eight_bit), (6, self.six_bit)):
-            if names:
-                traits.append(f"{len(names)} matrices in {bits} bits")
+        for bits, names in self.other_bits.items():
+            traits.append(f"{len(names)} matrices in {bits} bits")
         return f"{', '.join(traits)}; embedding {self.embedding or dtype}"
 
 

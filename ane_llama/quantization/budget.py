@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from ane_llama.errors import AneLlamaError
@@ -11,7 +12,7 @@ from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import BLOCK_ROWS
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.quantization.rotation import has_fixed_stream
-from ane_llama.quantization.scheme import Scheme
+from ane_llama.quantization.scheme import FEWEST_TABLE_BITS, Scheme
 from ane_llama.quantization.transforms import is_whitened
 
 LINEAR_BYTES = 1500  # a linear's ops, names and alignment in the file
@@ -67,18 +68,27 @@ def traded_embedding(config: ModelConfig, zero_points: bool = False) -> Scheme:
 
 def _smallest_schemes(config: ModelConfig, recipe: Recipe, traded: bool) -> dict[str, Scheme]:
     """Of every matrix that is quantized, the embedding included."""
-    in_floats = float_matrices(config)
+    linears, in_floats = recipe.linears, float_matrices(config)
+    if linears and linears.tabled and recipe.max_size:
+        linears = replace(linears, bits=FEWEST_TABLE_BITS)
     rounded = [name for name in matrix_shapes(config) if name not in in_floats]
-    schemes = dict.fromkeys(rounded, recipe.linears) if recipe.linears else {}
-    if recipe.embedding:
-        four_bit = traded_embedding(config, recipe.zero_points)
-        schemes["embedding"] = four_bit if traded else recipe.embedding
+    schemes = dict.fromkeys(rounded, linears) if linears else {}
+    if recipe.embedding and not traded:
+        schemes["embedding"] = recipe.embedding
+    elif linears and linears.tabled and not has_fixed_stream(config):
+        schemes["embedding"] = linears
+    elif recipe.embedding:
+        schemes["embedding"] = traded_embedding(config, recipe.zero_points)
     return schemes
+
+
+def _shapes(config: ModelConfig) -> dict[str, tuple[int, int]]:
+    return matrix_shapes(config) | {"embedding": (config.vocab_size, config.dim)}
 
 
 def _sizes(config: ModelConfig, recipe: Recipe, schemes: Mapping[str, Scheme]) -> dict[str, int]:
     float_bytes = DTYPES[recipe.dtype].itemsize
-    shapes = matrix_shapes(config) | {"embedding": (config.vocab_size, config.dim)}
+    shapes = _shapes(config)
     sizes = {name: math.prod(shape) * float_bytes for name, shape in shapes.items()}
     for name, scheme in schemes.items():
         sizes[name] = scheme.stored_bytes(shapes[name], float_bytes)
@@ -96,13 +106,23 @@ def weight_bytes(config: ModelConfig, recipe: Recipe, traded: bool = False) -> i
     return total
 
 
-def choose(prices: Mapping[str, int], costs: Mapping[str, float], spare: int) -> set[str]:
-    """Greedily, by KL saved per byte. Raising a matrix removes nearly all of its cost."""
-    chosen = set()
-    for name in sorted(prices, key=lambda name: -costs[name] / prices[name]):
-        if prices[name] <= spare:
-            chosen.add(name)
-            spare -= prices[name]
+@dataclass(frozen=True)
+class Step:
+    """Raising a matrix to the next larger scheme."""
+
+    scheme: Scheme
+    price: int  # in bytes
+    gain: float  # the KL that it saves, up to one constant
+
+
+def choose(ladders: Mapping[str, Sequence[Step]], spare: int) -> dict[str, Scheme]:
+    """Greedily, by KL saved per byte. Each step of a ladder saves less than the one before."""
+    steps = [(name, height, step) for name in ladders for height, step in enumerate(ladders[name])]
+    chosen, heights = {}, dict.fromkeys(ladders, 0)
+    for name, height, step in sorted(steps, key=lambda each: -each[2].gain / each[2].price):
+        if height == heights[name] and step.price <= spare:
+            chosen[name], heights[name] = step.scheme, height + 1
+            spare -= step.price
     return chosen
 
 
@@ -116,32 +136,45 @@ def _fused_matrices(config: ModelConfig) -> set[str]:
     return fused
 
 
+def _ladders(
+    config: ModelConfig, recipe: Recipe, schemes: Mapping[str, Scheme], costs: Mapping[str, float]
+) -> dict[str, list[Step]]:
+    shapes, fused = _shapes(config), _fused_matrices(config)
+    float_bytes = DTYPES[recipe.dtype].itemsize
+    ladders: dict[str, list[Step]] = defaultdict(list)
+    for name, scheme in schemes.items():
+        if name == "embedding" and not recipe.trades_embedding:
+            continue
+        while raised := scheme.raised():
+            before, after = (s.stored_bytes(shapes[name], float_bytes) for s in (scheme, raised))
+            price = after - before + (LINEAR_BYTES if name in fused else 0)
+            gain = costs[name] * (scheme.error - raised.error)
+            ladders[name].append(Step(raised, price, gain))
+            scheme = raised
+    return ladders
+
+
+def _urgent_bytes(ladders: Mapping[str, Sequence[Step]]) -> int:
+    first_steps = [ladder[0] for ladder in ladders.values()]
+    average = sum(step.gain for step in first_steps) / sum(step.price for step in first_steps)
+    return sum(step.price for step in first_steps if step.gain > _URGENT * average * step.price)
+
+
 def allot(
     config: ModelConfig, recipe: Recipe, costs: Mapping[str, float], room: int | None
 ) -> dict[str, Scheme]:
     """Each matrix's scheme. `room` is what `max_size` leaves for the weights."""
     schemes = _smallest_schemes(config, recipe, recipe.trades_embedding)
-    if not recipe.is_four_bit:
+    if not recipe.mixes_bits:
         return schemes
-    raised = {name: scheme.raised() for name, scheme in schemes.items()}
-    if not recipe.trades_embedding:
-        del raised["embedding"]
-    small, large = _sizes(config, recipe, schemes), _sizes(config, recipe, raised)
-    prices = {name: large[name] - small[name] for name in raised}
-    for name in _fused_matrices(config):
-        prices[name] += LINEAR_BYTES
-
+    ladders = _ladders(config, recipe, schemes, costs)
     least = weight_bytes(config, recipe, recipe.trades_embedding)
     if room is None:
-        average = sum(costs[name] for name in prices) / sum(prices.values())
-        urgent = [
-            price for name, price in prices.items() if costs[name] > _URGENT * average * price
-        ]
         saved_on_embedding = weight_bytes(config, recipe) - least
-        spare = max(saved_on_embedding, min(sum(urgent), int(_ALLOWANCE * least)))
+        spare = max(saved_on_embedding, min(_urgent_bytes(ladders), int(_ALLOWANCE * least)))
     else:
         spare = room - least
-    return schemes | {name: raised[name] for name in choose(prices, costs, spare)}
+    return schemes | choose(ladders, spare)
 
 
 def listed(names: Iterable[str]) -> str:

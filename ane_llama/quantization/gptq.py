@@ -12,20 +12,34 @@ from torch import Tensor
 
 from ane_llama.model.devices import linear_algebra
 from ane_llama.model.matrix import Matrix, stack
-from ane_llama.model.products import product
+from ane_llama.model.products import linear, product
 from ane_llama.quantization.rounding import coded, fitted, snap_row, storable
 from ane_llama.quantization.scheme import Scheme
 
 _BLOCK, _PANEL = 32, 256
-_ROW_BLOCKS = 4  # between which G steers the error
+_FACTOR_PANEL = 512
+_ROW_BLOCKS = 16  # between which G steers the error
 _MOST_ROWS, _MOST_VALUES = 8192, 2**23  # in one sweep, over all its tries
-# Carried errors widen a row's values, so its best scale is a little over the plain one.
-_SCALE_FACTORS = (0.94, 1.26)
+_SCALE_FACTORS = (0.9, 1.12)  # the scales that are tried lie between these, times the fitted one
 
 
-def cholesky_(moment: Tensor) -> Tensor:
-    """The lower factor, in the moment's own memory: one moment of a 3B model is 268 MB."""
-    return linear_algebra(lambda columns: torch.linalg.cholesky(columns, out=columns), moment.T)
+def _cholesky(moment: Tensor) -> Tensor:
+    """The lower factor, in the moment's own memory: one moment of a 3B model is 268 MB.
+
+    It goes a panel of columns at a time, so that nearly all of the work is large products.
+    """
+    solve = partial(torch.linalg.solve_triangular, upper=False)
+    for start in range(0, len(moment), _FACTOR_PANEL):
+        end = start + _FACTOR_PANEL
+        panel, corner = moment[start:, start:end], moment[start:end, start:end]
+        if start:
+            panel -= linear(moment[start:, :start].contiguous(), moment[start:end, :start])
+        corner.copy_(linear_algebra(torch.linalg.cholesky, corner))
+        if end < len(moment):
+            below = moment[end:, start:end]
+            below.copy_(linear_algebra(solve, corner, below.T).T)
+            moment[start:end, end:] = 0
+    return moment
 
 
 def padding(moment: Tensor, amount: Tensor) -> Tensor:
@@ -50,7 +64,7 @@ class HessianFactor:
         for rows, target in zip(rising.split(_PANEL), ordered.split(_PANEL), strict=True):
             target.copy_(moment[rows].gather(1, rising.expand(len(rows), -1)))
         ordered.diagonal().copy_(diagonal[rising])
-        carry = cholesky_(ordered).T.flip(0, 1)
+        carry = _cholesky(ordered).T.flip(0, 1)
         pivots = carry.diagonal().clone()
         return HessianFactor(rising.flip(0), carry.div_(pivots[:, None]), pivots.square())
 
@@ -150,7 +164,7 @@ def round_matrix(
         own, targets = slice(start, start + len(rows)), weight[rows]
         if start:
             # Rows of one block are rounded together, so it takes the earlier errors as a whole.
-            carried = outputs.carry[own, :start] @ errors[:start]
+            carried = product(outputs.carry[own, :start], errors[:start])
             targets = targets + linear_algebra(solve, outputs.carry[own, own], carried)
         blocks.append(_round_rows(targets, inputs, scheme, tries))
         errors[own] = weight[rows] - blocks[-1].dense()

@@ -1,35 +1,41 @@
-"""The second moments of a linear's inputs and targets, and the ridge regression that they give."""
+"""The second moment of a linear's inputs, which tells rounding where errors cancel."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ane_llama.model.devices import linear_algebra
 from ane_llama.model.input_rotation import InputRotation
-from ane_llama.model.products import linear
-from ane_llama.quantization.gptq import HessianFactor, cholesky_, padding
+from ane_llama.model.products import ON_X86, integer_linear, linear, packed
+from ane_llama.quantization.gptq import HessianFactor, padding
 
-_STRIP = 256
-# Shares of the typical input's variance, at this many samples per input. Both guard against
+_STRIP = 512
+_LARGEST_CODE = 90  # what `integer_linear` allows when both sides have the same codes
+# A share of the typical input's variance, at this many samples per input. It guards against
 # fitting the samples.
-_DAMPING = 0.25
-_RIDGE = 1.5
+_DAMPING = 0.3
 _SAMPLES_PER_INPUT = 16
 _STABILITY = 1e-5  # of a variance: more than a rotation in float32 can get wrong
 
 
-def _solve(lower: Tensor, rows: Tensor) -> Tensor:
-    half = torch.linalg.solve_triangular(lower, rows.T, upper=False)
-    return torch.linalg.solve_triangular(lower.T, half, upper=True).T
-
-
-def _add_lower_triangle(moment: Tensor, channels: Tensor) -> None:
-    """Of XᵀX from Xᵀ, in strips: torch has no symmetric product."""
+def _add_lower_triangle(moment: Tensor, rows: Tensor) -> None:
+    """Of XᵀX, in strips: torch has no symmetric product."""
+    channels = rows.T.contiguous()
     for start in range(0, len(moment), _STRIP):
         end = start + _STRIP
         moment[start:end, :end] += linear(channels[start:end], channels[:end])
+
+
+def _add_lower_triangle_in_integers(moment: Tensor, rows: Tensor) -> None:
+    """Two to three times as quick. Rounding adds far less to a variance than the damping does."""
+    steps = torch.maximum(rows.amax(0), -rows.amin(0)).clamp_(min=1e-30) / _LARGEST_CODE
+    channels = (rows / steps).round_().to(torch.int8).T.contiguous()
+    unsigned = channels.view(torch.uint8) + _LARGEST_CODE  # it wraps around
+    for start in range(0, len(moment), _STRIP):
+        strip = slice(start, start + _STRIP)
+        weight = packed(channels[strip])
+        sums = integer_linear(unsigned[start:], _LARGEST_CODE, weight, steps[strip].clone())
+        moment[start:, strip].addcmul_(sums, steps[start:, None])
 
 
 def _fill_upper_triangle(moment: Tensor) -> None:
@@ -38,56 +44,18 @@ def _fill_upper_triangle(moment: Tensor) -> None:
         moment[:start, start:end] = moment[start:end, :start].T
 
 
-@dataclass
-class Moments:
-    """Of inputs X and targets Y. Each sequence's first token counts only by `count_first`."""
+@dataclass(frozen=True)
+class Moment:
+    inputs: Tensor  # XᵀX, with each token's emphasis
+    energies: Tensor  # each input's sum of squares, over the tokens with no emphasis
+    unit: Tensor  # a typical one of those, shrinking as the samples grow
 
-    inputs: Tensor  # XᵀX
-    cross: Tensor  # YᵀX
-    unit: Tensor  # the size of a typical diagonal entry, shrinking as the samples grow
-    first_inputs: Tensor
-    first_targets: Tensor
-    first_weight: float = 0.0
-
-    @staticmethod
-    def of(pairs: Iterable[tuple[Tensor, Tensor]]) -> "Moments":
-        """Each pair is a chunk of X and of Y, [sequences, length, width]."""
-        first_inputs: list[Tensor] = []
-        first_targets: list[Tensor] = []
-        tokens = 0
-        for x, y in pairs:
-            if not tokens:
-                width = x.shape[-1]
-                inputs, cross = x.new_zeros(width, width), x.new_zeros(y.shape[-1], width)
-            tokens += x.shape[0] * x.shape[1]
-            first_inputs.append(x[:, 0].clone())
-            first_targets.append(y[:, 0].clone())
-            channels = x[:, 1:].flatten(0, 1).T.contiguous()
-            cross += linear(y[:, 1:].flatten(0, 1).T, channels)
-            _add_lower_triangle(inputs, channels)
-        _fill_upper_triangle(inputs)
-        unit = inputs.diagonal().median() * (_SAMPLES_PER_INPUT * width / tokens) ** 0.5
-        return Moments(inputs, cross, unit, torch.cat(first_inputs), torch.cat(first_targets))
-
-    def count_first(self, weight: float) -> None:
-        x, y, change = self.first_inputs, self.first_targets, weight - self.first_weight
-        self.inputs.addmm_(x.T, x, alpha=change)
-        self.cross.addmm_(y.T, x, alpha=change)
-        self.first_weight = weight
-
-    def regress(self, prior: Tensor | None = None) -> Tensor:
-        """The matrix that best gives Y from X, pulled towards `prior`, or else towards zero."""
-        ridge = padding(self.inputs, _RIDGE * self.unit)
-        padded = self.inputs.clone()
-        padded.diagonal().add_(ridge)
-        targets = self.cross if prior is None else self.cross + prior * ridge
-        return linear_algebra(_solve, cholesky_(padded), targets)
-
-    def after(self, matrix: Tensor) -> "Moments":
-        """For the Hessian of inputs that first pass through a square matrix."""
-        inputs = matrix @ self.inputs @ matrix.T
+    def after(self, matrix: Tensor) -> "Moment":
+        """Of inputs that first pass through a square matrix."""
+        inputs = linear(linear(matrix, self.inputs), matrix)
         typical = self.inputs.diagonal().median().clamp(min=1e-30)
-        return replace(self, inputs=inputs, unit=self.unit * inputs.diagonal().median() / typical)
+        energies = inputs.diagonal()
+        return Moment(inputs, energies, self.unit * energies.median() / typical)
 
     def hessian(self, rotation: InputRotation | None = None) -> HessianFactor:
         """Damped before any rotation, which would spread the outliers into the typical variance."""
@@ -100,3 +68,33 @@ class Moments:
             for strip in side.split(_STRIP):
                 strip.copy_(rotation(strip))
         return HessianFactor.of(rotated, _STABILITY * rotated.diagonal())
+
+
+class MomentSum:
+    """Takes the samples a chunk at a time."""
+
+    def __init__(self, width: int, device: torch.device):
+        self._plain = torch.zeros(width, width, device=device)
+        self._tokens = 0
+        # Kept apart, since they would set the integers' range and the damping.
+        self._emphasized: list[Tensor] = []
+
+    def add(self, inputs: Tensor, emphasis: Tensor) -> None:
+        """They are [sequences, length, width] and [sequences, length]."""
+        emphasis = emphasis.to(inputs.device)
+        is_plain = emphasis == 1
+        self._emphasized.append(inputs[~is_plain] * emphasis[~is_plain].sqrt()[:, None])
+        self._tokens += emphasis.numel()
+        in_integers = ON_X86 and inputs.is_cpu and len(self._plain) >= _STRIP
+        add = _add_lower_triangle_in_integers if in_integers else _add_lower_triangle
+        if is_plain.any():
+            add(self._plain, inputs[is_plain])
+
+    def finish(self) -> Moment:
+        """Call it once: the sum's memory becomes the moment's."""
+        moment = self._plain
+        scarcity = (_SAMPLES_PER_INPUT * len(moment) / self._tokens) ** 0.5
+        energies = moment.diagonal().clone()
+        _add_lower_triangle(moment, torch.cat(self._emphasized))
+        _fill_upper_triangle(moment)
+        return Moment(moment, energies, energies.median() * scarcity)

@@ -21,7 +21,7 @@ def _pack(matrices: Mapping[str, Matrix | None], vectors: Mapping[str, Tensor | 
         if matrix is None:
             continue
         tensors[f"{name}.values"] = matrix.values
-        if matrix.bits == 4:
+        if matrix.bits in (3, 4):
             # In one run, since a row may have an odd length.
             tensors[f"{name}.values"] = to_nibbles(matrix.values.cpu().flatten())
             tensors[f"{name}.shape"] = torch.tensor(matrix.values.shape)
@@ -45,10 +45,10 @@ def _matrix(tensors: Tensors, name: str) -> Matrix:
     if f"{name}.shape" in tensors:
         shape = tensors[f"{name}.shape"]
         values, bits = from_nibbles(values)[: int(shape.prod())].view(shape.tolist()), 4
-    elif table is not None:
-        bits = len(table).bit_length() - 1
     elif scales is not None:
         bits = 8
+    if table is not None:
+        bits = len(table).bit_length() - 1
     bias, zeros = tensors.get(f"{name}.bias"), tensors.get(f"{name}.zeros")
     return Matrix(values, bias, scales, bits, zeros, table, _rotation(tensors, f"{name}.rotation"))
 

@@ -24,7 +24,7 @@ from ane_llama.tokenizers.text import file_ids
 log = logging.getLogger(__name__)
 
 # Raise it when the same inputs would give other weights, so that no stored ones are reused.
-METHOD_VERSION = 4
+METHOD_VERSION = 5
 _HELD_OUT_TOKENS = 1024
 # Sampling is quick only with many sequences at once, so fewer tokens make shorter sequences.
 _SEQUENCES, _SHORTEST, _LONGEST = 64, 64, 256
@@ -77,6 +77,15 @@ class Plan:
     def table_rows(self) -> int:
         traded = self.recipe.trades_embedding
         return most_rows(weight_bytes(self.checkpoint.config, self.recipe, traded))
+
+    @property
+    def has_room_for_4_bits(self) -> bool:
+        recipe = self.recipe
+        if recipe.linears is None or recipe.linears.bits < 4:
+            return False
+        unmixed = replace(self, recipe=replace(recipe, max_size=None))
+        size = unmixed.file_bytes(recipe.trades_embedding) + recipe.graph_bytes
+        return not recipe.linears.tabled or size <= (recipe.max_size or math.inf) * 1e6
 
     def keeping_integers(self) -> "Plan":
         """Only a head that was not trained for 4 bits then needs samples, and few."""

@@ -15,13 +15,12 @@ from torch import Tensor
 from ane_llama.checkpoints import fingerprint, read_weights
 from ane_llama.model.devices import CPU, moved
 from ane_llama.model.matrix import Matrix, stack
-from ane_llama.model.reference import embed
 from ane_llama.model.weights import Head, Weights
 from ane_llama.progress import track
 from ane_llama.pte.ngram_table import pack_ngram_table, with_votes
 from ane_llama.pte.signature import Quantization
 from ane_llama.quantization import store
-from ane_llama.quantization.budget import allot, matrix_shapes, traded_embedding
+from ane_llama.quantization.budget import allot, matrix_shapes
 from ane_llama.quantization.calibration import ROWS, Calibration, Stream
 from ane_llama.quantization.folder import WORK, Content, Folder
 from ane_llama.quantization.gptq import HessianFactor, round_matrix
@@ -34,7 +33,7 @@ from ane_llama.quantization.rotation import Rotation
 from ane_llama.quantization.rounding import nearest
 from ane_llama.quantization.samples import Samples, fixed, openings, sample
 from ane_llama.quantization.scheme import Scheme
-from ane_llama.quantization.sensitivity import Sensitivity, measure_sensitivity
+from ane_llama.quantization.sensitivity import LayerSensitivity, Sensitivity, measure_sensitivity
 from ane_llama.quantization.store import EMBEDDING, HEAD, NGRAM_TABLE, TOKENIZER, layer_file
 from ane_llama.quantization.trained import kept_head
 from ane_llama.quantization.transforms import FloatWeights
@@ -47,9 +46,6 @@ from ane_llama.quantization.uncalibrated import (
 log = logging.getLogger(__name__)
 
 SAMPLES, _SENSITIVITY = "samples.safetensors", "sensitivity.safetensors"
-# The sensitivity is measured on one sample in this many. An odd stride meets both the plain samples
-# and the dialogues, which alternate.
-SENSITIVITY_STRIDE = 7
 _FP16_CHECK_TOKENS = 256
 
 
@@ -75,8 +71,8 @@ def _calibrated_embedding(floats: FloatWeights, scheme: Scheme, sensitivity: Sen
     return stack([moved(rounded(block), CPU) for block in floats.embedding_blocks()])
 
 
-def _streams_file(index: int) -> str:
-    return f"{WORK}streams-{index:03}.safetensors"
+def _stream_file(index: int) -> str:
+    return f"{WORK}stream-{index:03}.safetensors"
 
 
 def _gradients_file(index: int) -> str:
@@ -162,15 +158,14 @@ class _Quantizer:
     def _describe(self, weights: Weights) -> Quantization:
         recipe, keeps_integers = self.recipe, self.plan.keeps_integers
         bits: dict[str, int | None] = {}
-        if recipe.is_four_bit:
+        if recipe.linears and recipe.mixes_bits:
             used = [matrix.bits for layer in weights.layers for matrix in layer.matrices.values()]
             used += [block.bits for block in weights.head.blocks]
-            bits = dict(zip(matrix_shapes(self.config), used, strict=True))
+            named = zip(matrix_shapes(self.config), used, strict=True)
+            bits = {name: own for name, own in named if own != recipe.linears.bits}
         embedding = recipe.embedding.name if recipe.embedding else None
         if recipe.trades_embedding:
-            is_raised = weights.embedding.bits == 8
-            group_size = None if is_raised else traded_embedding(self.config).group_size
-            embedding = f"{weights.embedding.bits},{group_size or 0}"
+            embedding = f"{weights.embedding.bits},{weights.embedding.group_size or 0}"
         return Quantization(
             linears=recipe.linears.name if recipe.linears else None,
             group_size=recipe.linears.group_size if recipe.linears else None,
@@ -179,6 +174,8 @@ class _Quantizer:
             calibration_tokens=self.plan.calibrated_tokens,
             eight_bit=tuple(name for name in bits if bits[name] == 8),
             six_bit=tuple(name for name in bits if bits[name] == 6),
+            four_bit=tuple(name for name in bits if bits[name] == 4),
+            three_bit=tuple(name for name in bits if bits[name] == 3),
             zero_points=recipe.zero_points and not keeps_integers,
         )
 
@@ -201,11 +198,10 @@ class _Quantizer:
         self._make(HEAD, lambda: pack_head(head()))
 
     def _measure_sensitivity(self, floats: FloatWeights, tokens: Tensor) -> None:
-        def keep(index: int, moments: dict[str, Tensor]) -> None:
-            self._write(_gradients_file(index), moments)
+        def keep(index: int, found: LayerSensitivity) -> None:
+            self._write(_gradients_file(index), found.to_tensors())
 
-        stride = SENSITIVITY_STRIDE if len(tokens) > 2 * SENSITIVITY_STRIDE else 1
-        sensitivity = measure_sensitivity(floats, tokens[::stride], self.recipe.seed, keep)
+        sensitivity = measure_sensitivity(floats, tokens, self.recipe.seed, keep)
         self._make(_SENSITIVITY, sensitivity.to_tensors)
 
     def _room(self) -> int | None:
@@ -230,8 +226,8 @@ class _Quantizer:
         missing = [index for index, name in enumerate(names) if not folder.has(name)]
         if not missing:
             return
-        start, ours, exact = self._latest_streams(floats, tokens, missing[0])
-        calibration = Calibration(floats, sensitivity, schemes, ours, exact)
+        start, stream = self._latest_stream(floats, tokens, missing[0])
+        calibration = Calibration(floats, sensitivity, schemes, stream)
         for index in track(range(start, len(names)), "Quantizing", len(names) - start):
             if index == n_layers:
                 self._make(HEAD, lambda: pack_head(calibration.head()))
@@ -240,35 +236,20 @@ class _Quantizer:
                     self._measure_sensitivity(floats, tokens)
                 self._calibrate_layer(calibration, index)
             elif not all(map(folder.has, names[index:])):
-                calibration.replay(index, store.stored_layer(folder, self.config, index))
+                calibration.skip(index)
 
-    def _latest_streams(
+    def _latest_stream(
         self, floats: FloatWeights, tokens: Tensor, needed: int
-    ) -> tuple[int, Stream, Stream]:
-        """The last layer up to `needed` whose input streams are known, and those streams."""
-        known = (index for index in range(needed, 0, -1) if self.folder.has(_streams_file(index)))
+    ) -> tuple[int, Stream]:
+        """The last layer up to `needed` whose input stream is known, and that stream."""
+        known = (index for index in range(needed, 0, -1) if self.folder.has(_stream_file(index)))
         start = next(known, 0)
-        streams: dict[str, dict[str, Tensor]] = {"ours": {}, "exact": {}}
-        if start:
-            for key, tensor in self.folder.read(_streams_file(start)).items():
-                whose, name = key.split("/")
-                streams[whose][name] = tensor
-        else:
-            streams["ours"][ROWS] = embed(store.stored_embedding(self.folder), tokens)
-            streams["exact"][ROWS] = floats.embed(tokens)
-        streams = moved(streams, floats.device)
-        ours = Stream(tokens, store.stored_table(self.folder, self.config), streams["ours"])
-        return start, ours, Stream(tokens, self.checkpoint.table, streams["exact"])
+        tensors = self.folder.read(_stream_file(start)) if start else {ROWS: floats.embed(tokens)}
+        return start, Stream(tokens, self.checkpoint.table, moved(tensors, floats.device))
 
     def _calibrate_layer(self, calibration: Calibration, index: int) -> None:
-        layer = calibration.layer(index, self.folder.read(_gradients_file(index)))
-        self._write(layer_file(index), pack_layer(layer))
+        measured = LayerSensitivity.from_tensors(self.folder.read(_gradients_file(index)))
+        self._write(layer_file(index), pack_layer(calibration.layer(index, measured)))
         if self.folder.kept:
-            streams = {"ours": calibration.ours, "exact": calibration.exact}
-            tensors = {
-                f"{whose}/{name}": tensor
-                for whose, stream in streams.items()
-                for name, tensor in stream.tensors().items()
-            }
-            self._write(_streams_file(index + 1), tensors)
-        self.folder.remove(_gradients_file(index), _streams_file(index))
+            self._write(_stream_file(index + 1), calibration.stream.tensors())
+        self.folder.remove(_gradients_file(index), _stream_file(index))

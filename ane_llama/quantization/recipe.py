@@ -27,12 +27,13 @@ class Recipe:
     max_size: float | None = None  # MB
     graph_bytes: int = 0  # the share of `max_size` that is not for weights
     seed: int = 0
-    # The embedding may have 4 bits in place of 8, and leave those bytes to the linears.
+    # The embedding may have fewer bits than 8, and leave those bytes to the linears.
     trades_embedding: bool = False
 
     @property
-    def is_four_bit(self) -> bool:
-        return self.linears is not None and self.linears.bits == 4
+    def mixes_bits(self) -> bool:
+        """Whether some matrices may have other bits than `linears` names."""
+        return self.linears is not None and self.linears.bits < 8
 
     @property
     def zero_points(self) -> bool:

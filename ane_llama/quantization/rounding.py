@@ -14,6 +14,8 @@ _LLOYD_ROUNDS = 100
 _FAR = 9  # standard deviations, in place of infinity
 # A fitted scale is one of this many, down to this share of the one that clips nothing.
 _FITTED_SCALES, _SMALLEST_SHARE = 9, 0.4
+_BELL_KURTOSIS = 3.5  # a normal distribution has 3
+_BELL_STEP = 0.339  # in standard deviations: the best for 4-bit integers
 _CACHED_VALUES, _GPU_ROWS = 2**14, 512
 
 
@@ -94,6 +96,20 @@ def fitted(weight: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, 
     """The scales and zero points that round to nearest with the least error, weighted by input."""
     if scheme.bits == 8:
         return _covering(weight, scheme)
+    if scheme.group_size or scheme.zero_points:
+        return _searched(weight, importance, scheme)
+    # Rotated rows are bell-shaped. Their best scale is known, and a search would fit only noise.
+    squares = weight.square()
+    variances = squares.mean(1, keepdim=True)
+    scales = variances.sqrt() * (1 if scheme.tabled else _BELL_STEP)
+    kurtosis = squares.div_(variances.clamp(min=1e-30)).square_().mean(1)
+    has_outliers = kurtosis > _BELL_KURTOSIS
+    if has_outliers.any():
+        scales[has_outliers] = _searched(weight[has_outliers], importance, scheme)[0]
+    return storable(scales, scheme), None
+
+
+def _searched(weight: Tensor, importance: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor | None]:
     roots = in_groups(importance[None].sqrt(), scheme)
     at_once = max(_CACHED_VALUES // weight.shape[1], 1) if weight.is_cpu else _GPU_ROWS
     best_scales, best_zeros = [], []

@@ -4,6 +4,12 @@ from dataclasses import dataclass, field
 
 from ane_llama.errors import AneLlamaError
 
+LINEAR_BITS = {"c4w": 4, "lut4": 4, "lut3": 3, "b4w": 4, "c8w": 8}
+# What rounding a bell curve loses of its variance, by bits. Core ML has no 3- or 6-bit integers.
+_TABLE_ERRORS = {3: 0.0345, 4: 0.0095, 6: 0.00064}
+_INTEGER_ERRORS = {4: 0.0116, 8: 0.00008}
+FEWEST_TABLE_BITS = min(_TABLE_ERRORS)
+
 
 @dataclass(frozen=True)
 class Scheme:
@@ -16,7 +22,7 @@ class Scheme:
     @staticmethod
     def of_linears(name: str, group_size: int | None = None, zero_points: bool = False) -> "Scheme":
         """From `coreml_quantize`."""
-        return Scheme(8 if name == "c8w" else 4, group_size, zero_points, name == "lut4", name)
+        return Scheme(LINEAR_BITS[name], group_size, zero_points, name.startswith("lut"), name)
 
     @staticmethod
     def of_embedding(text: str, zero_points: bool = False) -> "Scheme":
@@ -34,9 +40,18 @@ class Scheme:
         """Codes run from -top to top - 1."""
         return 2 ** (self.bits - 1)
 
-    def raised(self) -> "Scheme":
-        """For a matrix that 4 bits would hurt. Core ML has 6-bit tables, but no such integers."""
-        return Scheme(6 if self.tabled else 8, None, self.zero_points, self.tabled)
+    @property
+    def error(self) -> float:
+        return (_TABLE_ERRORS if self.tabled else _INTEGER_ERRORS)[self.bits]
+
+    def raised(self) -> "Scheme | None":
+        """The next larger one, for a matrix that this one would hurt."""
+        if self.bits == 8:
+            return None
+        larger_tables = [bits for bits in _TABLE_ERRORS if bits > self.bits]
+        if self.tabled and larger_tables:
+            return Scheme(min(larger_tables), tabled=True)
+        return Scheme(8, None, self.zero_points)
 
     def stored_bytes(self, shape: tuple[int, int], float_bytes: int) -> int:
         rows, width = shape

@@ -15,13 +15,14 @@ from ane_llama.checkpoints import read_head
 from ane_llama.model.devices import moved
 from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.matrix import Matrix
-from ane_llama.model.mixers.base import SideInputs
+from ane_llama.model.mixers.base import Mixer, SideInputs
 from ane_llama.model.products import product
-from ane_llama.model.spec import ModelConfig
 from ane_llama.model.weights import BLOCK_ROWS, Layer, Sublayer
 from ane_llama.progress import track
 from ane_llama.quantization.budget import traded_embedding
+from ane_llama.quantization.emphasis import Observed, measured_emphasis, unmeasured_emphasis
 from ane_llama.quantization.gptq import HessianFactor
+from ane_llama.quantization.narrow_linear import coarse
 from ane_llama.quantization.rotation import (
     column_energy,
     fitted_rotation,
@@ -32,63 +33,91 @@ from ane_llama.quantization.rounding import least_error
 from ane_llama.quantization.samples import sample_ids
 from ane_llama.quantization.transforms import FloatWeights, is_whitened
 
-FIRST_TOKEN_FLOOR = 0.05
-OUTPUT_DAMPING = 0.3
-_CHUNK_TOKENS = 512
+_OUTPUT_DAMPING = 1.0
+_CHUNK_TOKENS = 1024
 _SAMPLES_PER_CHANNEL = 3
+_MOST_OUTPUTS_PER_SAMPLE = 2  # beyond that, a gradient's moment says too little
 _SPREAD_ROWS_PER_CHANNEL = 16
 _BELL_CURVE_ERROR = 0.108  # of its size, in 4 bits
-_NUMBERS = ("costs", "first_token")
+# It is measured on one sample in this many. An odd stride meets both the plain samples and the
+# dialogues, which alternate.
+STRIDE = 7
 _TENSORS = ("token_shares", "head_spread", "embedding_gradient")
 
 ByLinear = dict[str, list[Tensor]]  # a tensor for each chunk
 
 
+def _stride(tokens: Tensor) -> int:
+    return STRIDE if len(tokens) > 2 * STRIDE else 1
+
+
+def _prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _unprefixed(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}
+
+
 @dataclass(frozen=True)
 class Sensitivity:
     costs: dict[str, float]  # by matrix: the KL of rounding it, up to one constant
-    first_token: dict[str, float]  # by matrix: what a sequence's first token counts for
     token_shares: Tensor  # each token's mean probability
     head_spread: Tensor  # the second moment of the centred head's rows, likely ones counting more
     embedding_gradient: Tensor  # the gradient's second moment, padded for how few the samples are
 
     def to_tensors(self) -> dict[str, Tensor]:
-        tensors = {name: getattr(self, name) for name in _TENSORS}
-        for kind in _NUMBERS:
-            for name, number in getattr(self, kind).items():
-                tensors[f"{kind}/{name}"] = torch.tensor(number, dtype=torch.float64)
-        return tensors
+        costs = {name: torch.tensor(cost, dtype=torch.float64) for name, cost in self.costs.items()}
+        return {name: getattr(self, name) for name in _TENSORS} | _prefixed("costs/", costs)
 
     @staticmethod
     def from_tensors(tensors: Mapping[str, Tensor]) -> "Sensitivity":
-        numbers: dict[str, dict[str, float]] = {kind: {} for kind in _NUMBERS}
-        for key in tensors.keys() - set(_TENSORS):
-            kind, name = key.split("/")
-            numbers[kind][name] = tensors[key].item()
-        stored = (tensors[name] for name in _TENSORS)
-        return Sensitivity(numbers["costs"], numbers["first_token"], *stored)
+        costs = {name: cost.item() for name, cost in _unprefixed("costs/", tensors).items()}
+        return Sensitivity(costs, *(tensors[name] for name in _TENSORS))
 
 
-def token_weights(stream: Tensor) -> Tensor:
-    """What an error added to the residual stream counts for, [sequences, length, 1].
+@dataclass(frozen=True)
+class LayerSensitivity:
+    emphases: dict[str, Tensor]  # by the first linear of each input group, on the measured samples
+    gradients: dict[str, Tensor]  # the second moment at a linear's outputs, where it is of use
 
-    All that follows reads the stream through a norm. So on a token with a massive activation, as
-    attention's sink has, an error counts for as much less as the stream is longer. Unweighted, such
-    tokens drown out all the others.
+    def emphasis_on(self, name: str, tokens: Tensor) -> Tensor:
+        """On all the samples."""
+        measured = self.emphases[name]
+        emphasis = unmeasured_emphasis(tokens, first_token=measured[0, 0].item())
+        emphasis[:: _stride(tokens)] = measured
+        return emphasis
+
+    def to_tensors(self) -> dict[str, Tensor]:
+        return _prefixed("emphases/", self.emphases) | _prefixed("gradients/", self.gradients)
+
+    @staticmethod
+    def from_tensors(tensors: Mapping[str, Tensor]) -> "LayerSensitivity":
+        emphases, gradients = (_unprefixed(kind, tensors) for kind in ("emphases/", "gradients/"))
+        return LayerSensitivity(emphases, gradients)
+
+
+Keep = Callable[[int, LayerSensitivity], object]
+
+
+def output_factor(gradient_moment: Tensor) -> HessianFactor:
+    return HessianFactor.damped(gradient_moment, _OUTPUT_DAMPING)
+
+
+def _tempered(gradients: Tensor) -> Tensor:
+    """Each row at the root of its length, or a few tokens would decide their moment."""
+    return gradients / gradients.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)
+
+
+def steers_outputs(mixer: Mixer, name: str, tokens: int) -> bool:
+    """Whether rounding gains by the gradient's moment, when so many tokens measure it.
+
+    At the residual stream, and along a linear path to it, all directions matter about alike.
     """
-    lengths = torch.linalg.vector_norm(stream, dim=-1, keepdim=True).clamp(min=1e-30)
-    return (lengths.median() / lengths).clamp(max=1)
-
-
-def writer_weights(
-    config: ModelConfig, sublayer: Sublayer, stream: Tensor, written: Tensor
-) -> Tensor:
-    """The same for an error in a writer's outputs. A norm after it divides by their length."""
-    weights = token_weights(stream)
-    if sublayer.post_gain is None:
-        return weights
-    squares = written.square().sum(-1, keepdim=True) + config.dim * sublayer.post_eps(config)
-    return weights * (squares.median() / squares).sqrt()
+    on_linear_path = mixer.linear_path is not None and name == mixer.linear_path.reader
+    if name == mixer.writer or on_linear_path or mixer.independent_readers:
+        return False
+    return mixer.readers()[name] <= _MOST_OUTPUTS_PER_SAMPLE * tokens
 
 
 def head_centre(blocks: Iterable[Matrix], shares: Tensor) -> Tensor:
@@ -114,14 +143,14 @@ def _unabsorbed(inputs: Tensor) -> float:
 
 
 @torch.no_grad()
-def measure_sensitivity(
-    floats: FloatWeights,
-    tokens: Tensor,
-    seed: int,
-    keep: Callable[[int, dict[str, Tensor]], object],
-) -> Sensitivity:
-    """`keep` is given each layer's second moments of the gradient at its linears' outputs."""
-    return _BackwardPass(floats).run(tokens, torch.Generator().manual_seed(seed), keep)
+def measure_sensitivity(floats: FloatWeights, tokens: Tensor, seed: int, keep: Keep) -> Sensitivity:
+    """`keep` is given each layer's own, which is too large to hold."""
+    generator = torch.Generator().manual_seed(seed)
+    return _BackwardPass(floats).run(tokens[:: _stride(tokens)], generator, keep)
+
+
+def _coarse(layer: Layer) -> Layer:
+    return layer.map(lambda _, matrix: coarse(matrix))
 
 
 @dataclass
@@ -145,14 +174,8 @@ class _BackwardPass:
         self.floats = replace(floats, rotation=None)
         self.reference, self.config = floats.reference, floats.checkpoint.config
         self.costs: dict[str, float] = {}
-        self.first_token: dict[str, float] = {}
 
-    def run(
-        self,
-        tokens: Tensor,
-        generator: torch.Generator,
-        keep: Callable[[int, dict[str, Tensor]], object],
-    ) -> Sensitivity:
+    def run(self, tokens: Tensor, generator: torch.Generator, keep: Keep) -> Sensitivity:
         n_layers, embedded = self.config.n_layers, self.floats.embed(tokens)
         per_chunk = max(_CHUNK_TOKENS // tokens.shape[1], 1)
         streams = [list(embedded.split(per_chunk))]
@@ -160,7 +183,7 @@ class _BackwardPass:
             SideInputs(chunk, self.floats.checkpoint.table) for chunk in tokens.split(per_chunk)
         ]
         for index in range(n_layers):
-            layer = self.floats.layer(index)
+            layer = _coarse(self.floats.layer(index))
             chunks = zip(streams[-1], sides, strict=True)
             streams.append([self.reference.layer(layer, x, side) for x, side in chunks])
 
@@ -170,13 +193,13 @@ class _BackwardPass:
         chunks_back = list(map(_Backward.at_head, sides, at_head))
         for index in track(reversed(range(n_layers)), "Sensitivity", n_layers):
             layer = self.floats.layer(index).folded()
-            inputs, outputs = self._through_layer(layer, streams.pop(), chunks_back)
-            moments: dict[str, Tensor] = {}
+            inputs, outputs = self._through_layer(_coarse(layer), streams.pop(), chunks_back)
+            found = LayerSensitivity({}, {})
             for sublayer in layer.sublayers:
-                moments |= self._price_sublayer(f"layers.{index}.", sublayer, inputs, outputs)
-            keep(index, moments)
+                self._price_sublayer(f"layers.{index}.", sublayer, inputs, outputs, found)
+            keep(index, found)
         at_embedding = self._price_embedding(embedded, [chunk.at_stream for chunk in chunks_back])
-        return Sensitivity(self.costs, self.first_token, shares, spread, at_embedding)
+        return Sensitivity(self.costs, shares, spread, at_embedding)
 
     def _through_head(
         self, stream: list[Tensor], generator: torch.Generator
@@ -210,7 +233,7 @@ class _BackwardPass:
         for block, share in zip(self.floats.head_blocks(), shares.split(BLOCK_ROWS), strict=True):
             rows = block.values - centre
             row_sizes.append(rows.square().mean(1))
-            spread += (rows[::stride].T * (share[::stride].sqrt() + 1e-3)) @ rows[::stride]
+            spread += product(rows[::stride].T * (share[::stride].sqrt() + 1e-3), rows[::stride])
 
         normed = self.reference.norm(torch.cat(stream), None)[:, 1:].flatten(0, 1)
         rows, rotated_spread = self.rotation.rotate(normed), spread
@@ -236,55 +259,55 @@ class _BackwardPass:
         for x, chunk in zip(stream, chunks, strict=True):
             shared = {name: t.detach().requires_grad_() for name, t in chunk.side.shared.items()}
             side = replace(chunk.side, shared=dict(shared))
-            y, seen, weights = self._forward(layer, x.requires_grad_(), side)
+            observed = self._forward(layer, x.requires_grad_(), side)
             # What the layer does not make passes through it, and keeps its gradient.
             chunk.at_stream, *gradients = torch.autograd.grad(
-                [y, *side.shared.values()],
-                [x, *map(seen.__getitem__, names), *shared.values()],
+                [observed.stream, *side.shared.values()],
+                [x, *map(observed.activations.__getitem__, names), *shared.values()],
                 [chunk.at_stream, *chunk.at_shared.values()],
                 materialize_grads=True,
             )
             chunk.at_shared = dict(zip(shared, gradients[len(names) :], strict=True))
             for name, gradient in zip(names, gradients, strict=False):
-                inputs[name].append(seen[f"{name}.in"].detach() * weights.get(name, 1))
-                outputs[name].append(gradient / weights.get(name, 1))
+                inputs[name].append(observed.weighted_inputs(name))
+                weights = observed.weights.get(name)
+                outputs[name].append(gradient if weights is None else gradient / weights)
         return inputs, outputs
 
-    def _forward(
-        self, layer: Layer, x: Tensor, side: SideInputs
-    ) -> tuple[Tensor, dict[str, Tensor], dict[str, Tensor]]:
-        """Also all activations by name, and by linear its tokens' weights in calibration."""
-        seen: dict[str, Tensor] = {}
-        weights: dict[str, Tensor] = {}
+    @torch.enable_grad()
+    def _forward(self, layer: Layer, x: Tensor, side: SideInputs) -> Observed:
+        whole = Observed(x, {}, {})
         for sublayer in layer.sublayers:
-            mixer = sublayer.mixer
-            if not sublayer.spec.pre_norm:
-                weights |= dict.fromkeys(mixer.readers(), token_weights(x))
-            with torch.enable_grad():
-                x = self.reference.sublayer(sublayer, x, side, seen.__setitem__)
-            weights[mixer.writer] = writer_weights(self.config, sublayer, x, seen[mixer.writer])
-        return x, seen, weights
+            own = Observed.of(self.reference, sublayer, whole.stream, side)
+            activations, weights = whole.activations | own.activations, whole.weights | own.weights
+            whole = Observed(own.stream, activations, weights)
+        return whole
 
     def _price_sublayer(
-        self, prefix: str, sublayer: Sublayer, inputs: ByLinear, outputs: ByLinear
-    ) -> dict[str, Tensor]:
-        """Returns the second moments of the gradients, where they are of use."""
-        mixer, moments = sublayer.mixer, {}
-        for group in (*mixer.reader_groups(), (mixer.writer,)):
+        self,
+        prefix: str,
+        sublayer: Sublayer,
+        inputs: ByLinear,
+        outputs: ByLinear,
+        found: LayerSensitivity,
+    ) -> None:
+        """A cost is the product of what reaches the outputs and of what they count for.
+
+        Emphasis moves from the second to the first, where rounding can act on it.
+        """
+        mixer = sublayer.mixer
+        for group in mixer.input_groups():
+            gradients = {name: torch.cat(outputs.pop(name)) for name in group}
+            emphasis = found.emphases[group[0]] = measured_emphasis(gradients.values())
+            roots = emphasis.sqrt()[..., None].to(self.floats.device)
             rows = torch.cat(inputs.pop(group[0]))
             rotation = self._rotation_in_graph(sublayer, group[0], rows)
-            for name in group:
-                gradient = torch.cat(outputs.pop(name))
-                moment = self._price_outputs(prefix, sublayer, name, gradient, rotation)
-                if moment is not None:
-                    moments[name] = moment
-            first = max(FIRST_TOKEN_FLOOR, *(self.first_token[prefix + name] for name in group))
-            rows[:, 0] *= first**0.5
-            rows = self.rotation.inputs(mixer, group[0], rows.flatten(0, 1))
+            rows = self.rotation.inputs(mixer, group[0], rows.mul_(roots).flatten(0, 1))
             unabsorbed = _unabsorbed(rotation(rows) if rotation else rows)
-            for name in group:
-                self.costs[prefix + name] *= unabsorbed
-        return moments
+            for name, gradient in gradients.items():
+                later = gradient.div_(roots)[:, 1:].flatten(0, 1)
+                price = self._price_outputs(sublayer, name, later, rotation, found)
+                self.costs[prefix + name] = unabsorbed * price
 
     def _rotation_in_graph(
         self, sublayer: Sublayer, name: str, inputs: Tensor
@@ -299,30 +322,26 @@ class _BackwardPass:
 
     def _price_outputs(
         self,
-        prefix: str,
         sublayer: Sublayer,
         name: str,
         gradient: Tensor,
         rotation: InputRotation | None,
-    ) -> Tensor | None:
-        mixer, by_position = sublayer.mixer, gradient.square().sum((0, 2))
-        first_share = by_position[0] / by_position[1:].mean().clamp(min=1e-30)
-        self.first_token[prefix + name] = first_share.item()
-
-        later = self.rotation.outputs(mixer, name, gradient[:, 1:].flatten(0, 1))
-        weight = sublayer.matrices[name].values
-        row_sizes = (rotation.undone(weight) if rotation else weight).square().mean(1)
+        found: LayerSensitivity,
+    ) -> float:
+        mixer, weight = sublayer.mixer, sublayer.matrices[name].values
+        if rotation:
+            weight = weight / rotation.scales.flatten()  # mixing then leaves a row's size alone
+        row_sizes = torch.linalg.vector_norm(weight, dim=1).square() / weight.shape[1]
         if self.rotation.has_outputs(mixer, name):  # which makes the rows alike
             row_sizes = row_sizes.mean().expand_as(row_sizes)
-        energy, moment = later.square().sum(0), None
-        independent = mixer.independent_readers and name != mixer.writer
-        enough_samples = len(later) >= 2 * later.shape[1]
-        if enough_samples and not independent:
-            moment = product(later.T, later)
-            factor = HessianFactor.damped(moment, OUTPUT_DAMPING)
-            energy = energy.minimum(factor.costs[factor.order.argsort()])
-        self.costs[prefix + name] = (energy @ row_sizes).item()
-        return moment
+        energy = gradient.square().sum(0)
+        if steers_outputs(mixer, name, len(gradient)):
+            tempered = _tempered(gradient)
+            moment = found.gradients[name] = product(tempered.T, tempered)
+            factor = output_factor(moment)
+            left = factor.costs[factor.order.argsort()] / moment.diagonal().clamp(min=1e-30)
+            energy = energy * left.clamp(max=1)
+        return (energy @ row_sizes).item()
 
     def _price_embedding(self, embedded: Tensor, gradients: list[Tensor]) -> Tensor:
         """Returns the gradient's second moment."""
@@ -332,8 +351,8 @@ class _BackwardPass:
             errors = least_error(embedded.flatten(0, 1), traded_embedding(self.config))
             row_sizes = errors.square().mean(1, keepdim=True).sqrt() / _BELL_CURVE_ERROR
         self.costs["embedding"] = _unabsorbed(rows * row_sizes) * len(rows)
-        rows /= rows.norm(dim=1, keepdim=True).sqrt().clamp(min=1e-15)  # or a few would decide
-        moment = rows.T @ rows
+        rows = _tempered(rows)
+        moment = product(rows.T, rows)
         scarcity = (self.config.dim / len(rows)) ** 0.5
         moment.diagonal().add_(moment.diagonal().median() * 0.5 * scarcity)
         return moment

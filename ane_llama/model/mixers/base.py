@@ -123,8 +123,11 @@ class Mixer(ABC):
     ) -> StaticMixer: ...
 
     def reader_groups(self) -> tuple[tuple[str, ...], ...]:
-        """Readers for which a sequence's first token counts alike share a calibration."""
+        """Readers for which the same tokens matter most share a calibration."""
         return (tuple(self.readers()),)
+
+    def input_groups(self) -> tuple[tuple[str, ...], ...]:
+        return (*self.reader_groups(), (self.writer,))
 
     def vector_shapes(self) -> dict[str, Shape]:
         """The checkpoint's tensors beside the matrices and their biases."""

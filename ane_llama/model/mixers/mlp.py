@@ -28,6 +28,7 @@ class Mlp(Mixer):
     writer = "down"
     vector_names = ("gate_scale",)
     independent_readers = True
+    gates_output = True
 
     def readers(self) -> dict[str, int]:
         return {"gate": self.hidden_dim, "up": self.hidden_dim}
