@@ -11,7 +11,7 @@ from ane_llama.quantization.samples import fixed, openings, sample
 
 PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
 SAMPLES, SAMPLE_TOKENS = 68, 256  # as a default export has them
-DIALOGUES, DIALOGUE_TOKENS = 16, 160
+DIALOGUE_TOKENS = 160
 
 
 def _samples(model: str) -> dict:
@@ -25,12 +25,12 @@ def calibration_samples(model: str) -> list[list[int]]:
     return remembered(f"samples-{model}", measure, revision(model), of_our_code=False)["ids"]
 
 
-def _dialogues(model: str) -> dict:
+def _dialogues(model: str, count: int) -> dict:
     checkpoint = open_checkpoint(hub(model))
     tokenizer = checkpoint.tokenizer
     if tokenizer.chat_template is None:
         return {"pairs": []}
-    questions = ([{"role": "user", "content": prompt}] for prompt in PROMPTS[:DIALOGUES])
+    questions = ([{"role": "user", "content": prompt}] for prompt in PROMPTS[:count])
     prompts = [tokenizer.chat_template.encode(messages)[0] for messages in questions]
     written = sample(read_weights(checkpoint), list(map(fixed, prompts)), DIALOGUE_TOKENS, 1)
     pairs = []
@@ -40,8 +40,8 @@ def _dialogues(model: str) -> dict:
     return {"pairs": pairs}
 
 
-def dialogues(model: str) -> list[tuple[list[int], list[int]]]:
+def dialogues(model: str, count: int) -> list[tuple[list[int], list[int]]]:
     """The ids of chat prompts that nothing is calibrated on, and of an answer to each."""
-    measure = partial(_dialogues, model)
+    measure = partial(_dialogues, model, count)
     found = remembered(f"dialogues-{model}", measure, revision(model), PROMPTS, of_our_code=False)
     return found["pairs"]

@@ -7,6 +7,7 @@ A MODEL is 135M, granite, olmo or 1.7B-Instruct.
 
 import sys
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -15,26 +16,19 @@ from quality_peers import coremltools_gptq, llama_cpp
 from quality_plot import plot
 from scored_texts import LARGER, SMALLER, in_float32, scores, texts
 
-from ane_llama.model.matrix import Matrix
 from ane_llama.model.weights import Weights
 from ane_llama.quantization.store import open_source, weights_of
 
 RIVALS = {"IQ3_XS": "lut3", "IQ4_XS": "lut4", "Q4_K_M": "lut4"}  # ours, at each peer's size
-FLOAT_BYTES = 2
-
-
-def _stored_bytes(matrix: Matrix) -> int:
-    scales = 0 if matrix.scales is None else matrix.scales.numel()
-    return matrix.values.numel() * (matrix.bits or 8 * FLOAT_BYTES) // 8 + scales * FLOAT_BYTES
+FLOAT_BITS = 16
 
 
 def bytes_per_call(weights: Weights) -> int:
     """Of every matrix but the embedding, as for the peer."""
     head = weights.head
-    total = sum(map(_stored_bytes, filter(None, (*head.blocks, head.whitening))))
-    for layer in weights.layers:
-        total += sum(map(_stored_bytes, layer.matrices.values()))
-    return total
+    in_layers = (matrix for layer in weights.layers for matrix in layer.matrices.values())
+    matrices = chain(in_layers, filter(None, (*head.blocks, head.whitening)))
+    return sum(matrix.stored_bytes(FLOAT_BITS) for matrix in matrices)
 
 
 def scored(model: str, path: Path, folder: Path, prose: Path) -> dict:

@@ -60,8 +60,9 @@ def test_the_graph_keeps_the_neural_engines_rules(c4w_pte):
         ({"coreml_quantize": "c4w"}, {"int4", "int8"}),
         ({"coreml_quantize": "c4w", "zero_points": True}, {"int4", "int8"}),
         ({"coreml_quantize": "lut4"}, {"uint4", "uint6", "int8"}),
+        ({"coreml_quantize": "lut3"}, {"uint3", "uint4", "uint6", "int8"}),
     ],
-    ids=["c4w", "zero_points", "lut4"],
+    ids=["c4w", "zero_points", "lut4", "lut3"],
 )
 def test_the_file_holds_exactly_the_weights_that_were_computed(
     cli, tiny, tmp_path, monkeypatch, options, kinds
@@ -77,9 +78,10 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(
     for piece in all_pieces(path)[1:]:
         weights = {op.name: op for op in piece.ops if op.is_weight}
         for linear in ops(piece, "linear"):
-            if linear.outputs[0].shape[-1] == 1:  # the head's centre, in floats
+            weight = weights.get(linear.inputs["weight"][0].name)
+            if weight is None or weight.type == "const":  # a Hadamard matrix, or the head's centre
                 continue
-            inputs = weights[linear.inputs["weight"][0].name].inputs
+            inputs = weight.inputs
             (data,) = inputs.get("data") or inputs["indices"]
             assert data.dtype != "int4" or ("offset" in inputs) == ("zero_points" in options)
             assert "lut" in inputs or inputs["scale"][0].shape == (data.shape[0], 1)
@@ -95,7 +97,7 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(
     )
     ids = random_ids(40)
     assert kl(reference_logits(weights, ids), logits := session(path).logits(ids)) < 1e-4
-    assert kl(hf_logits(tiny.model, ids), logits) < 0.1
+    assert kl(hf_logits(tiny.model, ids), logits) < (0.2 if "uint3" in kinds else 0.1)
     assert [finding for finding in lint_file(path) if finding.severity != "note"] == []
     assert cli("verify", "-m", path, "-c", tiny.folder).status == 0
 
@@ -105,6 +107,7 @@ def test_the_file_holds_exactly_the_weights_that_were_computed(
     [
         ("--backend xnnpack --coreml-quantize c4w --zero_points", "only symmetric"),
         ("--backend xnnpack --coreml-quantize lut4", "no lookup tables"),
+        ("--backend xnnpack --coreml-quantize lut3", "no lookup tables"),
         ("--coreml-quantize lut4 --zero_points", "has no zero point"),
         ("--zero_points", "no effect"),
     ],

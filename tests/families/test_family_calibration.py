@@ -51,7 +51,7 @@ def test_calibrated_to_8_bits_next_to_nothing_is_lost(family, unlowered, tmp_pat
 def test_an_embedding_that_is_not_rotated_gets_groups(
     family, unlowered, tmp_path, monkeypatch, name, embedding
 ):
-    monkeypatch.setattr("ane_llama.quantization.budget.choose", lambda *_: set())
+    monkeypatch.setattr("ane_llama.quantization.budget.choose", lambda *_: {})
     exported = ane_llama.export(family(name).folder, tmp_path / "m.pte", **C4W)
     assert exported.signature.quantization.embedding == embedding
     assert unlowered[0].weights.embedding.scales.shape[1] == (2 if embedding == "4,32" else 1)

@@ -7,10 +7,8 @@ import ane_llama
 from ane_llama.checkpoints import open_checkpoint, read_weights
 from ane_llama.model.matrix import Matrix
 from ane_llama.model.weights import Weights
-from ane_llama.quantization.budget import choose, listed
 from ane_llama.quantization.gptq import HessianFactor, _sweep, round_matrix
 from ane_llama.quantization.headroom import Headroom
-from ane_llama.quantization.moments import Moments
 from ane_llama.quantization.recipe import Recipe
 from ane_llama.quantization.rotation import Rotation
 from ane_llama.quantization.rounding import nearest
@@ -141,14 +139,6 @@ def test_sensitivity_finds_the_matrices_that_matter(tmp_path):
     }
 
 
-def test_the_budget_buys_the_most_per_byte_and_fills_up():
-    prices, costs = {"a": 50, "b": 100, "c": 10, "d": 50}, {"a": 5, "b": 8, "c": 0.1, "d": 1}
-    assert choose(prices, costs, 65) == {"a", "c"}
-    assert choose(prices, costs, 150) == {"a", "b"}
-    names = ["layers.2.down", "layers.3.down", "layers.3.v", "layers.11.down", "head.0"]
-    assert listed(names) == "down of layers 2-3, 11; v of layer 3; block 0 of the head"
-
-
 def test_each_scheme_suits_its_own_weights():
     def error(scheme, weight):
         return (
@@ -163,6 +153,7 @@ def test_each_scheme_suits_its_own_weights():
     normal = torch.randn(8, 2048, generator=torch.Generator().manual_seed(0))
     # Max's 1960 figures for 16 levels on a normal distribution: free, and evenly spaced.
     assert error(Scheme(4, tabled=True), normal) == pytest.approx(0.009497, rel=0.06)
+    assert error(Scheme(3, tabled=True), normal) == pytest.approx(0.03454, rel=0.06)  # 8 levels
     assert error(Scheme(4), normal) == pytest.approx(0.01154, rel=0.08)
     assert error(Scheme(4, zero_points=True), normal + 3) < 0.4 * error(Scheme(4), normal + 3)
 
@@ -170,12 +161,13 @@ def test_each_scheme_suits_its_own_weights():
 def test_a_massive_activation_does_not_drown_out_the_other_tokens(tmp_path, unlowered, monkeypatch):
     """As in Granite: on a few tokens one hidden unit is enormous, and it writes to the stream."""
     save_tokenizer(tmp_path)
-    model = hf_model(tmp_path, num_hidden_layers=3)
+    model = hf_model(tmp_path, num_hidden_layers=3, mlp_bias=True)
     table, mlp = model.model.embed_tokens.weight, model.model.layers[0].mlp
     table[:, 0], table[::40, 0] = 0, 30
     model.model.layers[0].self_attn.o_proj.weight[0] = 0
     for matrix in (mlp.gate_proj, mlp.up_proj):
-        matrix.weight[5], matrix.weight[5, 0] = 0, 20
+        matrix.weight[5], matrix.weight[5, 0] = 0, 200
+    mlp.gate_proj.bias[5] = -600  # so that it is shut for all other tokens
     model.save_pretrained(tmp_path)
 
     def kl():
@@ -191,11 +183,10 @@ def test_a_massive_activation_does_not_drown_out_the_other_tokens(tmp_path, unlo
         ).signature.quality.kl
 
     weighed = kl()
-    for module in ("calibration", "sensitivity"):
-        monkeypatch.setattr(
-            f"ane_llama.quantization.{module}.token_weights", lambda x: torch.ones_like(x[..., :1])
-        )
-    assert weighed < 0.7 * kl() and weighed < 0.04
+    monkeypatch.setattr(
+        "ane_llama.quantization.emphasis.token_weights", lambda x: torch.ones_like(x[..., :1])
+    )
+    assert weighed < 0.2 * kl() and weighed < 0.04
 
 
 def test_the_integer_sampler_with_an_fp16_cache_follows_the_model_despite_outliers(
@@ -209,19 +200,3 @@ def test_the_integer_sampler_with_an_fp16_cache_follows_the_model_despite_outlie
     for row in (0, 8):
         expected = hf_logits(model, samples.tokens[row].tolist()).gather(1, samples.top_ids[row])
         assert (samples.top_logits[row] - expected).abs().mean() < 0.05
-
-
-def test_the_moments_and_the_regression_equal_their_definitions():
-    generator = torch.Generator().manual_seed(0)
-    x, y, prior = (
-        torch.randn(*shape, generator=generator) for shape in ((6, 150, 600), (6, 150, 5), (5, 600))
-    )
-    moments = Moments.of(zip(x.split(4), y.split(4), strict=True))
-    moments.count_first(0.5)
-    moments.count_first(3)
-    weights = torch.tensor([3.0] + [1.0] * 149).double()
-    inputs, cross = (torch.einsum("sti,t,stj->ij", a.double(), weights, x.double()) for a in (x, y))
-    torch.testing.assert_close(moments.inputs, inputs.float(), atol=1e-2, rtol=0)
-    ridge = torch.diag(1e-4 * inputs.diagonal() + 1.5 * moments.unit)
-    expected = prior + (cross - prior.double() @ inputs) @ torch.linalg.inv(inputs + ridge)
-    torch.testing.assert_close(moments.regress(prior), expected.float(), atol=1e-4, rtol=0)

@@ -68,8 +68,8 @@ def export(cli, deep, tmp_path, unlowered):
 @pytest.fixture
 def rounded(monkeypatch):
     """The layers that were calibrated, in order. Set `fail` to a layer and an exception."""
-    layer, replay = Calibration.layer, Calibration.replay
-    done = SimpleNamespace(layers=[], replayed=[], fail=(None, None))
+    layer, skip = Calibration.layer, Calibration.skip
+    done = SimpleNamespace(layers=[], skipped=[], fail=(None, None))
 
     def counted(self, index, gradients):
         if index == done.fail[0]:
@@ -77,12 +77,12 @@ def rounded(monkeypatch):
         done.layers.append(index)
         return layer(self, index, gradients)
 
-    def replayed(self, index, known):
-        done.replayed.append(index)
-        replay(self, index, known)
+    def skipped(self, index):
+        done.skipped.append(index)
+        skip(self, index)
 
     monkeypatch.setattr(Calibration, "layer", counted)
-    monkeypatch.setattr(Calibration, "replay", replayed)
+    monkeypatch.setattr(Calibration, "skip", skipped)
     return done
 
 
@@ -209,7 +209,7 @@ def test_a_broken_run_goes_on_from_its_last_layer_to_the_same_bytes(
     monkeypatch.delattr(quantize, "sample")
     monkeypatch.delattr(quantize, "measure_sensitivity")
     assert "holds 2 of the 4 layers" in export(*flags).err
-    assert (rounded.layers, rounded.replayed) == ([0, 1, 2, 3], [])
+    assert (rounded.layers, rounded.skipped) == ([0, 1, 2, 3], [])
     assert contents(tmp_path / "w") == contents(deep.weights)
 
 
@@ -279,7 +279,7 @@ def test_a_layer_that_comes_out_otherwise_takes_the_later_ones_with_it(
     folder = shutil.copytree(deep.weights, tmp_path / "w")
     (folder / "layer-001.safetensors").unlink()
     monkeypatch.setattr(
-        "ane_llama.quantization.moments._RIDGE", 1.0
+        "ane_llama.quantization.moments._DAMPING", 1.0
     )  # as another machine's rounding would
     export(*C4W, "--weights_dir", folder)
     assert rounded.layers == [1, 2, 3] and export("-c", folder).json["reused"]
