@@ -32,9 +32,9 @@ Predictor = Callable[[Sequence[Text]], Iterator[Tensor]]  # each text's logits t
 
 
 def texts(model: str, prose: Path) -> list[Text]:
-    """The prose is cut as `ane-llama eval` cuts it. The larger models get half of each, to save time."""
+    """The prose is cut as `ane-llama eval` cuts it. The largest model gets half, to save time."""
     every_window = windows(prose, open_tokenizer(hub(model)), WINDOW_SIZE)
-    count = WINDOWS // 2 if model in LARGER else WINDOWS
+    count = WINDOWS // 2 if model == LARGER[-1] else WINDOWS
     found = [Text("prose", ids, WINDOW_SIZE // 2) for ids in islice(every_window, count)]
     for prompt, answer in dialogues(model, count):
         if answer:

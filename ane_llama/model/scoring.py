@@ -1,14 +1,9 @@
 """Comparing a model's predictions with a text and with another model's."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
-
-from ane_llama.model.reference import reference_logits
-from ane_llama.model.weights import Weights
 
 _CLEAR_LEAD = 1 / 128  # of the largest logit: far more than fp16's rounding
 
@@ -60,7 +55,3 @@ class Score:
     def upsets(self) -> float:
         """The share of tokens whose top-1 lost a clear lead."""
         return self._upsets / self.tokens
-
-
-def text_loss(weights: Weights, ids: Sequence[int]) -> float:
-    return Score().add(reference_logits(weights, ids[:-1]), targets=torch.tensor(ids[1:])).loss

@@ -110,4 +110,6 @@ def advice(quantization: Quantization) -> str:
         return "Export with `embedding_quantize=8,0`, or with no quantization."
     if quantization.rounding == "nearest":
         return "Export with `rounding=calibrated`, or with `coreml_quantize=c8w`."
+    if quantization.linears == "lut3" or quantization.three_bit:
+        return "Three bits are too few for this model. Export with a larger `max_size`, or in lut4."
     return "Export with more `calibration_tokens`, a `max_size` that raises more matrices, or c8w."

@@ -208,7 +208,7 @@ class _BackwardPass:
         head = moved(read_head(self.floats.checkpoint), self.floats.device)
         shares, variances = torch.zeros(2, self.config.vocab_size, device=self.floats.device)
         gradients, cap = [], self.config.logit_cap
-        for x in stream:
+        for x in torch.cat(stream).split(1):  # a sequence at a time, since logits are large
             logits = self.reference.logits(head, x)
             probs = logits.softmax(-1)
             shares += probs.sum((0, 1))
@@ -223,7 +223,8 @@ class _BackwardPass:
             with torch.enable_grad():
                 normed = self.reference.norm(x.requires_grad_(), head.gain)
             gradients.append(torch.autograd.grad(normed, x, at_norm)[0])
-        return gradients, shares / shares.sum(), variances
+        by_chunk = torch.cat(gradients).split([len(chunk) for chunk in stream])
+        return list(by_chunk), shares / shares.sum(), variances
 
     def _price_head(self, stream: list[Tensor], shares: Tensor, variances: Tensor) -> Tensor:
         """Returns the rows' spread."""

@@ -71,5 +71,10 @@ def test_tables_fit_a_size_that_integers_cannot(cli, refused, tiny, tmp_path):
         stored = [op.inputs for piece in all_pieces(path) for op in piece.ops if op.is_weight]
         assert kinds <= {inputs["indices"][0].dtype for inputs in stored if "indices" in inputs}
         assert path.stat().st_size <= size * 1e6
-        losses.append(kl(hf_logits(tiny.model, ids), ane_llama.load(path, engine="emulator").session.logits(ids)))
+        losses.append(
+            kl(
+                hf_logits(tiny.model, ids),
+                ane_llama.load(path, engine="emulator").session.logits(ids),
+            )
+        )
     assert losses[1] < 0.5 * losses[0] < 0.15
