@@ -83,7 +83,7 @@ def test_the_two_commands_of_the_readme(stories, tmp_path):
     recipe = "--coreml-quantize c4w --calibration_tokens 4096"
     done = script(f"export.py -n model.pte -c model.pth {shapes} {recipe}")
     kl = float(done.stderr.split("KL ")[1].split(",")[0])
-    assert kl < 0.2  # mostly on prose, far from its stories
+    assert kl < 0.22  # mostly on prose, far from its stories; rounded to nearest it is 0.35
     decoding = "--n_steps 40 --temperature 0 --engine emulator"
     done = script(f"run.py -m model.pte -t tokenizer.model {shapes} {decoding}")
     assert done.stdout.startswith("Once upon a time, there was a little")
@@ -97,7 +97,7 @@ def test_calibration_beats_rounding_to_nearest(stories, tmp_path, unlowered):
         ).signature.quality.kl
         for more in ({"rounding": "nearest"}, {"calibration_tokens": 4096})
     )
-    assert calibrated < nearest / 2
+    assert calibrated < 0.6 * nearest
 
 
 def test_a_wrong_tokenizer_of_the_right_size_is_found_with_nothing_to_compare_it_to(

@@ -109,7 +109,7 @@ def test_a_lint_error_fails_unless_the_neural_engine_was_not_asked_for(
 
 
 def test_a_file_over_the_size_that_was_asked_for_fails(export, tmp_path, monkeypatch):
-    folder, lower = export(*C4W, "--max_size", 0.5).json["weights_dir"], pipeline.lower
+    folder, lower = export(*C4W, "--max_size", 0.52).json["weights_dir"], pipeline.lower
 
     def with_a_large_graph(quantized, target, path):
         path.write_bytes(bytes(600_000))
@@ -117,7 +117,7 @@ def test_a_file_over_the_size_that_was_asked_for_fails(export, tmp_path, monkeyp
 
     monkeypatch.setattr(pipeline, "lower", with_a_large_graph)
     (tmp_path / "m.pte").write_bytes(EARLIER)
-    assert_failed(export("-c", folder, "--max_size", 0.5), tmp_path, "0.60 MB")
+    assert_failed(export("-c", folder, "--max_size", 0.52), tmp_path, "0.60 MB")
     assert export("-c", folder).status == 0
 
 

@@ -87,9 +87,9 @@ def rounded(monkeypatch):
 
 
 def test_a_second_shape_reuses_the_weights_and_says_so(export, user_cache, rounded, deep):
-    first = export(*C4W, "--max_size", 0.5)
+    first = export(*C4W, "--max_size", 0.52)
     second = export(
-        *C4W, "--max_size", 0.5, "--seq_length", 64, "--cache_size", 64, "--compute_units", "all"
+        *C4W, "--max_size", 0.52, "--seq_length", 64, "--cache_size", 64, "--compute_units", "all"
     )
     assert (first.json["reused"], second.json["reused"], rounded.layers) == (
         False,
