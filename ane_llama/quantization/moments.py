@@ -4,12 +4,14 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ane_llama.model.input_rotation import InputRotation
 from ane_llama.model.products import ON_X86, integer_linear, linear, packed
 from ane_llama.quantization.gptq import HessianFactor, padding
 
 _STRIP = 512
+_EMPHASIZED_ROWS = 128  # in one product, so that all have one shape
 _LARGEST_CODE = 90  # what `integer_linear` allows when both sides have the same codes
 # A share of the typical input's variance, at this many samples per input. It guards against
 # fitting the samples.
@@ -87,14 +89,15 @@ class MomentSum:
         self._tokens += emphasis.numel()
         in_integers = ON_X86 and inputs.is_cpu and len(self._plain) >= _STRIP
         add = _add_lower_triangle_in_integers if in_integers else _add_lower_triangle
-        if is_plain.any():
-            add(self._plain, inputs[is_plain])
+        # Zeroed and not left out: oneDNN compiles a kernel for each new shape, and keeps it.
+        add(self._plain, inputs.where(is_plain[..., None], 0).flatten(0, 1))
 
     def finish(self) -> Moment:
         """Call it once: the sum's memory becomes the moment's."""
         moment = self._plain
         scarcity = (_SAMPLES_PER_INPUT * len(moment) / self._tokens) ** 0.5
         energies = moment.diagonal().clone()
-        _add_lower_triangle(moment, torch.cat(self._emphasized))
+        for rows in torch.cat(self._emphasized).split(_EMPHASIZED_ROWS):
+            _add_lower_triangle(moment, pad(rows, (0, 0, 0, _EMPHASIZED_ROWS - len(rows))))
         _fill_upper_triangle(moment)
         return Moment(moment, energies, energies.median() * scarcity)

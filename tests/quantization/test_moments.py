@@ -72,3 +72,21 @@ def test_only_sinks_and_first_tokens_are_emphasized():
     expected[:, 0], expected[1, 20] = 9, 100
     torch.testing.assert_close(measured_emphasis([values, keys]), expected, rtol=0.02, atol=0)
     assert (measured_emphasis([keys])[:, 0] == FIRST_TOKEN_FLOOR).all()
+
+
+def test_the_products_shapes_do_not_follow_the_emphasis(monkeypatch):
+    """oneDNN keeps a kernel for each shape, so memory would grow with every layer."""
+
+    def shapes(emphasized):
+        seen, emphasis = set(), torch.ones(4, 150)
+        emphasis[:, :emphasized] = 40
+
+        def spy(x, weight):
+            seen.add((x.shape, weight.shape))
+            return x @ weight.T
+
+        monkeypatch.setattr("ane_llama.quantization.moments.linear", spy)
+        moment_of(normal(4, 150, 100), emphasis)
+        return seen
+
+    assert shapes(1) == shapes(7) == shapes(50) != set()
