@@ -156,7 +156,9 @@ class Calibration:
             return round_matrix(matrix, hessian, scheme, tries=1)
         affordable = self.stream.tokens.numel() // (_SAMPLES_PER_TRY * matrix.values.shape[1])
         tries = min(max(affordable, 1), _MOST_TRIES)
-        outputs = None if gradient is None else output_factor(gradient.to(self._floats.device))
+        outputs = None
+        if gradient is not None:
+            outputs = output_factor(gradient.to(self._floats.device), matrix.values)
         return round_matrix(matrix, hessian, scheme, tries, outputs)
 
     def _final_moment(self) -> Moment:

@@ -21,7 +21,7 @@ from ane_llama.model.weights import BLOCK_ROWS, Layer, Sublayer
 from ane_llama.progress import track
 from ane_llama.quantization.budget import traded_embedding
 from ane_llama.quantization.emphasis import Observed, measured_emphasis, unmeasured_emphasis
-from ane_llama.quantization.gptq import HessianFactor
+from ane_llama.quantization.gptq import HessianFactor, padding
 from ane_llama.quantization.narrow_linear import coarse
 from ane_llama.quantization.rotation import (
     column_energy,
@@ -34,6 +34,8 @@ from ane_llama.quantization.samples import sample_ids
 from ane_llama.quantization.transforms import FloatWeights, is_whitened
 
 _OUTPUT_DAMPING = 1.0
+_LEAST_ROW_SHARE = 0.1
+_TINY_ROW = 1e-8  # of the mean row's squared size
 _CHUNK_TOKENS = 1024
 _SAMPLES_PER_CHANNEL = 3
 _MOST_OUTPUTS_PER_SAMPLE = 2  # beyond that, a gradient's moment says too little
@@ -100,8 +102,16 @@ class LayerSensitivity:
 Keep = Callable[[int, LayerSensitivity], object]
 
 
-def output_factor(gradient_moment: Tensor) -> HessianFactor:
-    return HessianFactor.damped(gradient_moment, _OUTPUT_DAMPING)
+def output_factor(gradient_moment: Tensor, weight: Tensor) -> HessianFactor:
+    """A dead head's tiny rows seem not to matter, but others' errors would bring it alive.
+
+    So an error of a row's own size counts for at least a share of what it does in the mean row.
+    """
+    energies, sizes = gradient_moment.diagonal(), weight.square().sum(1)
+    sizes = sizes.clamp(min=_TINY_ROW * sizes.mean() + 1e-30)
+    least = _LEAST_ROW_SHARE * (energies * sizes).mean() / sizes
+    amounts = (least - energies).clamp(min=_OUTPUT_DAMPING * energies.median())
+    return HessianFactor.of(gradient_moment, padding(gradient_moment, amounts))
 
 
 def _tempered(gradients: Tensor) -> Tensor:
@@ -339,7 +349,7 @@ class _BackwardPass:
         if steers_outputs(mixer, name, len(gradient)):
             tempered = _tempered(gradient)
             moment = found.gradients[name] = product(tempered.T, tempered)
-            factor = output_factor(moment)
+            factor = HessianFactor.damped(moment, _OUTPUT_DAMPING)
             left = factor.costs[factor.order.argsort()] / moment.diagonal().clamp(min=1e-30)
             energy = energy * left.clamp(max=1)
         return (energy @ row_sizes).item()

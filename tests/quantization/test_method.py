@@ -14,7 +14,7 @@ from ane_llama.quantization.rotation import Rotation
 from ane_llama.quantization.rounding import nearest
 from ane_llama.quantization.samples import fixed, openings, sample
 from ane_llama.quantization.scheme import Scheme
-from ane_llama.quantization.sensitivity import measure_sensitivity
+from ane_llama.quantization.sensitivity import measure_sensitivity, output_factor
 from ane_llama.quantization.transforms import FloatWeights
 from ane_llama.quantization.uncalibrated import (
     uncalibrated_embedding,
@@ -95,6 +95,21 @@ def test_each_kind_of_feedback_lowers_the_loss(scheme):
         for g in (None, HessianFactor.of(outputs))
     )
     assert loss(two_sides) < 0.8 * loss(one_side) < 0.4 * loss(nearest(matrix, scheme))
+
+
+@pytest.mark.parametrize("dead_size", [0.02, 0])
+def test_other_rows_errors_do_not_bring_dead_heads_alive(dead_size):
+    """As in Q of OLMo 2's first layer, where most rows are tiny and have next to no gradient."""
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(256, 64, generator=generator)
+    gradients = torch.randn(300, 256, generator=generator)
+    weight[64:] *= dead_size
+    gradients[:, 64:] *= 1e-3
+    outputs = output_factor(gradients.T @ gradients, weight)
+    inputs = HessianFactor.of(torch.eye(64))
+    errors = round_matrix(Matrix(weight), inputs, Scheme(4), 1, outputs).dense() - weight
+    # Alone, a row loses about a ninth of its length in 4 bits.
+    assert (errors.norm(dim=1) <= 0.25 * weight.norm(dim=1) + 1e-5).all()
 
 
 def test_a_row_of_zeros_stays_zero():
