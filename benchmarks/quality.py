@@ -1,4 +1,4 @@
-"""Quality against bytes: the tables and the plot of docs/quantization.md.
+"""Quality against bytes: the table and the plot of docs/quantization.md.
 
     python benchmarks/quality.py wiki.test.raw [MODEL...]
 
@@ -11,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 
 import torch
-from harness import remembered, revision, scratch, table, with_weights
+from harness import hub, remembered, revision, scratch, table, with_weights
 from quality_peers import coremltools_gptq, llama_cpp
 from quality_plot import plot
 from scored_texts import LARGER, SMALLER, in_float32, scores, texts
@@ -62,14 +62,16 @@ def rows_of(model: str, prose: Path) -> dict[str, dict]:
 
 def _line(name: str, row: dict) -> list[str]:
     sizes = [f"{row[key] / 1e6:.1f}" if key in row else "" for key in ("bytes", "per_call")]
-    chat = f"{row['chat']['kl']:.3f}" if "chat" in row else ""
-    return [name, *sizes, f"{row['prose']['kl']:.3f}", chat, f"{row['prose']['top1']:.1%}"]
+    losses = [f"{row[kind]['kl']:.3f}" if kind in row else "" for kind in ("prose", "chat")]
+    return [name, *sizes, *losses]
 
 
 def report(found: dict[str, dict[str, dict]]) -> None:
+    lines = []
     for model, rows in found.items():
-        header = f"{model} | File, MB | MB per call | KL, prose | KL, chat | Top-1, prose"
-        table(header, [_line(name, row) for name, row in rows.items()])
+        lines.append([f"**{hub(model).split('/')[1]}**", "", "", "", ""])
+        lines += [_line(name, row) for name, row in rows.items()]
+    table("Weights | File, MB | MB per call | KL, prose | KL, chat", lines)
     plot(found, scratch("quality.png"))
     print(f"The plot is in {scratch('quality.png')}.", file=sys.stderr)
 

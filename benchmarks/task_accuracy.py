@@ -1,6 +1,6 @@
 """What quantization costs on a task: ARC-Easy's science questions, answered with a letter.
 
-    python benchmarks/task_accuracy.py arc_easy.jsonl [MODEL]
+    python benchmarks/task_accuracy.py arc_easy.jsonl
 
 Each line of the file has `query`, `choices` and `gold`, as in mosaicml/llm-foundry's copy.
 """
@@ -13,8 +13,9 @@ from string import ascii_uppercase
 
 from harness import ane_llama, hub, remembered, revision, scratch, table, with_weights
 
-TASK, QUESTIONS = "arc_easy_letters", 200
-FORMS = ("c4w", "lut4")
+TASK, QUESTIONS = "arc_easy_letters", 100
+MODEL = "1.7B-Instruct"
+FORMS = ("c4w", "lut4 --max_size 940.3")  # the size of llama.cpp's IQ4_XS
 
 
 def _example(line: str) -> dict[str, str]:
@@ -52,15 +53,15 @@ def accuracy(source: str | Path, questions: Path) -> dict[str, float]:
     return {"right": scores["exact_match,none"], "error": scores["exact_match_stderr,none"]}
 
 
-def main(questions: Path, model: str = "1.7B-Instruct") -> None:
-    sources: dict[str, str | Path] = {"float32": hub(model)}
-    sources |= {form: with_weights(model, f"--coreml-quantize {form}")[1] for form in FORMS}
+def main(questions: Path) -> None:
+    sources: dict[str, str | Path] = {"float32": hub(MODEL)}
+    sources |= {form: with_weights(MODEL, f"--coreml-quantize {form}")[1] for form in FORMS}
     rows = []
     for name, source in sources.items():
-        found = remembered(TASK, partial(accuracy, source, questions), revision(model))
+        found = remembered(TASK, partial(accuracy, source, questions), revision(MODEL))
         rows.append([name, f"{found['right']:.1%}", f"{found['error']:.1%}"])
     table("Weights | Right | Standard error", rows)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), *sys.argv[2:])
+    main(Path(sys.argv[1]))
