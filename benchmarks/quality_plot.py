@@ -33,7 +33,7 @@ def _panel(axes: Axes, rows: dict[str, dict], size: str) -> None:
         for name, row in own.items() if series == "llama.cpp" else ():
             place = row[size] / 1e6, row["prose"]["kl"]
             axes.annotate(name, place, (4, 4), textcoords="offset points", fontsize=7)
-    axes.margins(0.2)
+    axes.margins(0.3)
     axes.set(xlabel=SIZES[size], ylim=0)
 
 
