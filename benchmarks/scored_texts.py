@@ -75,9 +75,5 @@ def scores(model: str, prose: Path, predict: Predictor) -> dict[str, dict[str, f
     """By kind of text."""
     given, found = texts(model, prose), {}
     for text, exact, logits in zip(given, float_logits(model, given), predict(given), strict=True):
-        targets = torch.tensor(text.ids[text.first + 1 :])
-        found.setdefault(text.kind, Score()).add(logits, targets=targets, reference=exact)
-    return {
-        kind: {name: getattr(score, name) for name in ("perplexity", "kl", "top1", "tokens")}
-        for kind, score in found.items()
-    }
+        found.setdefault(text.kind, Score()).add(logits, reference=exact)
+    return {kind: {"kl": score.kl} for kind, score in found.items()}
