@@ -109,6 +109,7 @@ OPTIONS: dict[str, Rule] = {
     "rope_scale_factor": real("greater than 1 and at most 1000000", lambda x: 1 < x <= 1e6),
     # Shapes
     "seq_length": whole(1, _MOST_TOKENS),
+    "prefill_length": whole(1, _MOST_TOKENS),
     "cache_size": whole(1, _MOST_TOKENS),
     "max_seq_length": COUNT,
     "n_sinks": whole(0),

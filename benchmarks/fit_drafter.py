@@ -1,107 +1,128 @@
-"""Fit the drafter's votes to what a model then writes: python benchmarks/fit_drafter.py MODEL.pte
+"""Fit the drafter's scorer to what a model then writes, on prompts that no figure comes from.
 
-It prints the numbers for ane_llama/pte/draft_votes.py. It uses tuning_prompts.txt, and never the
-prompts that the figures come from.
+python benchmarks/fit_drafter.py question.jsonl MODEL.pte...
+
+It rewrites ane_llama/pte/draft_scorer.json. Give it a file whose drafts fill every row, and one
+whose drafts are cut to pay.
 """
 
+import json
+import random
 import sys
+from collections.abc import Iterator, Sequence
+from itertools import chain, cycle
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from speculation import ANSWER_TOKENS, loops
+from task_prompts import ANSWER_TOKENS, OPEN_CHAT, loops, tasks
 
 from ane_llama.pte.container import read_contents
-from ane_llama.pte.draft_votes import LARGEST_VOTE, SOURCES, UNKNOWN_VOTES
-from ane_llama.pte.ngram_table import FULL_STRENGTH, STRENGTH_BITS, WIDTH, NgramTable
+from ane_llama.pte.draft_scorer import CANDIDATE_FEATURES, FITTED, NODE_FEATURES, UNITS, Scorer
+from ane_llama.pte.ngram_table import NgramTable
+from ane_llama.runtime.draft_evidence import Candidates, Evidence
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.model import load
 
-PROMPTS = Path(__file__).with_name("tuning_prompts.txt").read_text().splitlines()
-TEMPERATURES = (0.0, 0.0, 0.6)  # the prompts take turns
-FITTING_STEPS = 300
+PROMPTS_PER_TASK = 8  # and all of open chat's
+# The prompts take turns. Files that were rounded to nearest have no table.
+TEMPERATURES = (0.0, 0.0, 0.0, 0.6)
+HAS_TABLE = (True,) * 6 + (False,)
+EPOCHS, BATCH, PEAK_RATE = 24, 256, 0.04
+DECIMALS = 3
 
 
 class Example(NamedTuple):
-    proposals: np.ndarray  # [sources, WIDTH]
+    candidates: Candidates  # of one node
     token: int  # the one that came
 
 
-class Recorder(Drafter):
-    """Keeps what the sources had proposed, at the draft, for each context that the text reached."""
+class Recorder(Evidence):
+    """Keeps the evidence, as of the draft, at each node that the text reached."""
 
-    def __init__(self, shipped: NgramTable):
-        super().__init__(shipped)
-        self._offered: dict[bytes, np.ndarray] = {}
-        self.after_each_token: list[np.ndarray | None] = []
+    def __init__(self, table: NgramTable | None):
+        super().__init__(table)
+        self.after_each_token: list[Candidates] = []
+        self._is_past_prompt = False
 
-    def _children(self, contexts):
-        for context, proposals in zip(contexts, self._sources.propose(contexts), strict=True):
-            self._offered[bytes(context)] = proposals
-        return super()._children(contexts)
+    def learn(self, tokens, parents, parts, path):
+        if self._is_past_prompt:
+            level = self.root(tokens[0])
+            self.after_each_token.append(self.candidates(level))
+            for row in path[1:]:
+                level = self.below(level, np.array([0]), np.array([tokens[row]]))
+                self.after_each_token.append(self.candidates(level))
+        self._is_past_prompt = True
+        super().learn(tokens, parents, parts, path)
 
-    def extend(self, tokens):
-        for token in tokens:
-            super().extend([token])
-            self.after_each_token.append(self._offered.get(bytes(self._context)))
-        self._offered = {}
+
+def tuning_prompts(questions: Path) -> list[str]:
+    by_task = tasks(questions, tuning=True)
+    chat = by_task.pop(OPEN_CHAT)
+    others = (prompts[:PROMPTS_PER_TASK] for prompts in by_task.values())
+    return [turns[0] for turns in chain(chat, *others)]
 
 
-def examples(path: Path) -> list[Example]:
+def examples(path: Path, prompts: Sequence[str]) -> Iterator[Example]:
     model = load(path)
     table = NgramTable.unpack(read_contents(path).ngram_table)
-    found = []
-    for seed, prompt in enumerate(PROMPTS):
-        recorder = Recorder(table)
-        model.drafter = lambda recorder=recorder: recorder
+    conditions = zip(prompts, cycle(TEMPERATURES), cycle(HAS_TABLE))
+    for seed, (prompt, temperature, has_table) in enumerate(conditions):
+        drafter = Drafter(row_cost=model.signature.row_cost)
+        drafter.evidence = recorder = Recorder(table if has_table else None)
+        model.drafter = lambda drafter=drafter: drafter
         model.session.manager.reset()
-        temperature = TEMPERATURES[seed % len(TEMPERATURES)]
         messages = [{"role": "user", "content": prompt}]
         model.chat(messages, temperature=temperature, seed=seed, n_steps=ANSWER_TOKENS)
-        if loops(model.last.token_ids):
-            continue
-        text = model.last.prompt_token_ids + model.last.token_ids
-        for proposals, token in zip(recorder.after_each_token, text[1:], strict=False):
-            if proposals is not None:
-                found.append(Example(proposals, token))
-    return found
+        if not loops(model.last.token_ids):
+            yield from map(Example, recorder.after_each_token, model.last.token_ids[1:])
 
 
-def as_tensors(found: list[Example]) -> tuple[torch.Tensor, torch.Tensor]:
-    """The strengths as [examples, candidates, sources], and each example's right candidate.
-
-    A token that no source proposed counts as one more candidate, the unknown.
-    """
-    candidates = len(SOURCES) * WIDTH
-    strengths = np.zeros((len(found), candidates, len(SOURCES)), np.float32)
-    right = np.full(len(found), candidates)
-    sources = np.arange(len(SOURCES))[:, None]
-    for number, (proposals, token) in enumerate(found):
-        ids, places = np.unique(proposals >> STRENGTH_BITS, return_inverse=True)
-        np.add.at(strengths[number], (places, sources), proposals & FULL_STRENGTH)
-        proposed = ids[strengths[number, : len(ids)].any(1)]
-        if token in proposed:
-            right[number] = ids.searchsorted(token)
-    return torch.from_numpy(strengths), torch.from_numpy(right)
+def as_batch(found: Sequence[Example]) -> list[torch.Tensor]:
+    """The scorer's arguments, and whether each candidate came."""
+    columns = [
+        [each.features for each, _ in found],
+        [each.nodes + number for number, (each, _) in enumerate(found)],
+        [each.node_features for each, _ in found],
+        [each.tokens == token for each, token in found],
+    ]
+    return [torch.from_numpy(np.concatenate(column)) for column in columns]
 
 
-def fit(found: list[Example]) -> list[int]:
-    """The votes under which the tokens that came are likeliest."""
-    strengths, right = as_tensors(found)
-    log_votes = torch.full([len(SOURCES)], 4.0, requires_grad=True)
-    optimizer = torch.optim.Adam([log_votes], lr=0.05)
-    for _ in range(FITTING_STEPS):
-        sums = torch.nn.functional.pad(strengths @ log_votes.exp(), (0, 1), value=UNKNOWN_VOTES)
-        scores = sums.square()
-        chances = scores[torch.arange(len(right)), right] / scores.sum(1)
-        loss = -chances.log().mean()
+def surprise(scorer: Scorer, batch: list[torch.Tensor]) -> torch.Tensor:
+    """The mean negative log of the chance of what came."""
+    features, nodes, node_features, came = batch
+    scores, of_unknown = scorer.scores(features, nodes, node_features)
+    log_odds = (scores - of_unknown[nodes]).double()
+    totals = torch.ones(len(of_unknown), dtype=torch.double).index_add(0, nodes, log_odds.exp())
+    return (totals.log().sum() - log_odds[came].sum()) / len(totals)
+
+
+def fit(found: list[Example]) -> Scorer:
+    torch.manual_seed(0)
+    random.Random(0).shuffle(found)
+    batches = [as_batch(found[start : start + BATCH]) for start in range(0, len(found), BATCH)]
+    shapes = [(len(CANDIDATE_FEATURES), UNITS), (len(NODE_FEATURES), UNITS), *[(UNITS,)] * 3]
+    scorer = Scorer(*((0.1 * torch.randn(shape)).requires_grad_() for shape in shapes))
+    optimizer = torch.optim.AdamW(scorer)
+    steps = EPOCHS * len(batches)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, PEAK_RATE, total_steps=steps)
+    for batch in batches * EPOCHS:
         optimizer.zero_grad()
-        loss.backward()
+        surprise(scorer, batch).backward()
         optimizer.step()
-    return log_votes.exp().round().clamp(max=LARGEST_VOTE).int().tolist()
+        schedule.step()
+    return scorer
+
+
+def save(scorer: Scorer) -> None:
+    rounded = (weights.detach().double().round(decimals=DECIMALS).tolist() for weights in scorer)
+    text = json.dumps(dict(zip(Scorer._fields, rounded, strict=True)))
+    FITTED.write_text(text.replace("], ", "],\n") + "\n")
 
 
 if __name__ == "__main__":
-    for source, vote in zip(SOURCES, fit(examples(Path(sys.argv[1]))), strict=True):
-        print(f"{source}: {vote}")
+    questions, *files = map(Path, sys.argv[1:])
+    prompts = tuning_prompts(questions)
+    save(fit([example for path in files for example in examples(path, prompts)]))

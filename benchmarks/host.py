@@ -10,7 +10,7 @@ from harness import table
 
 from ane_llama.config import Rope, Splitting
 from ane_llama.model.interface import BODY, HEAD, CacheGroup, Interface, Method, State, TensorSpec
-from ane_llama.pte.ngram_table import NgramTable, pack_ngram_table, with_votes
+from ane_llama.pte.ngram_table import NgramTable, pack_ngram_table, with_scorer
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.generation import Generation, decode
@@ -125,7 +125,7 @@ def packed_table() -> bytes:
     tokens = (VOCAB ** torch.rand(64, 256)).long() - 1
     ids = (VOCAB ** torch.rand(64, 256, 8)).long() - 1
     packed = pack_ngram_table(tokens, ids, torch.randn(ids.shape), torch.randn(VOCAB, 8), 10**6)
-    return with_votes(packed)
+    return with_scorer(packed)
 
 
 def warm_drafter(packed: bytes) -> Drafter:

@@ -1,88 +1,16 @@
-"""llama.cpp on the same checkpoint.
+"""llama.cpp's predictions. It needs `pip install llama-cpp-python`."""
 
-Needs `pip install llama-cpp-python`, which builds for this CPU, and in $LLAMA_CPP a checkout of
-llama.cpp whose `llama-imatrix` and `llama-quantize` are built in `build`.
-"""
-
-import os
-import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import torch
-from harness import hub, key, lasting, revision
-from own_texts import calibration_samples
 from scored_texts import Predictor, Text
 from torch import Tensor
 
-from ane_llama.checkpoints import open_checkpoint
-from ane_llama.exporting.options import CALIBRATION_TOKENS
-
 VERSION = llama_cpp.__version__
-CHUNK_TOKENS = 512
 CONTEXT = 1024
-
-
-def _checkout() -> Path:
-    if "LLAMA_CPP" not in os.environ:
-        sys.exit("Name a built checkout of llama.cpp in LLAMA_CPP.")
-    return Path(os.environ["LLAMA_CPP"])
-
-
-def _run(*command: object) -> None:
-    done = subprocess.run(list(map(str, command)), capture_output=True, errors="replace")
-    if done.returncode:
-        sys.exit(f"failed: {command}\n{done.stderr[-2000:]}")
-
-
-def _file(model: str, kind: str) -> Path:
-    return lasting(f"{model}-{key(revision(model), VERSION)}-{kind}.gguf")
-
-
-def _unfinished(path: Path) -> Path:
-    return path.with_suffix(".partial.gguf")
-
-
-def _float_file(model: str) -> Path:
-    path = _file(model, "BF16")
-    if not path.exists():
-        converter, folder = (
-            _checkout() / "convert_hf_to_gguf.py",
-            open_checkpoint(hub(model)).folder,
-        )
-        _run(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", _unfinished(path))
-        _unfinished(path).rename(path)
-    return path
-
-
-def _importance_matrix(model: str) -> Path:
-    """From as many of the model's own samples as we calibrate on."""
-    path = _file(model, "imatrix")
-    if not path.exists():
-        tokenizer, text = open_checkpoint(hub(model)).tokenizer, path.with_suffix(".txt")
-        text.write_text("\n".join(map(tokenizer.spelled, calibration_samples(model))))
-        files = ["-m", _float_file(model), "-f", text, "--parse-special", "-o", _unfinished(path)]
-        amount = ["-c", CHUNK_TOKENS, "--chunks", CALIBRATION_TOKENS // CHUNK_TOKENS, "--no-ppl"]
-        _run(
-            _checkout() / "build/bin/llama-imatrix", *files, *amount, "-t", torch.get_num_threads()
-        )
-        _unfinished(path).rename(path)
-    return path
-
-
-def quantized(model: str, kind: str, importance: bool = True) -> Path:
-    path = _file(model, f"{kind}-imatrix" if importance else kind)
-    if not path.exists():
-        flags = ["--imatrix", _importance_matrix(model)] if importance else []
-        files = [_float_file(model), _unfinished(path)]
-        _run(
-            _checkout() / "build/bin/llama-quantize", *flags, *files, kind, torch.get_num_threads()
-        )
-        _unfinished(path).rename(path)
-    return path
 
 
 def bytes_per_call(path: Path) -> int:

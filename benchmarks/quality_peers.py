@@ -19,9 +19,10 @@ from ane_llama.model.weights import Head
 
 
 def _llama_cpp(model: str, kind: str, prose: Path) -> dict:
+    import llama_cpp_files
     import llama_cpp_peer as peer
 
-    path = peer.quantized(model, kind)
+    path = llama_cpp_files.quantized(model, kind)
     sizes = {"bytes": path.stat().st_size, "per_call": peer.bytes_per_call(path)}
     return sizes | scores(model, prose, peer.predictor(path))
 

@@ -6,17 +6,14 @@ from functools import partial
 from pathlib import Path
 
 from harness import remembered, shaped, table
+from task_prompts import ANSWER_TOKENS, loops, own_prompts
 
 from ane_llama.pte.container import read_contents
 from ane_llama.runtime.generation import Generation
 from ane_llama.runtime.model import load
 
-PROMPTS = Path(__file__).with_name("prompts.txt").read_text().splitlines()
-ANSWER_TOKENS = 128
+PROMPTS = [prompt for (prompt,) in own_prompts(tuning=False)]
 CASES = ("135M-Instruct,32,0", "135M-Instruct,64,0", "135M-Instruct,32,0.6", "granite,32,0")
-# An answer loops if under this share of its runs of 8 tokens are distinct.
-RUN_LENGTH = 8
-LEAST_DISTINCT = 0.85
 # The figures must not move with a model's own sampling settings.
 PLAIN_SAMPLING = {"top_p": 0.9, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -31,12 +28,6 @@ def answers(path: Path, temperature: float) -> Iterator[Generation]:
             messages, temperature=temperature, seed=seed, n_steps=ANSWER_TOKENS, **PLAIN_SAMPLING
         )
         yield model.last
-
-
-def loops(ids: list[int]) -> bool:
-    """An answer that repeats itself is easy to draft, and would flatter the figure."""
-    runs = [tuple(ids[i : i + RUN_LENGTH]) for i in range(len(ids) - RUN_LENGTH + 1)]
-    return len(set(runs)) < LEAST_DISTINCT * len(runs)
 
 
 def decoded(result: Generation) -> int:

@@ -8,9 +8,10 @@ from dataclasses import asdict, fields
 
 from ane_llama.cli import flags
 from ane_llama.cli.streams import show
+from ane_llama.exporting.backends import CORE_ML, XNNPACK
 from ane_llama.exporting.options import CALIBRATION_TOKENS, ExportOptions
 from ane_llama.options import CHOICES
-from ane_llama.pte.limits import MAX_SEQ_LENGTH
+from ane_llama.pte.limits import MAX_SEQ_LENGTH, SEQ_LENGTH
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_checkpoint(parser, required=True)
     add = parser.add_argument
     add("-n", "--output_name", default="model.pte", help="the file to write (default: %(default)s)")
-    add("--seq_length", type=int, help="tokens per model call (default: %(default)s)")
+    add(
+        "--seq_length",
+        type=int,
+        help=f"tokens per model call (default: {SEQ_LENGTH}; on xnnpack, as many of those as pay)",
+    )
+    add(
+        "--prefill_length",
+        type=int,
+        help="tokens per call for a prompt, over the same weights "
+        f"(default: seq_length; on xnnpack, {XNNPACK.prefill_length})",
+    )
     add(
         "--max_seq_length",
         type=int,
@@ -79,7 +90,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=int,
         help="outputs per part of a split linear (default: %(default)s)",
     )
-    add("--max_splits", type=int, help="parts per linear at most (default: %(default)s)")
+    add(
+        "--max_splits",
+        type=int,
+        help=f"parts per linear at most (default: {CORE_ML.max_splits}; "
+        f"on xnnpack, {XNNPACK.max_splits})",
+    )
     add("--backend", choices=CHOICES["backend"], help="default: %(default)s")
     add("--dtype", choices=CHOICES["dtype"], help="default: fp16 for coreml, fp32 for xnnpack")
     add("--compute_units", choices=CHOICES["compute_units"], help="default: cpu_and_ne")

@@ -11,7 +11,7 @@ from typing import Any
 from ane_llama.pte.flatbuffer import region
 
 _INDEX_LIMIT = 1 << 20
-_FOLDER = 1  # a node's kind
+_FILE, _FOLDER = 0, 1  # a node's kind
 
 
 def list_files(archive: memoryview) -> dict[str, memoryview]:
@@ -31,6 +31,25 @@ def list_files(archive: memoryview) -> dict[str, memoryview]:
                 yield prefix + name, region(archive, place["offset"], place["size"])
 
     return dict(walk(nodes[-1], ""))
+
+
+def index_of(regions: Mapping[str, tuple[int, int]]) -> bytes:
+    """The end of an archive whose files have these paths, offsets and sizes."""
+    nodes: list[dict[str, Any]] = []
+
+    def add(name: str, path: str) -> int:
+        """A node comes after its children."""
+        prefix = path and f"{path}/"
+        below = {own[len(prefix) :].split("/")[0] for own in regions if own.startswith(prefix)}
+        children = {child: add(child, prefix + child) for child in sorted(below)}
+        offset, size = regions.get(path, (0, 0))
+        place = {"offset": offset, "size": size}
+        kind = _FOLDER if children else _FILE
+        nodes.append({"children": children, "dataRegion": place, "kind": kind, "name": name})
+        return len(nodes) - 1
+
+    add("lowered_module", "")
+    return json.dumps({"nodes": nodes}, separators=(",", ":")).encode()[::-1]
 
 
 def model_suffix(files: Mapping[str, memoryview]) -> str:

@@ -20,6 +20,7 @@ MODEL_FOLDER = "model.mlpackage/Data/com.apple.CoreML"
 MODEL_FILE = f"{MODEL_FOLDER}/model.mlmodel"
 PRODUCTS = {"linear", "matmul", "conv", "einsum", "scaled_dot_product_attention"}
 _ML_PROGRAM_FIELD = 502
+BLOB_HEADER = struct.Struct("<IIQQ")  # a mark, the dtype, and the size and offset of the values
 _BLOB_MARK = 0xDEADBEEF
 _DTYPES = {
     1: "bool",
@@ -159,7 +160,7 @@ def _constant(name: str, stored: Any, files: Mapping[str, memoryview]) -> Value:
     value = _declared(name, stored.type)
     if stored.HasField("blobFileValue"):
         blobs = files[stored.blobFileValue.fileName.replace("@model_path", MODEL_FOLDER)]
-        mark, _, size, start = struct.unpack_from("<IIQQ", blobs, stored.blobFileValue.offset)
+        mark, _, size, start = BLOB_HEADER.unpack_from(blobs, stored.blobFileValue.offset)
         if mark != _BLOB_MARK or size != value.nbytes:
             raise ValueError(f"the weight {name} is corrupt")
         load = functools.partial(_decode, region(blobs, start, size), value)

@@ -133,6 +133,13 @@ def _reading(path: Path) -> Iterator[tuple[Table, dict[str, Table]]]:
         raise AneLlamaError(f"{path} is damaged ({error}). Copy or export it again.") from error
 
 
+def delegate_segments(root: Table, method: str) -> list[int]:
+    """The segment of each of a method's pieces."""
+    (plan,) = (plan for plan in root.tables(_PROGRAM_PLANS) if plan.text(_NAME) == method)
+    references = (delegate.table(_DELEGATE_DATA) for delegate in plan.tables(_PLAN_DELEGATES))
+    return [reference.integer(_DATA_INDEX, "Uint32") for reference in references]
+
+
 def _is_core_ml(delegate: Table) -> bool:
     return delegate.text(_NAME) == _BACKEND
 

@@ -3,8 +3,9 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,13 +22,13 @@ from torch import nn
 from torch._export.verifier import Verifier
 from torch.export import ExportedProgram
 
-from ane_llama.exporting.delegates import Lowering, delegate, examples, output_shapes
+from ane_llama.exporting.delegates import Blob, Lowering, traced
 from ane_llama.exporting.memory import release_memory
+from ane_llama.exporting.shared_weights import joined, point_into_body
 from ane_llama.files import check_space
-from ane_llama.model.interface import TensorSpec
 from ane_llama.model.linear import Constant
-from ane_llama.model.matrix import Matrix
-from ane_llama.model.static import Embedding
+from ane_llama.model.matrix import DTYPES, Matrix
+from ane_llama.model.static import Part
 from ane_llama.model.weights import Layer
 from ane_llama.progress import owns_process
 
@@ -178,18 +179,23 @@ class CoreMLLowering(Lowering):
     The lookup runs on the CPU, and one piece for all is reported to be slow on iOS 26.
     """
 
-    def embedding(self, table: Matrix) -> nn.Module:
-        return self.lower(Embedding(table, self.builder), [self.builder.tokens])
+    @property
+    def _float_bits(self) -> int:
+        return 8 * DTYPES[self.target.dtype].itemsize
 
     def divide(self, layers: Sequence[Layer]) -> list[range]:
-        return _even_runs([self._stored_bytes(layer.matrices.values()) for layer in layers])
+        return _even_runs([layer.stored_bytes(self._float_bits) for layer in layers])
 
     def divide_head(self, blocks: Sequence[Matrix]) -> list[range]:
-        return _even_runs([self._stored_bytes([block]) for block in blocks])
+        return _even_runs([block.stored_bytes(self._float_bits) for block in blocks])
 
-    def _stored_bytes(self, matrices: Iterable[Matrix]) -> int:
-        float_bits = 8 * self.builder.torch_dtype.itemsize
-        return sum(matrix.stored_bytes(float_bits) for matrix in matrices)
+    def shared(self, narrow: Blob, wide: Blob) -> tuple[Blob, Blob]:
+        both, placeholder = joined(narrow.data, wide.data)
+        return replace(narrow, data=both), replace(wide, data=placeholder)
+
+    def finish(self, path: Path) -> None:
+        if self.target.prefill_length:
+            point_into_body(path)
 
     def _compile_specs(self) -> Any:
         half = self.target.dtype == "fp16"
@@ -200,13 +206,11 @@ class CoreMLLowering(Lowering):
             pass_names=_PASSES,
         )
 
-    def lower(self, piece: nn.Module, inputs: Sequence[TensorSpec]) -> nn.Module:
-        tensors, specs = examples(inputs), self._compile_specs()
-        program = torch.export.export(piece, tensors)
+    def lower(self, part: Part) -> Blob:
+        program, specs = traced(part), self._compile_specs()
         _prepare(program)
-        _name_layers(program, piece)
-        outputs = output_shapes(program)
-        constants = [module for module in piece.modules() if isinstance(module, Constant)]
+        _name_layers(program, part)
+        constants = [module for module in part.modules() if isinstance(module, Constant)]
         two_copies = 2 * sum(constant.nbytes for constant in constants) + 10**6
         with _scratch_space(two_copies), ExitStack() as cleanup:
             with _lean_converter():
@@ -222,13 +226,7 @@ class CoreMLLowering(Lowering):
             release_memory()
             model_type = CoreMLBackend.model_type_from_compile_specs(specs)
             lowered = CoreMLBackend.preprocess_model(model, model_type)
-        return delegate(
-            outputs,
-            tensors,
-            backend_id="CoreMLBackend",
-            processed_bytes=lowered.processed_bytes,
-            compile_specs=specs,
-        )
+        return Blob("CoreMLBackend", lowered.processed_bytes, specs)
 
 
 LOWERING = CoreMLLowering

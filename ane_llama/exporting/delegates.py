@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -11,11 +13,20 @@ from torch.export import ExportedProgram
 
 from ane_llama.exporting.options import Target
 from ane_llama.model.builder import Builder
-from ane_llama.model.interface import TensorSpec
+from ane_llama.model.interface import Method, TensorSpec
 from ane_llama.model.matrix import DTYPES, Matrix
+from ane_llama.model.static import Part
 from ane_llama.model.weights import Layer, Weights
 
-Outputs = list[tuple[tuple[int, ...], torch.dtype]]
+
+@dataclass(frozen=True)
+class Blob:
+    """A piece in a backend's own form."""
+
+    backend_id: str
+    data: bytes
+    compile_specs: list[Any] = field(default_factory=list)
+    named_data: Any = None
 
 
 class Lowering(ABC):
@@ -24,18 +35,19 @@ class Lowering(ABC):
     builder_type: ClassVar[type[Builder]] = Builder
 
     def __init__(self, weights: Weights, target: Target):
-        self.target = target
-        self.builder = self.builder_type(
-            weights.config,
-            target.lengths.seq_length,
-            target.lengths.cache_size,
-            target.dtype,
-            weights.residual_scale,
-            target.splitting,
+        self.target, self.config = target, weights.config
+        self._residual_scale = weights.residual_scale
+
+    def builder(self, rows: int) -> Builder:
+        target = self.target
+        slots = target.lengths.cache_size
+        return self.builder_type(
+            self.config, rows, slots, target.dtype, self._residual_scale, target.splitting
         )
 
-    @abstractmethod
-    def embedding(self, table: Matrix) -> nn.Module: ...
+    def host_embedding(self, table: Matrix) -> nn.Module | None:
+        """The lookup in ExecuTorch's own ops, for any number of rows, if the backend has none."""
+        return None
 
     @abstractmethod
     def divide(self, layers: Sequence[Layer]) -> list[range]:
@@ -46,32 +58,48 @@ class Lowering(ABC):
         return [range(len(blocks))]
 
     @abstractmethod
-    def lower(self, piece: nn.Module, inputs: Sequence[TensorSpec]) -> nn.Module:
-        """The piece may give up its weights."""
+    def lower(self, part: Part) -> Blob:
+        """The part may give up its weights."""
+
+    def shared(self, narrow: Blob, wide: Blob) -> tuple[Blob, Blob]:
+        """One piece in two shapes, such that the file holds the weights once.
+
+        ExecuTorch sees to that for named data, whose name is its hash.
+        """
+        return narrow, wide
+
+    def finish(self, path: Path) -> None:  # noqa: B027  (most backends have nothing to add)
+        """Complete the program that ExecuTorch wrote."""
 
 
 def examples(specs: Sequence[TensorSpec]) -> tuple[Tensor, ...]:
     return tuple(torch.zeros(spec.shape, dtype=DTYPES[spec.dtype]) for spec in specs)
 
 
+def traced(part: Part) -> ExportedProgram:
+    program = torch.export.export(part, examples(part.method.inputs))
+    shapes = [tuple(node.meta["val"].shape) for node in program.graph.output_node().args[0]]
+    if shapes != [spec.shape for spec in part.method.outputs]:
+        raise ValueError(f"a piece gives {shapes}, and declares {part.method.outputs}")
+    return program
+
+
 class _Shapes(nn.Module):
-    def __init__(self, outputs: Outputs):
+    def __init__(self, outputs: Sequence[TensorSpec]):
         super().__init__()
         self.outputs = outputs
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(torch.empty(shape, dtype=dtype) for shape, dtype in self.outputs)
+        return tuple(torch.empty(spec.shape, dtype=DTYPES[spec.dtype]) for spec in self.outputs)
 
 
-def output_shapes(traced: ExportedProgram) -> Outputs:
-    values = [node.meta["val"] for node in traced.graph.output_node().args[0]]
-    return [(tuple(value.shape), value.dtype) for value in values]
-
-
-def delegate(outputs: Outputs, inputs: Sequence[Tensor], **lowered: Any) -> nn.Module:
+def delegate(blob: Blob, method: Method) -> nn.Module:
     """Wrap a backend's bytes.
 
     ExecuTorch runs a delegate's original graph again in every pass, only to learn its output
     shapes. A stand-in with those shapes saves that time, and lets the piece's weights go.
     """
-    return LoweredBackendModule(torch.export.export(_Shapes(outputs), tuple(inputs)), **lowered)
+    stand_in = torch.export.export(_Shapes(method.outputs), examples(method.inputs))
+    return LoweredBackendModule(
+        stand_in, blob.backend_id, blob.data, blob.compile_specs, blob.named_data
+    )

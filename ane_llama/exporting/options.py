@@ -8,7 +8,7 @@ from ane_llama.config import Splitting
 from ane_llama.errors import AneLlamaError
 from ane_llama.exporting.backends import BACKENDS, Backend
 from ane_llama.options import check_fields
-from ane_llama.pte.limits import SEQ_LENGTH, Lengths, resolve_lengths
+from ane_llama.pte.limits import Lengths, resolve_lengths
 from ane_llama.quantization.recipe import OPTION_NAMES, Recipe, difference
 from ane_llama.quantization.scheme import Scheme
 
@@ -28,6 +28,19 @@ class Target:
     backend: Backend
     compute_units: str | None
     dtype: str
+    prefill_length: int | None = None
+    traced_rows: int | None = None  # stands for any number, where the pieces are flexible
+    row_cost: float = 0.0
+
+    @property
+    def most_rows(self) -> int:
+        return self.prefill_length or self.lengths.seq_length
+
+    @property
+    def lowered_rows(self) -> tuple[int, ...]:
+        """Of each copy of the body's graph."""
+        is_wide_apart = self.prefill_length and not self.traced_rows
+        return (self.lengths.seq_length, self.most_rows) if is_wide_apart else (self.most_rows,)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,11 +51,12 @@ class ExportOptions:
     tokenizer: str | Path | None = None
     rope_scale_factor: float | None = None
     adapter: str | Path | None = None
-    seq_length: int = SEQ_LENGTH
+    seq_length: int | None = None
+    prefill_length: int | None = None
     max_seq_length: int | None = None
     cache_size: int | None = None
     target_split_size: int = Splitting.target_size
-    max_splits: int = Splitting.max_splits
+    max_splits: int | None = None
     backend: str = "coreml"
     dtype: str | None = None
     compute_units: str | None = None
@@ -68,15 +82,17 @@ class ExportOptions:
             )
         if not 0 <= (self.seed or 0) < 2**63:
             raise AneLlamaError(f"`seed` must be 0 to 2**63 - 1, not {self.seed}.")
-        self.lengths()
+        rows = self.seq_length or self.chosen_backend.fixed_rows
+        resolve_lengths(rows, self.cache_size, self.max_seq_length)
+        if self.prefill_length and self.prefill_length < rows:
+            raise AneLlamaError(
+                f"`prefill_length` {self.prefill_length} is under `seq_length` {rows}. "
+                "Raise it, or leave it out."
+            )
 
     @property
-    def _backend(self) -> Backend:
+    def chosen_backend(self) -> Backend:
         return BACKENDS[self.backend]
-
-    def lengths(self, reach: int | None = None, rope_limit: int | None = None) -> Lengths:
-        given = (self.seq_length, self.cache_size, self.max_seq_length)
-        return resolve_lengths(*given, reach, rope_limit)
 
     def recipe(self) -> Recipe:
         """For a float checkpoint."""
@@ -90,7 +106,7 @@ class ExportOptions:
         self._refuse_idle_options(few_bits, calibrated)
         embedding = self.embedding_quantize or (name and "8,0")
         recipe = Recipe(
-            dtype=self.dtype or self._backend.dtypes[0],
+            dtype=self.dtype or self.chosen_backend.dtypes[0],
             linears=linears,
             embedding=Scheme.of_embedding(embedding, self.zero_points) if embedding else None,
             rounding=rounding,
@@ -109,7 +125,7 @@ class ExportOptions:
 
     def _refuse_idle_options(self, few_bits: bool, calibrated: bool) -> None:
         quantized = self.coreml_quantize is not None
-        in_groups = self.coreml_quantize == "b4w" or (few_bits and self._backend.groups_c4w)
+        in_groups = self.coreml_quantize == "b4w" or (few_bits and self.chosen_backend.groups_c4w)
         for name, applies, need in (
             ("rounding", quantized, "`coreml_quantize`"),
             ("zero_points", quantized or self.embedding_quantize, "`coreml_quantize`"),
@@ -122,7 +138,7 @@ class ExportOptions:
                 raise _no_effect(name, need)
 
     def _check_backend(self, recipe: Recipe) -> None:
-        backend, linears = self._backend, recipe.linears
+        backend, linears = self.chosen_backend, recipe.linears
         if self.compute_units and backend.default_units is None:
             raise _no_effect("compute_units", "`backend=coreml`")
         if self.dtype and self.dtype not in backend.dtypes:
@@ -175,23 +191,14 @@ class ExportOptions:
             raise AneLlamaError(
                 f"`dtype=fp16` needs headroom, which these fp32 weights were not given. {_AGAIN}"
             )
-        if recipe.dtype == "fp16" and self._dtype(recipe) != "fp16" and not recipe.linears:
+        if recipe.dtype == "fp16" and self.dtype_for(recipe) != "fp16" and not recipe.linears:
             log.info(
                 "The folder holds its weights in fp16, so only the arithmetic will be in fp32."
             )
 
-    def _dtype(self, recipe: Recipe) -> str:
-        dtypes = self._backend.dtypes
+    def dtype_for(self, recipe: Recipe) -> str:
+        dtypes = self.chosen_backend.dtypes
         return self.dtype or (recipe.dtype if recipe.dtype in dtypes else dtypes[0])
-
-    def target(self, recipe: Recipe, reach: int | None, rope_limit: int | None) -> Target:
-        return Target(
-            self.lengths(reach, rope_limit),
-            Splitting(self.target_split_size, self.max_splits),
-            self._backend,
-            self.compute_units or self._backend.default_units,
-            self._dtype(recipe),
-        )
 
 
 def _no_effect(name: str, need: str) -> AneLlamaError:

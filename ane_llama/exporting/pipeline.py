@@ -19,11 +19,13 @@ from ane_llama.exporting.judging import program_fault, size_fault, warn_of_asked
 from ane_llama.exporting.lowering import graph_bytes, lower, planned_signature
 from ane_llama.exporting.options import ExportOptions, Target
 from ane_llama.exporting.runner_parts import runner_bytes
+from ane_llama.exporting.shapes import choose_target
 from ane_llama.files import check_outputs, replacing
 from ane_llama.model.devices import choose_device
 from ane_llama.model.norm import joined_width
 from ane_llama.model.spec import ModelConfig
 from ane_llama.options import checked
+from ane_llama.pte.limits import resolve_lengths
 from ane_llama.pte.signature import Quantization, Signature
 from ane_llama.quantization.budget import listed
 from ane_llama.quantization.cache import Destination, make_room, open_folder
@@ -103,7 +105,7 @@ class _Export:
             given.check_against(source.recipe, source.quantization.embedding)
         else:
             self.recipe = given.recipe()
-        self.target = given.target(self.recipe, source.config.reach, source.config.rope_limit)
+        self.target = choose_target(given, self.recipe, source.config)
 
         inputs = [*source.files, *(source.tokenizer.files if source.tokenizer else ())]
         if self.recipe.calibration:
@@ -211,7 +213,8 @@ def _check_lengths(config: ModelConfig, target: Target, given: ExportOptions) ->
     planned_signature(config, target).check_rope_limit(lengths.cache_size, lengths.max_seq_length)
     if target.backend.max_axis:
         _check_axes(config, target, target.backend.max_axis)
-    if lengths.cache_size < given.lengths(None, config.rope_limit).cache_size:
+    asked = (lengths.seq_length, given.cache_size, given.max_seq_length)
+    if lengths.cache_size < resolve_lengths(*asked, None, config.rope_limit).cache_size:
         log.info(
             "The model was trained to see %d tokens, so the cache holds %d.",
             config.reach,
@@ -225,10 +228,11 @@ def _check_lengths(config: ModelConfig, target: Target, given: ExportOptions) ->
 
 
 def _check_axes(config: ModelConfig, target: Target, limit: int) -> None:
-    rows, slots = target.lengths.seq_length, target.lengths.cache_size
+    rows, slots = target.most_rows, target.lengths.cache_size
+    name = "prefill_length" if target.prefill_length else "seq_length"
     if slots + rows > limit:
         raise AneLlamaError(
-            f"cache_size {slots} plus seq_length {rows} is over {limit}, the longest axis on the "
+            f"cache_size {slots} plus {name} {rows} is over {limit}, the longest axis on the "
             "Neural Engine. Set a smaller `cache_size`: generation goes on past it."
         )
     for mixer in config.mixers():
@@ -243,7 +247,7 @@ def _check_axes(config: ModelConfig, target: Target, limit: int) -> None:
             )
         if per_token * rows > limit:
             raise AneLlamaError(
-                f"`seq_length` {rows}, at this model's {per_token} rows for each token, makes an "
+                f"`{name}` {rows}, at this model's {per_token} rows for each token, makes an "
                 f"axis over {limit}. Use {limit // per_token} or less."
             )
 

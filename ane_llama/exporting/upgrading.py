@@ -11,7 +11,7 @@ from ane_llama.files import check_outputs, check_space, replacing
 from ane_llama.options import PATH
 from ane_llama.progress import quiet_libraries
 from ane_llama.pte.container import Contents, read_contents, write_checksum
-from ane_llama.pte.ngram_table import with_votes
+from ane_llama.pte.ngram_table import with_scorer
 from ane_llama.pte.signature import FORMAT_VERSION, Signature
 from ane_llama.records import frozen
 from ane_llama.tokenizers import unpack_tokenizer
@@ -69,4 +69,4 @@ def _current_contents(old: Contents) -> Contents:
         stop_ids=tuple(sorted(stop_ids)),
     )
     chat, digest = chat_format(tokenizer), tokenizer_digest(tokenizer)
-    return Contents(current, old.tokenizer, with_votes(old.ngram_table), chat, digest)
+    return Contents(current, old.tokenizer, with_scorer(old.ngram_table), chat, digest)

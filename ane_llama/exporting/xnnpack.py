@@ -2,48 +2,51 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import torch
-from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_quant, tag_as_implicit_q_dq
+import torch.ao.quantization.fx._decomposed
 from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
-from executorch.exir import EdgeCompileConfig, to_edge
 from executorch.exir.backend.compile_spec_schema import CompileSpec
-from executorch.exir.dialects._ops import ops
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torchao.quantization import quant_primitives as ao
 
-from ane_llama.exporting.backends import XNNPACK
-from ane_llama.exporting.delegates import Lowering, delegate, examples, output_shapes
+from ane_llama.exporting.delegates import Blob, Lowering, traced
 from ane_llama.exporting.options import Target
+from ane_llama.exporting.xnnpack_graph import edge_program, for_any_rows
 from ane_llama.model.activations import Activation
 from ane_llama.model.builder import Builder
-from ane_llama.model.interface import TensorSpec
-from ane_llama.model.linear import Linear
+from ane_llama.model.linear import Constant, Linear
 from ane_llama.model.matrix import Matrix
+from ane_llama.model.static import Part
 from ane_llama.model.weights import Layer, Weights
 
-aten = torch.ops.aten
-_MOST_CAT_INPUTS = 5
+
+class _PerChannel(Constant):
+    """ExecuTorch reads torchao's op as groups, whose kernels are slower and have bf16 scales."""
+
+    def __init__(self, matrix: Matrix):
+        super().__init__(matrix, torch.float32)
+        self.top = 2 ** ((matrix.bits or 8) - 1)
+        self.scales, self.zero_points = (x.flatten() for x in (self.scales, self.zero_points))
+
+    def forward(self) -> Tensor:
+        return torch.ops.quantized_decomposed.dequantize_per_channel(
+            self.values, self.scales, self.zero_points, 0, -self.top, self.top - 1, torch.int8
+        )
 
 
 class _IntegerLinear(Linear):
     """What XNNPACK reads as: quantize each token to 8 bits, and multiply in integers."""
 
-    padding: Tensor | None
-
-    def __init__(self, matrix: Matrix, rows: int):
-        # It takes a 4-bit row as one group, whose length must be a multiple of its own.
-        missing = -matrix.values.shape[1] % XNNPACK.group_multiple if matrix.bits == 4 else 0
-        values = nn.functional.pad(matrix.values, (0, missing))
-        super().__init__(replace(matrix, values=values), torch.float32)
-        self.register_buffer("padding", torch.zeros(1, rows, missing) if missing else None)
+    def __init__(self, matrix: Matrix):
+        super().__init__(matrix, torch.float32)
+        if matrix.scales is not None and matrix.scales.shape[1] == 1:
+            self.weight = _PerChannel(matrix)
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.padding is not None:
-            x = torch.cat([x, self.padding], -1)
         block, int8 = (*[1] * (x.dim() - 1), x.shape[-1]), (torch.int8, -128, 127)
         scale, zero = ao.choose_qparams_affine(
             x, ao.MappingType.ASYMMETRIC, block, *int8, zero_point_dtype=torch.int8
@@ -51,13 +54,6 @@ class _IntegerLinear(Linear):
         codes = ao.quantize_affine(x, block, scale, zero, *int8)
         rounded = ao.dequantize_affine(codes, block, scale, zero, *int8, output_dtype=x.dtype)
         return super().forward(rounded)
-
-
-def _split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> list[Tensor]:
-    return [
-        aten.slice(x, dim % x.dim(), start, end)
-        for start, end in pairwise(accumulate(sizes, initial=0))
-    ]
 
 
 class Lookup(nn.Module):
@@ -69,6 +65,7 @@ class Lookup(nn.Module):
     def __init__(self, table: Matrix):
         super().__init__()
         values = table.values
+        self.dim = values.shape[1]
         self.packed = table.bits == 4 and values.shape[1] % 2 == 0
         if self.packed:  # a row's first half in the high bits, and its second in the low
             first, second = values.chunk(2, 1)
@@ -83,25 +80,26 @@ class Lookup(nn.Module):
             first = (rows / 16).floor()
             rows = torch.cat([first, rows - first * 16 - 8], 1)
         if self.scales is not None:
-            groups = rows.view(len(ids), self.scales.shape[1], -1)
+            groups = rows.view(-1, self.scales.shape[1], self.dim // self.scales.shape[1])
             rows = groups * self.scales.index_select(0, ids)[..., None]
-        return (rows.view(1, len(ids), -1),)
+        return (rows.view(1, -1, self.dim),)
 
 
 class _PlainNorm(nn.Module):
     """The norm without its fp16 guard. XNNPACK has no reductions, so a linear takes the sum."""
 
     ones: Tensor
+    floor: Tensor
     gain: Tensor | None
 
     def __init__(self, dim: int, eps: float, gain: Tensor | None):
         super().__init__()
-        self.floor = dim * eps
+        self.register_buffer("floor", torch.tensor([dim * eps]))
         self.register_buffer("ones", torch.ones(1, dim))
         self.register_buffer("gain", _own(gain))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = x * torch.rsqrt(nn.functional.linear(x * x, self.ones) + self.floor)
+        y = x * torch.rsqrt(nn.functional.linear(x * x, self.ones, self.floor))
         return y if self.gain is None else y * self.gain
 
 
@@ -124,42 +122,7 @@ class _Builder(Builder):
         if matrix.scales is None:
             return Linear(own, self.torch_dtype)
         zeros = torch.zeros_like(matrix.scales, dtype=torch.int8)  # the backend insists on them
-        return _IntegerLinear(replace(own, scales=_own(matrix.scales), zeros=zeros), self.rows)
-
-
-def _split(x: Tensor, size: int, dim: int = 0) -> list[Tensor]:
-    return _split_with_sizes(x, [size] * (x.shape[dim] // size), dim)
-
-
-def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor:
-    if len(tensors) <= _MOST_CAT_INPUTS:
-        return NotImplemented
-    first, rest = tensors[:_MOST_CAT_INPUTS], tensors[_MOST_CAT_INPUTS:]
-    return torch.cat([torch.cat(first, dim), *rest], dim)
-
-
-# Our uses of the ops that XNNPACK lacks, in ops that it has.
-_REWRITES = {
-    aten.split.Tensor: _split,
-    aten.split_with_sizes.default: _split_with_sizes,
-    aten.cat.default: _cat,
-}
-
-
-def _edge(program: ExportedProgram) -> ExportedProgram:
-    config = EdgeCompileConfig(
-        _check_ir_validity=False, _skip_dim_order=True, preserve_ops=[aten.linear.default]
-    )
-    edge = to_edge(program.run_decompositions(_REWRITES), compile_config=config).exported_program()
-    for node in edge.graph.nodes:
-        if is_quant(node) or is_dequant(node):
-            tag_as_implicit_q_dq(node)  # part of the linear beside it, not an op of its own
-        # Left by matmul and reshape. We broadcast no batch, and XNNPACK's tensors are contiguous.
-        if node.target in (ops.edge.aten.expand_copy.default, ops.edge.aten.clone.default):
-            node.replace_all_uses_with(node.args[0])
-            edge.graph.erase_node(node)
-    edge.graph_module.recompile()
-    return edge
+        return _IntegerLinear(replace(own, scales=_own(matrix.scales), zeros=zeros))
 
 
 class XnnpackLowering(Lowering):
@@ -169,7 +132,7 @@ class XnnpackLowering(Lowering):
         super().__init__(weights, target)
         self._graphs: dict[str, ExportedProgram] = {}
 
-    def embedding(self, table: Matrix) -> nn.Module:
+    def host_embedding(self, table: Matrix) -> nn.Module:
         return Lookup(table)
 
     def divide(self, layers: Sequence[Layer]) -> list[range]:
@@ -181,7 +144,7 @@ class XnnpackLowering(Lowering):
         inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
         key = f"{program.graph_module.code} {[(x.shape, x.dtype) for x in inputs]}"
         if key not in self._graphs:
-            self._graphs[key] = _edge(program)
+            self._graphs[key] = edge_program(program)
             # What stays are the graph's own numbers, made into tensors.
             for name in program.state_dict:
                 self._graphs[key].state_dict.pop(name, None)
@@ -190,20 +153,14 @@ class XnnpackLowering(Lowering):
         edge.constants.update(program.constants)
         return edge
 
-    def lower(self, piece: nn.Module, inputs: Sequence[TensorSpec]) -> nn.Module:
-        tensors = examples(inputs)
-        program = torch.export.export(piece, tensors)
+    def lower(self, part: Part) -> Blob:
+        edge = self._shared_edge(traced(part))
         # This key skips the backend's passes for convolutions and the like, which are slow.
         specs = [CompileSpec("dqlinear_partitioner", b"")]
-        lowered = XnnpackBackend.preprocess(self._shared_edge(program), specs)
-        return delegate(
-            output_shapes(program),
-            tensors,
-            backend_id="XnnpackBackend",
-            processed_bytes=lowered.processed_bytes,
-            compile_specs=[],
-            named_data_store_output=lowered.data_store_output,
-        )
+        rows = self.target.traced_rows
+        with for_any_rows(rows) if rows else nullcontext():
+            lowered = XnnpackBackend.preprocess(edge, specs)
+        return Blob("XnnpackBackend", lowered.processed_bytes, [], lowered.data_store_output)
 
 
 LOWERING = XnnpackLowering

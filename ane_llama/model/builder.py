@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ane_llama.config import Splitting
 from ane_llama.model import activations
 from ane_llama.model.input_rotation import InputRotation, StaticRotation
-from ane_llama.model.interface import TensorSpec
+from ane_llama.model.interface import Method, TensorSpec
 from ane_llama.model.linear import Linear, SplitLinear
 from ane_llama.model.matrix import DTYPES, Matrix, stacked_runs
 from ane_llama.model.norm import Norm
@@ -47,6 +47,10 @@ class Builder:
     @property
     def hidden(self) -> TensorSpec:
         return self.tensor("hidden", (1, self.rows, self.config.dim), "hidden")
+
+    @property
+    def embedding(self) -> Method:
+        return Method((self.tokens,), (self.hidden,))
 
     def linear(self, matrix: Matrix) -> nn.Module:
         return Linear(matrix, self.torch_dtype)

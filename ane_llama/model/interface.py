@@ -11,6 +11,7 @@ from ane_llama.config import Rope
 from ane_llama.records import record
 
 BODY, HEAD = "body", "head"
+PREFILL = "prefill"  # the body again, with more rows
 
 # Finite because the Neural Engine's softmax mishandles -inf, and small enough that adding a score
 # cannot overflow.
@@ -24,12 +25,37 @@ class TensorSpec:
     dtype: str  # int32, fp16 or fp32
     role: str
     group: str | None = None  # the cache group whose state makes this input, or keeps this output
+    per_row: tuple[int, ...] = ()  # in a file with several shapes, what a row adds to each axis
+
+    def grown(self, rows: int) -> "TensorSpec":
+        """With that many more rows, or fewer."""
+        if not rows:
+            return self
+        axes = zip(self.shape, self.per_row, strict=True)
+        return replace(self, shape=tuple(size + rows * growth for size, growth in axes))
+
+    def growing_to(self, wider: "TensorSpec", rows: int) -> "TensorSpec":
+        """With the `per_row` that leads to `wider`, which has that many more rows."""
+        axes = zip(self.shape, wider.shape, strict=True)
+        return replace(self, per_row=tuple((wide - size) // rows for size, wide in axes))
 
 
 @dataclass(frozen=True)
 class Method:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+
+    def grown(self, rows: int) -> "Method":
+        return Method(
+            tuple(tensor.grown(rows) for tensor in self.inputs),
+            tuple(tensor.grown(rows) for tensor in self.outputs),
+        )
+
+    def growing_to(self, wider: "Method", rows: int) -> "Method":
+        def paired(own: tuple[TensorSpec, ...], wide: tuple[TensorSpec, ...]) -> tuple:
+            return tuple(a.growing_to(b, rows) for a, b in zip(own, wide, strict=True))
+
+        return Method(paired(self.inputs, wider.inputs), paired(self.outputs, wider.outputs))
 
     @staticmethod
     def from_json(stored: Mapping[str, Any]) -> "Method":

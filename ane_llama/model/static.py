@@ -32,6 +32,12 @@ class Ports:
         )
 
 
+class Part(nn.Module):
+    """What a backend lowers as one piece."""
+
+    method: Method
+
+
 def by_name(specs: Sequence[TensorSpec], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
     return {spec.name: tensor for spec, tensor in zip(specs, tensors, strict=True)}
 
@@ -64,7 +70,7 @@ class StaticSublayer(nn.Module):
         return (x if self.scale is None else x * self.scale, *outputs)
 
 
-class Layers(nn.Module):
+class Layers(Part):
     """A run of layers, the first of which has the number `first`."""
 
     def __init__(self, layers: Iterable[Layer], first: int, builder: Builder):
@@ -76,6 +82,8 @@ class Layers(nn.Module):
         ]
         self.sublayers = nn.ModuleList(sublayers)
         self.ports = Ports.joined([sublayer.ports for sublayer in sublayers])
+        hidden = builder.hidden
+        self.method = Method((hidden, *self.ports.inputs), (hidden, *self.ports.outputs))
 
     def forward(self, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         given, outputs = by_name(self.ports.inputs, inputs), []
@@ -85,10 +93,11 @@ class Layers(nn.Module):
         return (x, *outputs)
 
 
-class Embedding(nn.Module):
+class Embedding(Part):
     def __init__(self, table: Matrix, builder: Builder):
         super().__init__()
         self.table = Constant(table, builder.torch_dtype)
+        self.method = builder.embedding
 
     def forward(self, tokens: Tensor) -> tuple[Tensor]:
         rows, scales = nn.functional.embedding(tokens, self.table()), self.table.scales
@@ -117,7 +126,7 @@ class Body(nn.Module):
         return (x, *outputs)
 
 
-class Logits(nn.Module):
+class Logits(Part):
     """The final norm and the head. Its parts stay apart: a vocabulary exceeds the axis limit."""
 
     def __init__(self, head: Head, builder: Builder, first: int = 0):
@@ -147,9 +156,8 @@ class Logits(nn.Module):
         return tuple((sum(offsets, part) * (1 / self.cap)).tanh() * self.cap for part in parts)
 
 
-def interface_of(body: Body, head: Method, builder: Builder) -> Interface:
-    ports = body.ports
-    step = Method((builder.tokens, *ports.inputs), (builder.hidden, *ports.outputs))
+def interface_of(embedding: Method, ports: Ports, head: Method, builder: Builder) -> Interface:
+    step = Method((*embedding.inputs, *ports.inputs), (*embedding.outputs, *ports.outputs))
     groups = builder.config.cache_groups(builder.slots)
     return Interface({BODY: step, HEAD: head}, groups, ports.states)
 
@@ -162,4 +170,5 @@ def eager_network(
     layers = Layers(weights.layers, 0, builder)
     body = Body(Embedding(weights.embedding, builder), [(layers, layers.ports)])
     head = Logits(weights.head, builder)
-    return nn.ModuleDict({BODY: body, HEAD: head}), interface_of(body, head.method, builder)
+    interface = interface_of(builder.embedding, body.ports, head.method, builder)
+    return nn.ModuleDict({BODY: body, HEAD: head}), interface

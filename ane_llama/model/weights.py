@@ -62,6 +62,9 @@ class Layer:
     def folded(self) -> "Layer":
         return Layer(tuple(sublayer.folded() for sublayer in self.sublayers))
 
+    def stored_bytes(self, float_bits: int) -> int:
+        return sum(matrix.stored_bytes(float_bits) for matrix in self.matrices.values())
+
 
 @dataclass(frozen=True)
 class Head:
@@ -71,6 +74,10 @@ class Head:
     # One float row that was taken off all the others before rounding. Softmax ignores its product,
     # but a repetition penalty does not.
     centre: Matrix | None = None
+
+    def stored_bytes(self, float_bits: int) -> int:
+        matrices = (*self.blocks, self.whitening, self.centre)
+        return sum(matrix.stored_bytes(float_bits) for matrix in matrices if matrix is not None)
 
 
 @dataclass(frozen=True)

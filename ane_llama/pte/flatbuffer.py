@@ -38,6 +38,13 @@ class Table(flatbuffers.table.Table):
     def integer(self, field: int, kind: str) -> int:
         return self.GetSlot(4 + 2 * field, 0, getattr(number_types, f"{kind}Flags"))
 
+    def place_of(self, field: int) -> int:
+        """Where in the file a field's value lies."""
+        offset = self.Offset(4 + 2 * field)
+        if not offset:
+            raise ValueError("a field with its default value is not stored")
+        return self.Pos + offset
+
     def table(self, field: int) -> "Table":
         return Table(self.Bytes, self.Indirect(self.Pos + self.Offset(4 + 2 * field)))
 
@@ -63,7 +70,12 @@ class Table(flatbuffers.table.Table):
         return (self.Vector(offset), self.VectorLen(offset)) if offset else (0, 0)
 
 
+def segment_entry(root: Table, index: int) -> Table:
+    """Its offset and its size."""
+    return root.tables(4)[index]
+
+
 def segment(root: Table, index: int) -> memoryview:
     (base,) = struct.unpack_from("<Q", root.Bytes, 24)  # in the extended header
-    entry = root.tables(4)[index]
+    entry = segment_entry(root, index)
     return region(root.Bytes, base + entry.integer(0, "Uint64"), entry.integer(1, "Uint64"))

@@ -1,7 +1,7 @@
 """The drafter's warm start: what the model tends to write after one, two or three tokens.
 
 The exporter builds it from the model's own samples. A weights folder holds it as an .npz, and a
-.pte as plain tables, with the votes.
+.pte as plain tables, with the scorer.
 """
 
 import io
@@ -12,11 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ane_llama.pte.draft_votes import FITTED_VOTES, TABLE_VOTES, Votes
+from ane_llama.pte.draft_scorer import TABLE_LENGTHS, Scorer, fitted_scorer
 from ane_llama.pte.tables import is_tables, pack_tables, unpack_tables
 
 WIDTH = 8  # successors kept per context
-CONTEXT_LENGTHS = tuple(TABLE_VOTES)
 TOKEN_BITS = 20  # of each token, plus 1, in a context's key; the latest is lowest
 STRENGTH_BITS = 8
 FULL_STRENGTH = (1 << STRENGTH_BITS) - 1
@@ -27,7 +26,7 @@ _COMMON_WIDTH = 32
 _CERTAIN = 255  # a stored chance of 1
 _ROW_BYTES = 28  # compressed, erring high
 _STORED_ROW_BYTES = 8 + 4 * WIDTH  # in a .pte
-_FIXED_BYTES = 600  # the arrays' headers, the common tokens and the votes
+_FIXED_BYTES = 4900  # the arrays' headers, the common tokens and the scorer
 _SHARE_OF_WEIGHTS = 0.028
 _ALWAYS_ALLOWED_BYTES = 10**6
 
@@ -53,23 +52,22 @@ class NgramTable:
     proposals: np.ndarray  # [contexts, WIDTH]
     stand_ins: np.ndarray  # for each token, the most similar one that the samples hold
     common: np.ndarray  # [WIDTH] proposals, for any context
-    votes: Votes
+    scorer: Scorer
 
     @staticmethod
     def unpack(data: bytes) -> "NgramTable":
         if not is_tables(data):  # a weights folder's, or that of a file before format 4
             return _from_arrays(_read_arrays(data))
-        fields, arrays = unpack_tables(data)
-        votes = Votes(tuple(fields["votes"]), fields["unknown_votes"])
-        return NgramTable(**{name: arrays[name] for name in _STORED}, votes=votes)
+        _, arrays = unpack_tables(data)
+        return NgramTable(*(arrays[name] for name in _STORED), Scorer.from_arrays(arrays))
 
     def pack(self) -> bytes:
-        votes = {"votes": self.votes.by_source, "unknown_votes": self.votes.unknown}
-        return pack_tables(votes, {name: getattr(self, name) for name in _STORED})
+        arrays = {name: getattr(self, name) for name in _STORED}
+        return pack_tables({}, arrays | self.scorer.arrays())
 
 
-def with_votes(packed_table: bytes | None) -> bytes:
-    """What a .pte stores: the table, or an empty one, and the fitted votes."""
+def with_scorer(packed_table: bytes | None) -> bytes:
+    """What a .pte stores: the table, or an empty one, and the fitted scorer."""
     return _from_arrays(_read_arrays(packed_table) if packed_table else _empty_arrays()).pack()
 
 
@@ -82,7 +80,7 @@ def _from_arrays(arrays: dict[str, np.ndarray]) -> NgramTable:
         proposals=proposals[order],
         stand_ins=arrays["stand_ins"],
         common=common[:WIDTH],
-        votes=FITTED_VOTES,
+        scorer=fitted_scorer(),
     )
 
 
@@ -115,7 +113,7 @@ def most_rows(weight_bytes: int) -> int:
 
 def most_bytes(tokens: int, vocab_size: int, rows: int) -> int:
     """A bound on its size in a .pte, for a table built from that many tokens."""
-    contexts = min(tokens, vocab_size) + (len(CONTEXT_LENGTHS) - 1) * tokens
+    contexts = min(tokens, vocab_size) + (len(TABLE_LENGTHS) - 1) * tokens
     return _FIXED_BYTES + _STORED_ROW_BYTES * min(contexts, rows) + 4 * vocab_size
 
 
@@ -152,7 +150,7 @@ def _rows_by_length(tokens: np.ndarray, ids: np.ndarray, probs: np.ndarray) -> l
     found = []
     keys = np.zeros_like(tokens)
     length = tokens.shape[1]
-    for back in range(max(CONTEXT_LENGTHS)):
+    for back in range(max(TABLE_LENGTHS)):
         keys[:, back:] |= (tokens[:, : length - back] + 1) << (TOKEN_BITS * back)
         found.append(_average_by_context(keys[:, back:], ids[:, back:], probs[:, back:], WIDTH))
     return found

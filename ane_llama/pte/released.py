@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ane_llama.model.weights import BLOCK_ROWS
+
 Json = dict[str, Any]
 _FIRST_WITH_ROLES = 4
 _GROUP = "global"
@@ -22,7 +24,31 @@ def in_current_format(stored: Json) -> Json:
         "vocab_size": config["vocab_size"],
         "methods": {"forward": _forward(stored)},
         "groups": {_GROUP: group},
+        "weight_bytes": _weight_bytes(stored),
         "states": [_state(stored, layer) for layer in range(config["n_layers"])],
+    }
+
+
+def _weight_bytes(stored: Json) -> Json:
+    config, made = stored["config"], stored["quantization"]
+    dim, hidden, vocab_size = config["dim"], config["hidden_dim"], config["vocab_size"]
+    queries, keys = (config[heads] * config["head_dim"] for heads in ("n_heads", "n_kv_heads"))
+    float_bytes = 2 if stored["dtype"] == "fp16" else 4
+
+    def size(name: str, rows: int, columns: int) -> int:
+        if not made.get("linears"):
+            return rows * columns * float_bytes
+        has_8_bits = made["linears"] == "c8w" or name in made.get("eight_bit", ())
+        scales = columns // (made.get("group_size") or columns)
+        return rows * ((columns if has_8_bits else columns // 2) + scales * float_bytes)
+
+    shapes = {"q": (queries, dim), "k": (keys, dim), "v": (keys, dim), "o": (dim, queries)}
+    shapes |= {"gate": (hidden, dim), "up": (hidden, dim), "down": (dim, hidden)}
+    layers = range(config["n_layers"])
+    blocks = [min(BLOCK_ROWS, vocab_size - start) for start in range(0, vocab_size, BLOCK_ROWS)]
+    return {
+        "body": sum(size(f"layers.{i}.{name}", *shapes[name]) for i in layers for name in shapes),
+        "head": sum(size(f"head.{number}", rows, dim) for number, rows in enumerate(blocks)),
     }
 
 

@@ -11,9 +11,11 @@ from typing import Any
 
 from ane_llama.config import GenerationDefaults
 from ane_llama.errors import AneLlamaError
-from ane_llama.model.interface import Interface
+from ane_llama.model.interface import PREFILL, Interface, Method
+from ane_llama.model.matrix import DTYPES
 from ane_llama.model.spec import ModelConfig
 from ane_llama.model.table import Table, TableFormat
+from ane_llama.model.weights import Weights
 from ane_llama.pte.released import in_current_format
 from ane_llama.records import frozen, record
 
@@ -64,6 +66,20 @@ class Quantization:
         return f"{', '.join(traits)}; embedding {self.embedding or dtype}"
 
 
+@dataclass(frozen=True)
+class WeightBytes:
+    """What one call reads. The embedding is only looked up."""
+
+    body: int = 0
+    head: int = 0
+
+    @staticmethod
+    def of(weights: Weights, dtype: str) -> "WeightBytes":
+        float_bits = 8 * DTYPES[dtype].itemsize
+        body = sum(layer.stored_bytes(float_bits) for layer in weights.layers)
+        return WeightBytes(body, weights.head.stored_bytes(float_bits))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Signature:
     # What a runner needs.
@@ -74,6 +90,10 @@ class Signature:
     max_seq_length: int
     dtype: str
     backend: str
+    prefill_length: int | None = None  # the rows of a prompt's step, if over `seq_length`
+    flexible: bool = False  # whether a method also takes fewer rows and fewer slots
+    row_cost: float = 0.0  # a row's time as a share of a call's, where drafts are cut to pay
+    weight_bytes: WeightBytes = WeightBytes()
     stop_ids: tuple[int, ...] = ()
     generation: GenerationDefaults = field(default_factory=GenerationDefaults)
     rope_limit: int | None = None  # beyond this many tokens, the model has other frequencies
@@ -113,6 +133,30 @@ class Signature:
     @property
     def logit_parts(self) -> tuple[int, ...]:
         return self.interface.logit_parts
+
+    @property
+    def most_rows(self) -> int:
+        return self.prefill_length or self.seq_length
+
+    def rows_for(self, count: int) -> int:
+        """Of the smallest step that takes that many tokens."""
+        if self.flexible:
+            return count
+        return self.seq_length if count <= self.seq_length else self.most_rows
+
+    def method_for(self, rows: int) -> str:
+        is_wide = rows > self.seq_length and not self.flexible
+        return PREFILL if is_wide else self.interface.step_method
+
+    @property
+    def program_methods(self) -> dict[str, Method]:
+        """As the program declares them. A flexible one has its largest shapes."""
+        methods, name = dict(self.interface.methods), self.method_for(self.most_rows)
+        return methods | {name: self.interface.step.grown(self.most_rows - self.seq_length)}
+
+    def in_one_shape(self) -> "Signature":
+        """With only `seq_length` rows and all the slots, which every file takes."""
+        return replace(self, prefill_length=None, flexible=False, row_cost=0.0)
 
     def cache_shape(self, length: int) -> tuple[int, ...]:
         """Of the first attention layer's K or V, for `length` tokens."""
@@ -158,6 +202,7 @@ class Signature:
             interface=Interface.from_json(stored),
             generation=GenerationDefaults.from_json(stored.get("generation", {})),
             stored_config=frozen(stored["config"]),
+            weight_bytes=record(WeightBytes, stored.get("weight_bytes", {})),
             table_format=record(TableFormat, form) if form else None,
             table=None,
             quantization=record(Quantization, stored["quantization"]),
@@ -167,9 +212,10 @@ class Signature:
 
     def summary(self) -> dict[str, str]:
         target = (self.backend, self.dtype, self.compute_units)
+        prefill = f"prefill_length {self.prefill_length}, " if self.prefill_length else ""
         lines = {
             "model": self.config.describe(),
-            "shapes": f"seq_length {self.seq_length}, cache_size {self.cache_size}, "
+            "shapes": f"seq_length {self.seq_length}, {prefill}cache_size {self.cache_size}, "
             f"max_seq_length {self.max_seq_length}",
             "target": ", ".join(filter(None, target)),
             "weights": self.quantization.describe(self.dtype),

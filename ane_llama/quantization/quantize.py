@@ -17,7 +17,7 @@ from ane_llama.model.devices import CPU, moved
 from ane_llama.model.matrix import Matrix, stack
 from ane_llama.model.weights import Head, Weights
 from ane_llama.progress import track
-from ane_llama.pte.ngram_table import pack_ngram_table, with_votes
+from ane_llama.pte.ngram_table import pack_ngram_table, with_scorer
 from ane_llama.pte.signature import Quantization
 from ane_llama.quantization import store
 from ane_llama.quantization.budget import allot, matrix_shapes
@@ -208,7 +208,7 @@ class _Quantizer:
         """The bytes that `max_size` leaves for the weights."""
         if self.recipe.max_size is None:
             return None
-        tables = len(with_votes((self.folder.path / NGRAM_TABLE).read_bytes()))
+        tables = len(with_scorer((self.folder.path / NGRAM_TABLE).read_bytes()))
         tables += table_bytes(self.config, self.recipe)
         carried = self.recipe.graph_bytes + len(self.plan.tokenizer or b"") + tables
         return int(self.recipe.max_size * 1e6) - carried

@@ -1,14 +1,13 @@
 """The drafter's sources: what may follow a context. Each works on a batch of contexts at once.
 
 A context is a row of its last tokens, each plus 1, the latest first. A source matches some places
-of it, and gives WIDTH proposals. `pte/draft_votes.py` lists the sources.
+of it, and gives WIDTH proposals. `pte/draft_scorer.py` lists the sources.
 """
 
 import numpy as np
 
-from ane_llama.pte.draft_votes import RECENT_VOTES, TEXT_VOTES
+from ane_llama.pte.draft_scorer import RECENT_AGES, TABLE_LENGTHS, TEXT_LENGTHS
 from ane_llama.pte.ngram_table import (
-    CONTEXT_LENGTHS,
     FULL_STRENGTH,
     STRENGTH_BITS,
     TOKEN_BITS,
@@ -19,14 +18,15 @@ from ane_llama.pte.ngram_table import (
 CONTEXT_LENGTH = 5
 
 # One hash table for each way of matching a context: the text's, then the recent predictions'.
-_MATCHED_PLACES = [*(range(length) for length in TEXT_VOTES), *RECENT_VOTES]
+_MATCHED_PLACES = [*(range(length) for length in TEXT_LENGTHS), *RECENT_AGES]
 _ALL_TABLES = slice(None)
-_TEXT_TABLES = slice(len(TEXT_VOTES))
-_RECENT_TABLES = slice(len(TEXT_VOTES), None)
+_TEXT_TABLES = slice(len(TEXT_LENGTHS))
+_RECENT_TABLES = slice(len(TEXT_LENGTHS), None)
 # A newer context takes an older one's slot, so an endless generation needs no more memory.
 _SLOT_BITS = 13
 _EMPTY_SLOT = 0  # never written, and read for every miss
 _FIRST_SLOTS = 1 + (np.arange(len(_MATCHED_PLACES)) << _SLOT_BITS)
+_FILE_SOURCES = len(TABLE_LENGTHS) + 2  # with the stand-in and the common tokens
 _AGES = 3  # lists of proposals in a slot
 _FADING = 32  # the strength that a token of the text loses when another follows its context
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15  # Fibonacci hashing's multiplier
@@ -43,7 +43,7 @@ def _hash_factors() -> np.ndarray:
 
 def _ngram_factors() -> np.ndarray:
     """[places, lengths]: the same for the file's table. The last column is for the stand-in."""
-    lengths = (*CONTEXT_LENGTHS, 1)
+    lengths = (*TABLE_LENGTHS, 1)
     factors = np.zeros((CONTEXT_LENGTH, len(lengths)), np.int64)
     for column, length in enumerate(lengths):
         for place in range(length):
@@ -53,9 +53,9 @@ def _ngram_factors() -> np.ndarray:
 
 def _hashed_sources() -> np.ndarray:
     """Two rows: each source's hash table, and the age that it reads there."""
-    sources = [(table, 0) for table in range(len(TEXT_VOTES))]
-    for table, votes in enumerate(RECENT_VOTES.values(), len(TEXT_VOTES)):
-        sources += [(table, age) for age in range(len(votes))]
+    sources = [(table, 0) for table in range(len(TEXT_LENGTHS))]
+    for table, ages in enumerate(RECENT_AGES.values(), len(TEXT_LENGTHS)):
+        sources += [(table, age) for age in range(ages)]
     return np.array(sources).T
 
 
@@ -92,7 +92,7 @@ class Sources:
         """One step's rows, likeliest first. Where several want a slot, the first decides."""
         keys, slots = self._locate(contexts, _RECENT_TABLES)
         order = slots.ravel().argsort(stable=True)
-        rows = order // len(RECENT_VOTES)
+        rows = order // len(RECENT_AGES)
         keys, slots = keys.ravel()[order], slots.ravel()[order]
         first_in_slot = slots.searchsorted(slots)
         ranks = np.arange(len(slots)) - first_in_slot
@@ -108,12 +108,12 @@ class Sources:
         self._proposals[slots[kept], ranks[kept], : proposals.shape[1]] = proposals[rows[kept]]
 
     def propose(self, contexts: np.ndarray) -> np.ndarray:
-        """[contexts, sources, WIDTH]. With no table, its sources are left out."""
+        """[contexts, sources, WIDTH]."""
         slots = self._readable(*self._locate(contexts, _ALL_TABLES))
         lists = slots.take(_SOURCE_TABLES, axis=1) * _AGES + _SOURCE_AGES
         hashed = self._proposals.reshape(-1, WIDTH).take(lists, axis=0)
         if self._table is None:
-            return hashed
+            return np.pad(hashed, [(0, 0), (0, _FILE_SOURCES), (0, 0)])
         common = self._table.common[None, None].repeat(len(contexts), axis=0)
         return np.concatenate([hashed, _look_up(self._table, contexts), common], axis=1)
 

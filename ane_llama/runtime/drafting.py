@@ -1,33 +1,19 @@
 """A tree of draft tokens for the rows that a decode step would leave idle. No draft model.
 
-The sources in `draft_sources.py` vote on what follows each node, and the tree holds the nodes
-that are likeliest to be reached. A wrong draft token costs nothing but its row.
+A small network weighs the evidence on what follows each node, and the tree holds the nodes that
+are likeliest to be reached. A wrong draft token costs nothing but its row.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
-from ane_llama.pte.draft_votes import FITTED_VOTES
-from ane_llama.pte.ngram_table import (
-    FULL_STRENGTH,
-    STRENGTH_BITS,
-    WIDTH,
-    NgramTable,
-    as_proposals,
-    draft_probs,
-)
-from ane_llama.runtime.draft_sources import CONTEXT_LENGTH, Sources
+from ane_llama.pte.draft_scorer import fitted_scorer
+from ane_llama.pte.ngram_table import NgramTable
+from ane_llama.runtime.draft_evidence import Evidence, Level
 from ane_llama.runtime.grammar import Grammar
-from ane_llama.runtime.top_logits import top_logits
 
-# A ballot is one integer: a node, a token and its votes. So a plain sort groups a token's votes.
-_TOKEN_BITS = 24
-_VOTE_BITS = 16
-_TOKEN_MASK = (1 << _TOKEN_BITS) - 1
-_VOTE_MASK = (1 << _VOTE_BITS) - 1
+_MOST_LOG_ODDS = 30  # against the unknown
 
 # Where a grammar allows only this many tokens, all are drafted, each with a share of the chance
 # that no source accounts for.
@@ -46,19 +32,19 @@ class _Children(NamedTuple):
 class _Tree:
     """Every node found so far, of which the likeliest `rows` will be drafted."""
 
-    def __init__(self, root: int, rows: int):
+    def __init__(self, root: int, rows: int, row_cost: float):
         self.tokens = np.array([root])
         self._parents = np.array([-1])
         self._chances = np.ones(1)  # of being reached
         self._best = np.array([0])
-        self._rows = rows
+        self._rows, self._row_cost = rows, row_cost
         self.level = np.array([0])  # the nodes whose children come next
 
     def grow(self, children: _Children) -> np.ndarray:
         """Add the next level. Returns the index of each of its nodes' parent in the level above."""
         parents = self.level[children.nodes]
         chances = children.chances * self._chances[parents]
-        to_beat = self._chances[self._best[-1]] if len(self._best) == self._rows else 0
+        to_beat = self._chances[self._best[-1]] if len(self._best) == self._rows else self._row_cost
         added = np.flatnonzero(chances > to_beat)
 
         first_added = len(self.tokens)
@@ -81,38 +67,13 @@ class _Tree:
 
 
 class Drafter:
-    def __init__(self, shipped: NgramTable | None = None):
-        votes = shipped.votes if shipped else FITTED_VOTES
-        self._votes = np.repeat(votes.by_source, WIDTH)
-        self._unknown_score = float(votes.unknown) ** 2
-        self._sources = Sources(shipped)
-        self._context = np.zeros((1, CONTEXT_LENGTH), np.int64)
+    """Its `evidence` is shown the prompt and every step."""
 
-    def extend(self, tokens: Sequence[int]) -> None:
-        """Add tokens to the text."""
-        for token in tokens:
-            self._sources.add_text(self._context[0], token)
-            self._context = _after(self._context, np.array([token]))
-
-    def learn(self, tokens: Sequence[int], parents: Sequence[int], parts: Sequence[Tensor]) -> None:
-        """Remember the predictions of a step whose root follows the text. `parts` are logits."""
-        logits, ids = top_logits(parts, WIDTH)
-        probs = draft_probs(logits).nan_to_num(0)
-        self.remember(tokens, parents, as_proposals(ids.numpy(), probs.numpy()))
-
-    def remember(
-        self, tokens: Sequence[int], parents: Sequence[int], proposals: np.ndarray
-    ) -> None:
-        """`proposals` holds each row's proposals."""
-        # The text's last tokens go before the rows, as the root's ancestors.
-        nodes = np.concatenate([self._context[0, ::-1], np.add(tokens, 1)])
-        text_parents = np.arange(-1, CONTEXT_LENGTH - 1)
-        parent_of = np.concatenate([text_parents, np.add(parents, CONTEXT_LENGTH)])
-        ancestors = [np.arange(CONTEXT_LENGTH, len(nodes))]
-        while len(ancestors) < CONTEXT_LENGTH:
-            ancestors.append(parent_of[ancestors[-1]])
-        contexts = nodes[np.stack(ancestors, axis=1)]
-        self._sources.add_predictions(contexts, proposals)
+    def __init__(self, shipped: NgramTable | None = None, row_cost: float = 0.0):
+        """A token gets a row only if its chance is over `row_cost`."""
+        self._scorer = shipped.scorer if shipped else fitted_scorer()
+        self._row_cost = row_cost
+        self.evidence = Evidence(shipped)
 
     def draft(
         self, root: int, rows: int, room: int, grammar: Grammar | None = None
@@ -121,45 +82,28 @@ class Drafter:
 
         `grammar` is the state after the root. The tokens that it forces cannot miss.
         """
-        tree = _Tree(root, rows)
-        contexts = _after(self._context, tree.tokens)
+        tree = _Tree(root, rows, self._row_cost)
+        level = self.evidence.root(root)
         states = [grammar]
         for _ in range(min(room, rows) - 1):
-            children = self._children(contexts)
+            children = self._children(level)
             if grammar:
                 children = _constrained(children, states)
             above = tree.grow(children)
             if len(above) == 0:
                 break
             tokens = tree.tokens[tree.level]
-            contexts = _after(contexts[above], tokens)
+            level = self.evidence.below(level, above, tokens)
             if grammar:
                 steps = zip(above.tolist(), tokens.tolist(), strict=True)
                 states = [_advanced(states[node], token) for node, token in steps]
         return tree.as_rows()
 
-    def _children(self, contexts: np.ndarray) -> _Children:
-        """Count the sources' votes on what follows each context."""
-        proposals = self._sources.propose(contexts).reshape(len(contexts), -1).astype(np.int64)
-        votes = (proposals & FULL_STRENGTH) * self._votes[: proposals.shape[1]]
-        nodes = np.arange(len(contexts))[:, None]
-        candidates = nodes << _TOKEN_BITS | proposals >> STRENGTH_BITS
-        ballots = (candidates << _VOTE_BITS | votes).ravel().compress(votes.ravel() > 0)
-        ballots.sort()
-
-        candidates = ballots >> _VOTE_BITS
-        previous = np.concatenate([[-1], candidates[:-1]])
-        starts = np.flatnonzero(candidates != previous)
-        scores = np.square(np.add.reduceat(ballots & _VOTE_MASK, starts))
-        candidates = candidates[starts]
-
-        nodes = candidates >> _TOKEN_BITS
-        totals = np.bincount(nodes, scores) + self._unknown_score
-        return _Children(nodes, candidates & _TOKEN_MASK, scores / totals[nodes])
-
-
-def _after(contexts: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-    return np.concatenate([tokens[:, None] + 1, contexts[:, :-1]], axis=1)
+    def _children(self, level: Level) -> _Children:
+        nodes, tokens, features, node_features = self.evidence.candidates(level)
+        scores, of_unknown = self._scorer.scores(features, nodes, node_features)
+        odds = np.exp(np.minimum(scores - of_unknown[nodes], _MOST_LOG_ODDS))
+        return _Children(nodes, tokens, odds / (np.bincount(nodes, odds)[nodes] + 1))
 
 
 def _advanced(state: Grammar | None, token: int) -> Grammar | None:

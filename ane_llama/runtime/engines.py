@@ -18,7 +18,7 @@ from ane_llama.model.linear import WideProducts
 from ane_llama.model.matrix import DTYPES
 from ane_llama.model.static import eager_network
 from ane_llama.model.weights import Weights
-from ane_llama.pte.signature import Signature
+from ane_llama.pte.signature import Signature, WeightBytes
 from ane_llama.runtime.native_log import call_quietly, captured_output
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,12 @@ class EagerEngine:
         shapes = (signature.seq_length, signature.cache_size, signature.dtype)
         methods, interface = eager_network(weights, *shapes)
         self._methods, self._device = methods.to(device), device
-        self.signature = replace(signature, interface=interface, table=weights.table)
+        self.signature = replace(
+            signature.in_one_shape(),
+            interface=interface,
+            table=weights.table,
+            weight_bytes=WeightBytes.of(weights, signature.dtype),
+        )
 
     def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         with torch.no_grad(), WideProducts():
@@ -60,7 +65,7 @@ class EmulatorEngine:
                 "Use `engine=executorch`."
             )
         self.signature = signature.widened() if exact else signature
-        self._methods = {name: Emulator(path, exact, name) for name in signature.interface.methods}
+        self._methods = {name: Emulator(path, exact, name) for name in signature.program_methods}
 
     def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self._methods[method](inputs)
@@ -98,7 +103,7 @@ class ExecuTorchEngine:
             log.info("Loading. Core ML compiles a model on its first load, which can take minutes.")
         self._specs = {
             name: [(tensor.shape, DTYPES[tensor.dtype]) for tensor in method.inputs]
-            for name, method in signature.interface.methods.items()
+            for name, method in signature.program_methods.items()
         }
         self._borrowed: dict[str, Sequence[Tensor]] = {}
         log_lines: list[str] = []
@@ -123,7 +128,10 @@ class ExecuTorchEngine:
             )
 
     def run(self, method: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        check_inputs(inputs, self._specs[method])
+        specs = self._specs[method]
+        if self.signature.flexible:  # ExecuTorch checks the sizes against their bounds
+            specs = [(x.shape, dtype) for x, (_, dtype) in zip(inputs, specs, strict=False)]
+        check_inputs(inputs, specs)
         # The runtime keeps pointers to them instead of copying the cache.
         self._borrowed[method] = inputs
         try:

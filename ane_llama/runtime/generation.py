@@ -2,16 +2,16 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from ane_llama.runtime.draft_copies import LOOK_BACK
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.sampling import Sampler
 from ane_llama.runtime.session import Session, Step
-
-_DRAFTERS_LOOK_BACK = 4096  # tokens before a prompt's last step
 
 
 @dataclass
@@ -23,7 +23,9 @@ class Generation:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     stop_reason: str | None = None  # stop_token, stop_text, n_steps or max_seq_length
+    prefill_calls: int = 0
     decode_calls: int = 0
+    bytes_read: int = 0  # of weights and of the cache, by all those calls
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
     reused_tokens: int = 0  # of the prompt, that the cache held already
@@ -69,11 +71,11 @@ def decode(
     start, emitted = time.perf_counter(), len(result.token_ids)
     prompt = result.prompt_token_ids + result.token_ids
     result.stop_reason = None
-    last_step = _prefill(session, prompt, cancelled)
-    result.evicted_tokens = session.manager.evicted_tokens
-    if last_step is None:
-        return
-    sample(last_step.logits(-1))
+    with _counting(session, result):
+        last_step = _prefill(session, prompt, result, cancelled)
+        if last_step is None:
+            return
+        sample(last_step.logits(-1))
     result.prefill_seconds += time.perf_counter() - start
     yield from result.token_ids[emitted:]
     after_prompt()
@@ -83,12 +85,20 @@ def decode(
         _show_prompt(drafter, prompt, last_step)
     while result.stop_reason is None and not cancelled():
         emitted = len(result.token_ids)
-        _decode_step(session, result.token_ids[-1], sampler, drafter, sample)
-        result.evicted_tokens = session.manager.evicted_tokens
+        with _counting(session, result):
+            _decode_step(session, result.token_ids[-1], sampler, drafter, sample)
         result.decode_calls += 1
         result.decode_seconds += time.perf_counter() - start
         yield from result.token_ids[emitted:]
         start = time.perf_counter()
+
+
+@contextmanager
+def _counting(session: Session, result: Generation) -> Iterator[None]:
+    before = session.meter.bytes_read
+    yield
+    result.bytes_read += session.meter.bytes_read - before
+    result.evicted_tokens = session.manager.evicted_tokens
 
 
 def _limit_met(result: Generation, sampler: Sampler) -> str | None:
@@ -101,22 +111,27 @@ def _limit_met(result: Generation, sampler: Sampler) -> str | None:
     return None
 
 
-def _prefill(session: Session, prompt: Sequence[int], cancelled: Callable[[], bool]) -> Step | None:
+def _prefill(
+    session: Session, prompt: Sequence[int], result: Generation, cancelled: Callable[[], bool]
+) -> Step | None:
     """The prompt's last step, or None if it was cancelled."""
     last_step = None
     for step in session.feed(prompt[session.manager.position :]):
+        result.prefill_calls += 1
         if cancelled():
             return None
         last_step = step
+    if last_step and session.signature.row_cost:
+        last_step.window_rows = 1  # the drafter learns from the others only where they are free
     return last_step
 
 
 def _show_prompt(drafter: Drafter, prompt: Sequence[int], last_step: Step) -> None:
     """No other step ran the head. What the drafter knows must not depend on how much was reused."""
-    earlier, chunk = prompt[: -last_step.rows], prompt[-last_step.rows :]
-    drafter.extend(earlier[-_DRAFTERS_LOOK_BACK:])
-    drafter.learn(chunk, range(-1, len(chunk) - 1), last_step.parts)
-    drafter.extend(chunk)
+    parts = last_step.parts
+    earlier, chunk = prompt[: -len(parts[0])], prompt[-len(parts[0]) :]
+    drafter.evidence.extend(earlier[-LOOK_BACK:])
+    drafter.evidence.learn(chunk, range(-1, len(chunk) - 1), parts, range(len(chunk)))
 
 
 def _decode_step(
@@ -144,5 +159,4 @@ def _decode_step(
 
     session.manager.commit(step.new_kv, path)
     if drafter:
-        drafter.learn(tokens, parents, step.parts)
-        drafter.extend([tokens[row] for row in path])
+        drafter.evidence.learn(tokens, parents, step.parts, path)

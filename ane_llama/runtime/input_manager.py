@@ -7,12 +7,14 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ane_llama.errors import AneLlamaError
+from ane_llama.model.interface import TensorSpec
 from ane_llama.model.matrix import DTYPES
 from ane_llama.options import optional
 from ane_llama.pte.signature import Signature
@@ -51,6 +53,9 @@ class InputManager:
     The first `n_sinks` tokens stay for good, and `eviction` decides which of the others do. What a
     token sees does not depend on how the text was divided into steps. A `cache_size` below the
     signature's leaves the remaining slots masked.
+
+    Steps have `seq_length` rows and the whole cache. With `all_shapes`, each has the smallest shape
+    that the file offers for it, and `method` names the method that takes it.
     """
 
     def __init__(
@@ -60,12 +65,15 @@ class InputManager:
         n_sinks: int | None = None,
         cache_size: int | None = None,
         eviction: str | None = None,
+        all_shapes: bool = False,
     ):
         if not isinstance(signature, Signature):
             raise AneLlamaError(
                 f"`signature` must be a loaded model's, not a {type(signature).__name__}."
             )
+        signature = signature if all_shapes else signature.in_one_shape()
         self._signature = signature
+        self._rows = signature.seq_length  # of the last prepared step
         self.cache_size = optional("cache_size", cache_size) or signature.cache_size
         if not 1 <= self.cache_size <= signature.cache_size:
             raise AneLlamaError(
@@ -89,6 +97,7 @@ class InputManager:
         self._input_names = [tensor.name for tensor in step.inputs]
         self._token_names = [tensor.name for tensor in step.inputs if tensor.role == "tokens"]
         self._outputs = [tensor for tensor in step.outputs if tensor.role == "state_rows"]
+        self._output_specs = lru_cache(partial(_grown, self._outputs))
         self.reset(n_sinks=default_sinks(self._sink_limit) if n_sinks is None else n_sinks)
 
     @property
@@ -99,13 +108,23 @@ class InputManager:
     @property
     def room(self) -> int:
         """How many positions the next step may span."""
-        return min((state.room for state in self._states), default=self._signature.seq_length)
+        return min((state.room for state in self._states), default=self._signature.most_rows)
 
     @property
-    def prompt_room(self) -> int:
-        """How many of a prompt's tokens the next step takes. A step ends with the system prompt."""
+    def method(self) -> str:
+        """The method for the last prepared step."""
+        return self._signature.method_for(self._rows)
+
+    def prompt_step(self, left: int) -> int:
+        """How many of a prompt's tokens the next step takes, with that many left to feed."""
+        signature, count = self._signature, min(self.room, left)
         to_system_end = self._system_end(self.n_sinks) - self.position
-        return min(self.room, to_system_end) if to_system_end > 0 else self.room
+        if to_system_end > 0:
+            count = min(count, to_system_end)
+        # Where padding costs as tokens do, a wide step must be over half full.
+        if not signature.flexible and 2 * count <= signature.most_rows:
+            return min(count, signature.seq_length)
+        return count
 
     @property
     def slot_positions(self) -> np.ndarray:
@@ -136,7 +155,7 @@ class InputManager:
         check_sinks(n_sinks, self._sink_limit)
         with self._changing():
             self.ids: list[int] = []
-            # As far as `prompt_room` divided the text: that much is rounded as in a new cache.
+            # As far as `prompt_step` divided the text: that much is rounded as in a new cache.
             self.step_ends = [0]
             self._waypoints.clear()
             for state in self._states:
@@ -150,14 +169,14 @@ class InputManager:
         """
         self._check_intact()
         tokens = _integers("tokens", tokens)
-        rows, vocab_size = self._signature.seq_length, self._signature.vocab_size
-        if not 1 <= len(tokens) <= rows:
-            raise AneLlamaError(f"a step takes 1 to {rows} tokens, not {len(tokens)}.")
+        most_rows, vocab_size = self._signature.most_rows, self._signature.vocab_size
+        if not 1 <= len(tokens) <= most_rows:
+            raise AneLlamaError(f"a step takes 1 to {most_rows} tokens, not {len(tokens)}.")
         if not 0 <= min(tokens) <= max(tokens) < vocab_size:
             raise AneLlamaError(f"token ids must lie in 0 to {vocab_size - 1}.")
         parents = _checked_parents(parents, len(tokens))
         # Padding rows repeat row 0, so they compute nothing that could overflow on its own.
-        padded = np.full((1, rows), tokens[0], np.int32)
+        padded = np.full((1, self._signature.rows_for(len(tokens))), tokens[0], np.int32)
         padded[0, : len(tokens)] = tokens
         step = _tree(self.position, parents, padded[0])
         if step.span > self.room:
@@ -169,6 +188,7 @@ class InputManager:
         for state in self._states:
             inputs.update(state.inputs(step))
         self._prepared: tuple[Sequence[int], Sequence[int]] = (tokens, parents)
+        self._rows = step.rows
         return [inputs[name] for name in self._input_names]
 
     def commit(self, new_kv: Sequence[Tensor], rows: Sequence[int] | None = None) -> None:
@@ -187,7 +207,8 @@ class InputManager:
         start = self.position
         with self._changing():
             self._waypoints.before_commit(start, len(path), self._system_end(self.n_sinks))
-            if self.step_ends[-1] == start and path == list(range(self.prompt_room)):
+            whole_step = list(range(self.prompt_step(self._signature.most_rows)))
+            if self.step_ends[-1] == start and path == whole_step:
                 self.step_ends.append(start + len(path))
             for state in self._states:
                 state.commit(outputs, path)
@@ -219,7 +240,7 @@ class InputManager:
 
     def expect_other_questions(self) -> None:
         """Later prompts may share what is held now, or all but the last few steps of the next."""
-        self._waypoints.spacing = self._signature.seq_length
+        self._waypoints.spacing = self._signature.most_rows
         self._waypoints.take(self.position, self._system_end(self.n_sinks))
 
     def snapshot(self) -> Snapshot:
@@ -309,7 +330,8 @@ class InputManager:
                 f"as K and V. It was given {len(given)}."
             )
         outputs = {}
-        for spec, tensor in zip(self._outputs, given, strict=True):
+        specs = self._output_specs(self._rows - self._signature.seq_length)
+        for spec, tensor in zip(specs, given, strict=True):
             is_tensor = isinstance(tensor, Tensor) and tensor.is_cpu
             if not is_tensor or tensor.shape != spec.shape or tensor.dtype != DTYPES[spec.dtype]:
                 raise AneLlamaError(
@@ -318,6 +340,10 @@ class InputManager:
                 )
             outputs[spec.name] = tensor
         return outputs
+
+
+def _grown(tensors: Sequence[TensorSpec], rows: int) -> list[TensorSpec]:
+    return [tensor.grown(rows) for tensor in tensors]
 
 
 def _integers(name: str, values: Iterable[int]) -> list[int]:

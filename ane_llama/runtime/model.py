@@ -108,7 +108,7 @@ class Model:
 
     def drafter(self) -> Drafter:
         """One that knows only the file's table."""
-        return Drafter(self._ngram_table)
+        return Drafter(self._ngram_table, self.signature.row_cost)
 
     def reset(self) -> None:
         """Become as if just loaded. A stream that is still open cannot go on."""

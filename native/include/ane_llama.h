@@ -234,6 +234,9 @@ typedef struct ane_llama_reply {
   const char* tool_calls;
   /* Empty, or what went wrong that did not stop the reply. */
   const char* warning;
+  size_t prefill_calls;
+  /* Of weights and of the cache, by all the calls of the model. */
+  uint64_t bytes_read;
 } ane_llama_reply;
 
 ANE_LLAMA_API ane_llama_status ane_llama_last_reply(const ane_llama_model* model,

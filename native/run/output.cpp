@@ -109,7 +109,9 @@ void print_json(const ane_llama_model* model) {
   add("text", json_text({result.text, result.text_length}));
   add("token_ids", json_ids(result.token_ids, result.token_count));
   add("stop_reason", json_text(result.stop_reason));
+  add("prefill_calls", reply.prefill_calls);
   add("decode_calls", result.decode_calls);
+  add("bytes_read", reply.bytes_read);
   add("prefill_seconds", result.prefill_seconds);
   add("decode_seconds", result.decode_seconds);
   add("reused_tokens", result.reused_tokens);

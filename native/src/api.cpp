@@ -196,6 +196,8 @@ ane_llama_status ane_llama_last_reply(const ane_llama_model* model, ane_llama_re
     found.reasoning_length = last.reasoning.size();
     found.tool_calls = last.tool_calls.c_str();
     found.warning = last.warning.c_str();
+    found.prefill_calls = last.prefill_calls;
+    found.bytes_read = last.bytes_read;
     ane_llama::write_sized(found, reply, "the reply");
   });
 }

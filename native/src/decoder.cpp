@@ -8,7 +8,6 @@
 namespace ane_llama {
 namespace {
 
-constexpr size_t kDraftersLookBack = 4096;  // tokens of a reused prompt
 constexpr int32_t kMostReservedTokens = 1 << 16;
 
 double seconds() {
@@ -49,68 +48,78 @@ Decoder::Decoder(const Signature& signature, std::unique_ptr<Engine> engine, Ngr
     : signature_(signature),
       engine_(std::move(engine)),
       manager_(signature),
-      drafter_(std::move(table), signature.seq_length),
+      drafter_(signature, std::move(table)),
       stop_ids_(std::move(stop_ids)),
       vocab_size_(vocab_size),
+      head_(signature.head()),
       head_inputs_(signature.head().inputs.size()),
       logits_(signature.vocab_size) {
-  for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->reserve(signature.seq_length);
+  for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->reserve(signature.most_rows);
 }
 
 size_t Decoder::sure_window(const ane_llama_params& params) const {
   return manager_.sure_window(eviction_of(params));
 }
 
-const Tensors& Decoder::run_body() {
-  return engine_->run(signature_.body(), manager_.prepare(rows_));
+const Tensors& Decoder::run_body(Generation& result) {
+  const Tensors& inputs = manager_.prepare(rows_);
+  result.bytes_read += signature_.body_bytes;
+  if (!signature_.has_head()) result.bytes_read += signature_.head_bytes;
+  for (const TensorSpec& input : manager_.method().inputs) {
+    if (input.role == Role::kState) result.bytes_read += input.bytes();
+  }
+  return engine_->run(manager_.method(), inputs);
 }
 
-const Tensors& Decoder::run_head(const Tensors& body_outputs) {
-  if (&signature_.head() == &signature_.body()) return body_outputs;
-  std::fill(head_inputs_.begin(), head_inputs_.end(), body_outputs[signature_.hidden]);
-  return engine_->run(signature_.head(), head_inputs_);
+const Tensors& Decoder::run_head(const Tensors& body_outputs, size_t first, Generation& result) {
+  if (!signature_.has_head()) return body_outputs;
+  const TensorSpec& hidden = signature_.body().outputs[signature_.hidden];
+  const size_t skipped = first * hidden.shape.back() * hidden.value_bytes();
+  std::fill(head_inputs_.begin(), head_inputs_.end(),
+            static_cast<char*>(body_outputs[signature_.hidden]) + skipped);
+  head_.resize(signature_.head(), signature_.seq_length, signature_.rows_for(rows_.tokens.size()));
+  result.bytes_read += signature_.head_bytes;
+  return engine_->run(head_, head_inputs_);
 }
 
-// As many of the prompt's tokens as fit in a step, as one chain of rows. A step ends with the
-// pinned tokens, unless they are too few to be worth one.
-void Decoder::take_chunk(const Ids& prompt, size_t start, size_t n_sinks) {
-  const bool in_system_prompt = n_sinks >= signature_.seq_length && start < n_sinks;
-  const size_t end = in_system_prompt ? std::min(n_sinks, prompt.size()) : prompt.size();
-  const auto count = static_cast<int32_t>(std::min(manager_.room(), end - start));
+// Makes those of the prompt's tokens the rows, and the path too.
+void Decoder::take_chain(const Ids& prompt, size_t start, size_t end) {
   for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->clear();
-  for (int32_t row = 0; row < count; ++row) {
+  for (int32_t row = 0; start + row < end; ++row) {
     rows_.tokens.push_back(prompt[start + row]);
     rows_.parents.push_back(row - 1);
     path_.push_back(row);
   }
 }
 
-// The head's outputs for the last step, or null if cancelled. No earlier step runs the head.
+// The head's outputs for the prompt's last rows, which become the path. Null if cancelled.
 const Tensors* Decoder::prefill(const ane_llama_params& params, const Listener& listener,
-                                const Generation& result) {
+                                Generation& result) {
   const Ids& prompt = result.prompt;
-  const bool speculation = params.speculation;
   size_t fed = result.reused_tokens;
-  if (speculation) {
-    drafter_.reset();
-    const size_t first = fed - std::min(fed, kDraftersLookBack);
-    for (size_t index = first; index < fed; ++index) drafter_.extend(prompt[index]);
+  const Tensors* body_outputs = nullptr;
+  while (fed < prompt.size()) {
+    if (!listener.goes_on()) return nullptr;
+    take_chain(prompt, fed, fed + manager_.prompt_step(prompt.size() - fed));
+    fed += path_.size();
+    body_outputs = &run_body(result);
+    manager_.commit(*body_outputs, path_);
+    ++result.prefill_calls;
   }
-  while (listener.goes_on()) {
-    take_chunk(prompt, fed, params.n_sinks);
-    fed += rows_.tokens.size();
-    const Tensors& body_outputs = run_body();
-    manager_.commit(body_outputs, path_);
-    if (fed == prompt.size()) {
-      const Tensors& outputs = run_head(body_outputs);
-      if (speculation) drafter_.learn(signature_, outputs, rows_, path_);
-      return &outputs;
-    }
-    if (speculation) {
-      for (const int32_t token : rows_.tokens) drafter_.extend(token);
-    }
+  // The drafter learns from the head's other rows, where they are free.
+  const size_t last_rows = path_.size();
+  const size_t window = signature_.row_cost > 0 ? 1 : std::min(last_rows, signature_.seq_length);
+  const size_t window_start = prompt.size() - window;
+  take_chain(prompt, window_start, prompt.size());
+  const Tensors& outputs = run_head(*body_outputs, last_rows - window, result);
+  if (params.speculation) {
+    Evidence& evidence = drafter_.evidence();
+    evidence.reset();
+    const size_t first = window_start - std::min(window_start, kLookBack);
+    for (size_t index = first; index < window_start; ++index) evidence.extend(prompt[index]);
+    evidence.learn(outputs, rows_, path_);
   }
-  return nullptr;
+  return &outputs;
 }
 
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
@@ -144,8 +153,8 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
   while (outputs != nullptr && result.stop_reason == nullptr && listener.goes_on()) {
     start = seconds();
     drafter_.draft(result.tokens.back(), params.speculation ? manager_.room() : 1, rows_);
-    const Tensors& body_outputs = run_body();
-    outputs = &run_head(body_outputs);
+    const Tensors& body_outputs = run_body(result);
+    outputs = &run_head(body_outputs, 0, result);
     // Each token is sampled from the model's own row. The draft only decides whether the next row
     // is at hand.
     path_.assign(1, 0);
@@ -155,7 +164,7 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
       path_.push_back(child);
     }
     manager_.commit(body_outputs, path_);
-    if (params.speculation) drafter_.learn(signature_, *outputs, rows_, path_);
+    if (params.speculation) drafter_.evidence().learn(*outputs, rows_, path_);
     ++result.decode_calls;
     result.decode_seconds += seconds() - start;
   }

@@ -18,7 +18,9 @@ struct Generation {
   const char* stop_reason = nullptr;
   size_t reused_tokens = 0;
   size_t evicted_tokens = 0;
+  size_t prefill_calls = 0;
   size_t decode_calls = 0;
+  uint64_t bytes_read = 0;  // of weights and of the cache, by all those calls
   double prefill_seconds = 0;
   double decode_seconds = 0;
 };
@@ -47,11 +49,12 @@ class Decoder {
   size_t vocab_size() const { return vocab_size_; }
 
  private:
-  const Tensors& run_body();
-  const Tensors& run_head(const Tensors& body_outputs);
-  void take_chunk(const Ids& prompt, size_t start, size_t n_sinks);
+  const Tensors& run_body(Generation& result);
+  // For the step's rows from `first` on, which are `seq_length` at most.
+  const Tensors& run_head(const Tensors& body_outputs, size_t first, Generation& result);
+  void take_chain(const Ids& prompt, size_t start, size_t end);
   const Tensors* prefill(const ane_llama_params& params, const Listener& listener,
-                         const Generation& result);
+                         Generation& result);
 
   const Signature& signature_;
   std::unique_ptr<Engine> engine_;
@@ -61,6 +64,7 @@ class Decoder {
   size_t vocab_size_;
   Rows rows_;
   Ids path_;  // the rows to commit
+  Method head_;  // with the last call's shapes
   Tensors head_inputs_;
   std::vector<float> logits_;
 };

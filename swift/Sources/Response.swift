@@ -20,7 +20,10 @@ public struct Response: Sendable {
   public let reusedTokens: Int
   /// Of the prompt and the reply, that the cache no longer holds.
   public let evictedTokens: Int
+  public let prefillCalls: Int
   public let decodeCalls: Int
+  /// Of weights and of the cache, by all those calls.
+  public let bytesRead: UInt64
   public let prefillSeconds: Double
   public let decodeSeconds: Double
   /// A JSON list.
@@ -43,7 +46,9 @@ public struct Response: Sendable {
     tokens = Array(UnsafeBufferPointer(start: result.token_ids, count: result.token_count))
     reusedTokens = result.reused_tokens
     evictedTokens = ane_llama_last_evicted_tokens(model)
+    prefillCalls = reply.prefill_calls
     decodeCalls = result.decode_calls
+    bytesRead = reply.bytes_read
     prefillSeconds = result.prefill_seconds
     decodeSeconds = result.decode_seconds
     toolCalls = String(cString: reply.tool_calls)

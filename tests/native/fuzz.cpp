@@ -30,9 +30,9 @@ size_t below(size_t limit) { return numbers() % std::max<size_t>(limit, 1); }
 class PatternEngine : public ane_llama::Engine {
  public:
   explicit PatternEngine(const ane_llama::Signature& signature) : signature_(signature) {
-    for (const ane_llama::Method& method : signature.methods) {
+    for (const ane_llama::Method& method : signature.program_methods()) {
       for (const ane_llama::TensorSpec& output : method.outputs) {
-        outputs_[&method].push_back(buffers_.emplace_back(output.bytes()).data());
+        outputs_[method.name].push_back(buffers_.emplace_back(output.bytes()).data());
       }
     }
   }
@@ -42,17 +42,17 @@ class PatternEngine : public ane_llama::Engine {
       // So that the sanitizers see an input that is missing or too short.
       checksum_ =
           checksum_ + static_cast<const char*>(inputs[index])[method.inputs[index].bytes() - 1];
-      if (method.inputs[index].role == ane_llama::Role::kTokens) predict(inputs[index]);
+      if (method.inputs[index].role == ane_llama::Role::kTokens) predict(inputs[index], method.inputs[index].shape[1]);
     }
-    return outputs_[&method];
+    return outputs_[method.name];
   }
 
  private:
-  void predict(const void* tokens) {
+  void predict(const void* tokens, size_t rows) {
     const size_t place = signature_.logit_parts[0];
     const ane_llama::TensorSpec& part = signature_.head().outputs[place];
-    ane_llama::typed(part.half(), outputs_[&signature_.head()][place], [&](auto* logits) {
-      for (size_t row = 0; row < signature_.seq_length; ++row) {
+    ane_llama::typed(part.half(), outputs_[signature_.head().name][place], [&](auto* logits) {
+      for (size_t row = 0; row < std::min(rows, signature_.seq_length); ++row) {
         const size_t token = static_cast<const int32_t*>(tokens)[row];
         for (size_t id = 0; id < 8; ++id) {
           logits[row * part.shape.back() + kFirstPredicted + id] =
@@ -64,7 +64,7 @@ class PatternEngine : public ane_llama::Engine {
 
   const ane_llama::Signature& signature_;
   std::vector<ane_llama::Buffer> buffers_;
-  std::map<const ane_llama::Method*, ane_llama::Tensors> outputs_;
+  std::map<std::string, ane_llama::Tensors> outputs_;
   volatile size_t checksum_ = 0;
 };
 
@@ -72,7 +72,7 @@ class PatternEngine : public ane_llama::Engine {
 bool same_tensors(const ane_llama::Method& ours, const ane_llama::Method& real) {
   const auto same = [](const ane_llama::TensorSpecs& a, const ane_llama::TensorSpecs& b) {
     return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const auto& x, const auto& y) {
-      return x.shape == y.shape && x.dtype == y.dtype;
+      return x.shape == y.shape && x.per_row == y.per_row && x.dtype == y.dtype;
     });
   };
   return same(ours.inputs, real.inputs) && same(ours.outputs, real.outputs);

@@ -54,7 +54,7 @@ def pair(probe, path, engine=None, **options):
     python = ane_llama.load(path, engine="emulator", **options)
     if engine is None:
         return python, NativeModel(probe, path, python.session.engine)
-    python.session.engine = engine(python.signature)
+    python.session.meter.engine = engine(python.signature)
     return python, NativeModel(probe, path, engine(python.signature))
 
 

@@ -17,7 +17,8 @@ using ane_llama::Json;
 using ane_llama::Role;
 using ane_llama::Tensors;
 
-using Call = void (*)(const char* method, void* const* inputs, void** outputs);
+// `sizes` has the inputs' shapes, one after the other.
+using Call = void (*)(const char* method, const size_t* sizes, void* const* inputs, void** outputs);
 Call next_engine = nullptr;
 
 class LentEngine : public ane_llama::Engine {
@@ -25,7 +26,11 @@ class LentEngine : public ane_llama::Engine {
   const Tensors& run(const ane_llama::Method& method, const Tensors& inputs) override {
     Tensors& outputs = outputs_[method.name];
     outputs.resize(method.outputs.size());
-    call_(method.name.c_str(), inputs.data(), outputs.data());
+    std::vector<size_t> sizes;
+    for (const ane_llama::TensorSpec& input : method.inputs) {
+      sizes.insert(sizes.end(), input.shape.begin(), input.shape.end());
+    }
+    call_(method.name.c_str(), sizes.data(), inputs.data(), outputs.data());
     return outputs;
   }
 
@@ -253,7 +258,8 @@ ANE_LLAMA_API const char* probe_feed(const char* signature_json, const char* pro
           rows.parents.push_back(row - 1);
           path.push_back(row);
         }
-        manager.commit(engine.run(signature.body(), manager.prepare(rows)), path);
+        const Tensors& inputs = manager.prepare(rows);
+        manager.commit(engine.run(manager.method(), inputs), path);
       }
       text += line(
           std::array{reused, manager.evicted_tokens(), manager.sure_window(chosen_in(prompt))});

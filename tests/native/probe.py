@@ -16,7 +16,8 @@ from ane_llama.pte.container import write_checksum
 
 BUILD = Path(__file__).resolve().parents[2] / "native" / "build"
 EVICTIONS = {"sinks": 0, "keydiff": 1}
-CALL = c.CFUNCTYPE(None, c.c_char_p, c.POINTER(c.c_void_p), c.POINTER(c.c_void_p))
+POINTERS = c.POINTER(c.c_void_p)
+CALL = c.CFUNCTYPE(None, c.c_char_p, c.POINTER(c.c_size_t), POINTERS, POINTERS)
 CALLBACK = c.CFUNCTYPE(c.c_bool, c.POINTER(c.c_char), c.c_size_t, c.c_void_p)
 
 
@@ -89,6 +90,8 @@ class Reply(Sized):
         ("reasoning", c.c_char_p),
         ("reasoning_length", c.c_size_t),
         *fields(c.c_char_p, "tool_calls warning"),
+        ("prefill_calls", c.c_size_t),
+        ("bytes_read", c.c_uint64),
     )
 
 
@@ -113,8 +116,8 @@ class Refusal(Exception):
 
 
 class Probe:
-    def __init__(self):
-        self.library = library = c.CDLL(str(BUILD / "probe" / "libprobe.so"))
+    def __init__(self, path=BUILD / "probe" / "libprobe.so"):
+        self.library = library = c.CDLL(str(path))
         library.ane_llama_error.restype = c.c_char_p
         library.ane_llama_default_params.restype = Params
         library.ane_llama_model_params.restype = Params
@@ -164,12 +167,12 @@ class Loan:
         self.engine, self._outputs, self._call = engine, {}, CALL(self._run)
         probe.library.probe_lend_engine(self._call)
 
-    def _run(self, name, inputs, outputs):
-        method, tensors = name.decode(), []
-        for index, spec in enumerate(self.engine.signature.interface.methods[method].inputs):
-            dtype = DTYPES[spec.dtype]
-            data = bytearray(c.string_at(inputs[index], math.prod(spec.shape) * dtype.itemsize))
-            tensors.append(torch.frombuffer(data, dtype=dtype).view(spec.shape))
+    def _run(self, name, sizes, inputs, outputs):
+        method, tensors, sizes = name.decode(), [], iter(sizes)
+        for index, spec in enumerate(self.engine.signature.program_methods[method].inputs):
+            dtype, shape = DTYPES[spec.dtype], [next(sizes) for _ in spec.shape]
+            data = bytearray(c.string_at(inputs[index], math.prod(shape) * dtype.itemsize))
+            tensors.append(torch.frombuffer(data, dtype=dtype).view(shape))
         self._outputs[method] = [x.contiguous() for x in self.engine.run(method, tensors)]
         for index, output in enumerate(self._outputs[method]):
             outputs[index] = output.data_ptr()
@@ -178,7 +181,7 @@ class Loan:
 class NativeModel:
     def __init__(self, probe, path, engine=None):
         self.probe, self.engine, self.handle = probe, engine, c.c_void_p()
-        self._loan = Loan(probe, engine)
+        self._loan = engine and Loan(probe, engine)
         probe.check(probe.library.ane_llama_open(bytes(path), c.byref(self.handle)))
 
     def __del__(self):
@@ -229,5 +232,9 @@ class NativeModel:
             stop_reason=last.stop_reason.decode(),
             reused_tokens=last.reused,
             evicted_tokens=library.ane_llama_last_evicted_tokens(self.handle),
+            prefill_calls=reply.prefill_calls,
             decode_calls=last.calls,
+            bytes_read=reply.bytes_read,
+            prefill_seconds=last.prefill,
+            decode_seconds=last.decode,
         )

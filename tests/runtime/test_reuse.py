@@ -68,7 +68,7 @@ def ask(manager, signature, prompt, n_sinks, reply=(), **options):
     starts = []
     while manager.position < len(prompt):
         starts.append(manager.position)
-        step(manager, signature, prompt[manager.position :][: manager.prompt_room])
+        step(manager, signature, prompt[manager.position :][: manager.prompt_step(len(prompt))])
     for token in reply:
         step(manager, signature, [token])
     return starts

@@ -53,6 +53,7 @@ class Attention(Mixer):
     lends_kv: bool = False  # it is such a layer, and the last of its group
 
     kind = "attention"
+    takes_any_rows = True
     writer = "o"
     # `qk_gain` is [heads of Q and K, 1, head_dim]. `reader_scale` is on all that a norm follows.
     vector_names = ("qk_gain", "q_gain", "k_gain", "reader_scale")

@@ -94,6 +94,7 @@ class Mixer(ABC):
     kind: ClassVar[str]  # its name in stored configs
     writer: ClassVar[str]
     vector_names: ClassVar[tuple[str, ...]] = ()  # of what `prepare` may give
+    takes_any_rows: ClassVar[bool] = False  # no constant or op of its static module counts rows
 
     # What quantization may do, and may assume.
     linear_path: LinearPath | None = None

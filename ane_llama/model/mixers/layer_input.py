@@ -33,6 +33,7 @@ class LayerInput(Mixer):
     activation: str
 
     kind = "layer_input"
+    takes_any_rows = True
     writer = "input_out"
     vector_names = ("input_scale",)
 

@@ -25,6 +25,7 @@ class Mlp(Mixer):
     activation: str = "silu"
 
     kind = "mlp"
+    takes_any_rows = True
     writer = "down"
     vector_names = ("gate_scale",)
     independent_readers = True

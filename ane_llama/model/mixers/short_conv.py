@@ -31,6 +31,7 @@ class ShortConv(Mixer):
     biased: bool = False  # the convolution itself
 
     kind = "short_conv"
+    takes_any_rows = True
     writer = "conv_out"
     vector_names = ("conv_weight", "conv_bias")
     gates_output = True

@@ -26,12 +26,14 @@ class GroupSpec:
     seq_length: int
     slots: int  # how many of the group's slots to use
     eviction: str
+    most_rows: int = field(compare=False)  # of any step
+    flexible: bool = field(compare=False)  # whether the network takes only the first slots
     table: Table | None = field(default=None, compare=False, repr=False)  # the signature's
 
 
 @dataclass(frozen=True)
 class StepRows:
-    """The tree of one step, over all `seq_length` rows. Padding rows repeat row 0."""
+    """The tree of one step, over all of its rows. Padding rows repeat row 0."""
 
     start: int  # the position of row 0, which is the number of tokens committed
     parents: Sequence[int]  # -1 for a row that follows the last committed token
@@ -39,6 +41,10 @@ class StepRows:
     span: int  # how many positions the rows cover
     ancestors: np.ndarray  # bool [rows, rows]: whether the column is on the path to the row
     tokens: np.ndarray  # each row's id
+
+    @property
+    def rows(self) -> int:
+        return len(self.tokens)
 
     @property
     def positions(self) -> np.ndarray:
@@ -76,7 +82,7 @@ class GroupState(ABC):
     @property
     def room(self) -> int:
         """How many positions the next step may span."""
-        return self.spec.seq_length
+        return self.spec.most_rows
 
     def can_rewind(self, length: int) -> bool:
         """Whether it can go back to its first `length` tokens.

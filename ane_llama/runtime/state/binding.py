@@ -24,6 +24,8 @@ def bind_states(signature: Signature, cache_size: int, eviction: str) -> list[Gr
             seq_length=signature.seq_length,
             slots=min(group.slots, cache_size) if is_masked_down else group.slots,
             eviction=eviction,
+            most_rows=signature.most_rows,
+            flexible=signature.flexible,
             table=signature.table,
         )
         if spec.states:

@@ -20,8 +20,7 @@ class ConvRows(GroupState):
         super().__init__(spec)
         slots, rows, first = spec.group.slots, spec.seq_length, first_input(spec, rank=3)
         held, added = (1, slots, first.shape[-1]), (1, rows, first.shape[-1])
-        self._taps_shape = (1, slots * rows, slots + rows)
-        check_shapes(spec, [held], [added], shared={"taps": self._taps_shape})
+        check_shapes(spec, [held], [added], shared={"taps": (1, slots * rows, slots + rows)})
         block = torch.zeros(len(spec.states), *held, dtype=DTYPES[first.dtype])
         self._rows = block.numpy()
         self._lent = {state.inputs[0]: own for state, own in zip(spec.states, block, strict=True)}
@@ -31,14 +30,14 @@ class ConvRows(GroupState):
 
     def inputs(self, step: StepRows) -> dict[str, Tensor]:
         """The columns of `taps` are the slots and then the step's rows."""
-        slots, rows = self.spec.group.slots, self.spec.seq_length
+        slots, rows = self.spec.group.slots, step.rows
         before = np.concatenate([np.arange(-1, slots - 1), np.add(step.parents, slots)])
         taps = np.zeros((slots, rows, slots + rows), self._rows.dtype)
         columns = np.arange(slots, slots + rows)
         for slot in reversed(range(slots)):
             columns = before[columns]
             taps[slot, np.arange(rows), columns] = 1
-        made = torch.from_numpy(taps).view(self._taps_shape)
+        made = torch.from_numpy(taps).view(1, slots * rows, slots + rows)
         return dict.fromkeys(self.spec.inputs, made) | self._lent
 
     def commit(self, outputs: Mapping[str, Tensor], path: Sequence[int]) -> None:

@@ -23,6 +23,7 @@ from ane_llama.runtime.state.store import EMPTY, KEYS, ORIGINAL_KEYS, VALUES, En
 POLICIES: dict[str, type[Policy]] = {"sinks": Ring, "keydiff": KeyDiff}
 UNDO_TOKENS = 1024  # the log holds this many evicted tokens, or a whole cache if that is more
 ORIGIN_STRIDE = 256  # as far as export checks fp16 against fp32
+SLOT_RUN = 64  # a flexible network is given the filled slots, rounded up to this
 _ROPE_ROLES = ("cos", "sin", "query_scale")
 
 
@@ -51,11 +52,7 @@ class KvCache(GroupState):
         self._origin_stride = -(-ORIGIN_STRIDE // spec.seq_length) * spec.seq_length
         self.store = Store(len(states), first.shape, DTYPES[first.dtype], keeps_originals=rebases)
 
-        self._lent = {
-            state.inputs[plane]: planes[plane][None]
-            for state, planes in zip(states, self.store.tensor, strict=True)
-            for plane in (KEYS, VALUES)
-        }
+        self._lent = self._views()
         self._made = {name: t.role for name, t in spec.inputs.items() if name not in self._lent}
         sources = (KEYS, VALUES, KEYS) if rebases else (KEYS, VALUES)
         self._sources = [state.outputs[source] for state in states for source in sources]
@@ -68,7 +65,23 @@ class KvCache(GroupState):
         self._length = 0
         self._original_sinks: Tensor | None = None
 
+    def _views(self) -> dict[str, Tensor]:
+        return {
+            state.inputs[plane]: planes[plane][None]
+            for state, planes in zip(self.spec.states, self.store.tensor, strict=True)
+            for plane in (KEYS, VALUES)
+        }
+
+    def _fit(self, length: int) -> None:
+        """Size the store by the length alone, so that a reused text is rounded as a new one."""
+        runs = max(-(-length // SLOT_RUN), 1)
+        width = min(runs * SLOT_RUN, self.policy.size)
+        if self.spec.flexible and width != self.store.width:
+            self.store.resize(width)
+            self._lent = self._views()
+
     def reset(self) -> None:
+        self._fit(0)
         self.store.clear()
         self._log.clear()
         self._length = 0
@@ -101,7 +114,7 @@ class KvCache(GroupState):
     @property
     def room(self) -> int:
         """No step straddles a move of the sinks or of the origin."""
-        rows = self.spec.seq_length
+        rows = self.spec.most_rows
         room = min(rows, self.policy.room(self._length) or rows)
         if self.store.keeps_originals:
             return min(room, self.origin + self._origin_stride - self._length)
@@ -123,7 +136,7 @@ class KvCache(GroupState):
         return made | self._lent
 
     def _mask(self, step: StepRows, levels: np.ndarray) -> np.ndarray:
-        held = self.store.positions[0, 0]
+        held = self.store.positions[0, 0, : self.store.width]
         columns = np.concatenate([held, step.positions])
         oldest = levels[:, None] - self.policy.window
         visible = ((columns >= oldest) | (columns < self.policy.n_sinks)) & (columns != EMPTY)
@@ -135,6 +148,7 @@ class KvCache(GroupState):
     def commit(self, outputs: Mapping[str, Tensor], path: Sequence[int]) -> None:
         planes = [outputs[name].numpy(force=True) for name in self._sources]
         origin, shift = self.origin, self.sink_shift
+        self._fit(self._length + len(path))
         for row in path:
             slot = self.policy.make_way(self.store, self._log, self._length)
             self.store.write(slot, self._length, planes, row)
@@ -150,6 +164,7 @@ class KvCache(GroupState):
         self.policy.bring_back(self.store, self._log, self._evicted_since(length))
         self._length = length
         self.store.clear(self._filled)
+        self._fit(length)
         self._rotate_since(origin, shift)
 
     def snapshot(self) -> Arrays:
@@ -168,6 +183,7 @@ class KvCache(GroupState):
 
     def restore(self, snapshot: Arrays) -> None:
         self._length = int(snapshot["length"])
+        self._fit(self._length)
         filled = snapshot["positions"].shape[-1]
         self.store.array[:, :, :, :filled] = snapshot["planes"]
         self.store.positions[:, :, :filled] = snapshot["positions"]

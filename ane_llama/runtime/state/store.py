@@ -33,11 +33,25 @@ class Store:
         _, heads, slots, head_dim = shape
         self.keeps_originals = keeps_originals
         planes = 3 if keeps_originals else 2
-        self.tensor = torch.zeros(layers, planes, heads, slots, head_dim, dtype=dtype)
-        self.array = self.tensor.numpy()  # the same memory; NumPy indexes quicker
-        self._planes = self.array.reshape(-1, heads, slots, head_dim)
+        self._hold(torch.zeros(layers, planes, heads, slots, head_dim, dtype=dtype))
         # Under KeyDiff, the heads differ in what they hold.
         self.positions = np.full((layers, heads, slots), EMPTY, np.int64)
+
+    def _hold(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.array = tensor.numpy()  # the same memory; NumPy indexes quicker
+        self._planes = self.array.reshape(-1, *tensor.shape[2:])
+
+    @property
+    def width(self) -> int:
+        """How many of the first slots the block has. Any others are empty."""
+        return self.tensor.shape[3]
+
+    def resize(self, width: int) -> None:
+        layers, planes, heads, _, head_dim = self.tensor.shape
+        block = self.tensor.new_zeros(layers, planes, heads, width, head_dim)
+        block[:, :, :, : self.width] = self.tensor[:, :, :, :width]
+        self._hold(block)
 
     def write(self, slot: int, position: int, planes: Sequence[np.ndarray], row: int) -> None:
         """`planes` has every plane of every layer, each [1, heads, rows, head_dim]."""

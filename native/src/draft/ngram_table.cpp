@@ -8,20 +8,7 @@
 namespace ane_llama {
 namespace {
 
-constexpr int32_t kLargestVote = 255;
-constexpr const char* kSizesDisagree = "its drafter's sizes disagree";
 constexpr const char* kBadDraftId = "its drafter has an id out of range";
-
-Votes read_votes(const Json& fields) {
-  const std::vector<Json> by_source = fields["votes"].items();
-  require(by_source.size() == kSources, kSizesDisagree);
-  Votes votes;
-  for (size_t source = 0; source < kSources; ++source) {
-    votes.by_source[source] = by_source[source].integer(0, kLargestVote);
-  }
-  votes.unknown = fields["unknown_votes"].integer(0, INT32_MAX);
-  return votes;
-}
 
 }  // namespace
 
@@ -40,7 +27,7 @@ NgramTable::NgramTable(const Tables& stored, size_t vocab_size)
       proposals_(stored.arrays.get<uint32_t>("proposals").rows<kWidth>()),
       stand_ins_(stored.arrays.get<int32_t>("stand_ins")),
       vocab_size_(vocab_size),
-      votes_(read_votes(stored.fields)) {
+      scorer_(stored.arrays) {
   common_ = checked(stored.arrays.get<uint32_t>("common").rows<kWidth>()[0]);
 }
 

@@ -1,14 +1,11 @@
-// The drafter's part of a file: what the model tends to write after a context, and how much each
-// source counts. ane_llama/pte/ngram_table.py is the reference.
+// The drafter's part of a file: what the model tends to write after a context, and the scorer.
+// ane_llama/pte/ngram_table.py is the reference.
 #pragma once
 
-#include "file/tables.h"
+#include "draft/scorer.h"
 #include "step/logits.h"
 
 namespace ane_llama {
-
-// ane_llama/pte/draft_votes.py names them.
-constexpr size_t kSources = 21;
 
 // A proposal is an id above 8 bits of strength. A strength of 0 proposes nothing.
 constexpr uint32_t kStrengthBits = 8;
@@ -17,14 +14,8 @@ using Proposals = std::array<uint32_t, kWidth>;
 
 uint32_t as_proposal(int32_t id, float probability);
 
-struct Votes {
-  std::array<uint32_t, kSources> by_source{};
-  double unknown = 1;  // the sum of strength times vote that stands for all tokens not proposed
-};
-
 class NgramTable {
  public:
-  NgramTable() = default;  // with no votes, so that nothing is drafted
   NgramTable(const Tables& stored, size_t vocab_size);
 
   bool empty() const { return contexts_.empty(); }
@@ -33,7 +24,7 @@ class NgramTable {
   // The most similar token that has a row.
   int32_t stand_in(uint32_t token) const;
   const Proposals& common() const { return common_; }
-  const Votes& votes() const { return votes_; }
+  const Scorer& scorer() const { return scorer_; }
 
  private:
   const Proposals& checked(const Proposals& proposals) const;
@@ -43,7 +34,7 @@ class NgramTable {
   Array<int32_t> stand_ins_;
   size_t vocab_size_ = 0;
   Proposals common_{};
-  Votes votes_;
+  Scorer scorer_;
 };
 
 }  // namespace ane_llama

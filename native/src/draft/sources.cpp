@@ -102,8 +102,8 @@ void Sources::add_prediction(const Context& context, const Proposals& proposals)
   }
 }
 
-std::array<const Proposals*, kSources> Sources::propose(const Context& context) const {
-  std::array<const Proposals*, kSources> found{};
+std::array<const Proposals*, kTokenSources> Sources::propose(const Context& context) const {
+  std::array<const Proposals*, kTokenSources> found{};
   size_t source = 0;
   for (size_t table = 0; table < kHashTables.size(); ++table) {
     const auto [key, index] = locate(context, table);

@@ -18,8 +18,8 @@ class Sources {
   void start_step() { ++step_; }
   void add_prediction(const Context& context, const Proposals& proposals);
   // Null for a source that does not know the context.
-  std::array<const Proposals*, kSources> propose(const Context& context) const;
-  const Votes& votes() const { return table_.votes(); }
+  std::array<const Proposals*, kTokenSources> propose(const Context& context) const;
+  const Scorer& scorer() const { return table_.scorer(); }
 
  private:
   static constexpr size_t kAges = 3;

@@ -50,6 +50,10 @@ TensorSpecs parse_tensors(const Json& list) {
     for (const Json& size : stored["shape"].items()) {
       tensor.shape.push_back(size.integer(1, kLongestAxis));
     }
+    for (const Json& growth : stored["per_row"].items()) {
+      tensor.per_row.push_back(growth.integer(0, kLongestAxis));
+    }
+    tensor.per_row.resize(tensor.shape.size());
     require((tensor.dtype == Dtype::kInt32) == (tensor.role == Role::kTokens),
             "its signature has a tensor of the wrong dtype");
   }
@@ -154,17 +158,23 @@ std::vector<CacheGroup> parse_groups(const Json& all, const Method& body) {
 }
 
 // The tensors of a group are left to its kind of state.
-void check_body(const Signature& signature) {
+void check_body(const Signature& signature, size_t rows) {
+  const Method body = signature.with_rows(signature.body(), rows);
   const auto is_in_group = [&signature](const TensorSpec& tensor) {
     return std::any_of(signature.groups.begin(), signature.groups.end(),
                        [&tensor](const CacheGroup& group) { return group.name == tensor.group; });
   };
-  for (const TensorSpec& input : signature.body().inputs) {
+  for (const TensorSpec& input : body.inputs) {
     if (is_in_group(input)) continue;
     if (input.role != Role::kTokens) throw unknown_role(input);
-    require(input.shape == Shape{1, signature.seq_length}, kSignatureMisfit);
+    require(input.shape == Shape{1, rows}, kSignatureMisfit);
   }
-  for (const TensorSpec& output : signature.body().outputs) {
+  for (const TensorSpec& output : body.outputs) {
+    if (output.role == Role::kHidden) {
+      require(output.shape.size() == 3 && output.shape[0] == 1 && output.shape[1] == rows,
+              kSignatureMisfit);
+      require(output.per_row.back() == 0, kSignatureMisfit);
+    }
     if (is_in_group(output) != (output.role == Role::kStateRows)) throw unknown_role(output);
   }
 }
@@ -178,6 +188,7 @@ void add_head(const Json& stored, Signature& signature) {
   for (const TensorSpec& input : signature.head().inputs) {
     if (input.role != Role::kHidden) throw unknown_role(input);
     require(input.shape == given.shape && input.dtype == given.dtype, kSignatureMisfit);
+    require(!signature.flexible || input.per_row == given.per_row, kSignatureMisfit);
   }
 }
 
@@ -189,6 +200,7 @@ void find_logits(Signature& signature) {
     const Shape& shape = outputs[part].shape;
     require(!shape.empty() && shape == Shape{1, signature.seq_length, shape.back()},
             kSignatureMisfit);
+    signature.logit_starts.push_back(width);
     width += shape.back();
   }
   require(width == signature.vocab_size, kSignatureMisfit);
@@ -198,7 +210,57 @@ void find_logits(Signature& signature) {
   }
 }
 
+void parse_shapes(const Json& all, Signature& signature) {
+  signature.seq_length = all["seq_length"].integer(1, kLongestAxis);
+  const Json prefill_length = all["prefill_length"];
+  const auto least = static_cast<int32_t>(signature.seq_length);
+  signature.most_rows =
+      prefill_length.is_null() ? least : prefill_length.integer(least, kLongestAxis);
+  signature.flexible = all["flexible"].is_true();
+  if (all.has("row_cost")) signature.row_cost = all["row_cost"].number();
+  if (all.has("weight_bytes")) {
+    signature.body_bytes = all["weight_bytes"]["body"].count();
+    signature.head_bytes = all["weight_bytes"]["head"].count();
+  }
+}
+
 }  // namespace
+
+void Method::resize(const Method& base, size_t base_rows, size_t rows) {
+  const auto resize_all = [=](TensorSpecs& tensors, const TensorSpecs& given) {
+    for (size_t place = 0; place < tensors.size(); ++place) {
+      const TensorSpec& from = given[place];
+      for (size_t axis = 0; axis < from.shape.size(); ++axis) {
+        const size_t without_rows = from.shape[axis] - base_rows * from.per_row[axis];
+        tensors[place].shape[axis] = without_rows + rows * from.per_row[axis];
+      }
+    }
+  };
+  resize_all(inputs, base.inputs);
+  resize_all(outputs, base.outputs);
+}
+
+size_t Signature::rows_for(size_t count) const {
+  if (flexible) return count;
+  return count <= seq_length ? seq_length : most_rows;
+}
+
+Method Signature::with_rows(const Method& method, size_t rows) const {
+  Method resized = method;
+  resized.resize(method, seq_length, rows);
+  return resized;
+}
+
+std::vector<Method> Signature::program_methods() const {
+  std::vector<Method> declared = methods;
+  if (is_prefill(most_rows)) {
+    declared.push_back(with_rows(body(), most_rows));
+    declared.back().name = kPrefill;
+  } else {
+    declared.front() = with_rows(body(), most_rows);
+  }
+  return declared;
+}
 
 size_t TensorSpec::bytes() const {
   size_t count = value_bytes();
@@ -232,7 +294,7 @@ void Signature::check_version(const Json& all, const std::string& path) {
 
 Signature Signature::parse(const Json& all) {
   Signature found;
-  found.seq_length = all["seq_length"].integer(1, kLongestAxis);
+  parse_shapes(all, found);
   found.cache_size = all["cache_size"].integer(1, kLongestAxis);
   found.max_seq_length =
       static_cast<size_t>(std::clamp<double>(all["max_seq_length"].number(), 1, INT32_MAX));
@@ -246,10 +308,11 @@ Signature Signature::parse(const Json& all) {
   found.methods.push_back(parse_body(all["methods"]));
   found.groups = parse_groups(all, found.body());
   found.table = parse_table(all["table_format"]);
-  check_body(found);
+  for (const size_t rows : found.row_counts()) check_body(found, rows);
   if (places_with(Role::kLogits, found.body().outputs).empty()) {
     add_head(all["methods"]["head"], found);
   }
+  require(found.has_head() || found.rows_for(1) == found.most_rows, kSignatureMisfit);
   find_logits(found);
   return found;
 }

@@ -1,6 +1,7 @@
 // What a runner needs of the signature. docs/runner-contract.md specifies it.
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
@@ -34,6 +35,7 @@ enum class Role : uint8_t {
 struct TensorSpec {
   std::string name, group;  // the group is empty for a tensor of none
   Shape shape;
+  Shape per_row;  // what one more row adds to each axis
   Dtype dtype = Dtype::kFp32;
   Role role = Role::kTokens;
 
@@ -47,7 +49,12 @@ using TensorSpecs = std::vector<TensorSpec>;
 struct Method {
   std::string name;
   TensorSpecs inputs, outputs;
+
+  // Takes the shapes that `base` has with `rows` in place of `base_rows`. It does not allocate.
+  void resize(const Method& base, size_t base_rows, size_t rows);
 };
+
+constexpr const char* kPrefill = "prefill";  // the body again, with more rows
 
 // What the host keeps for one sublayer.
 struct State {
@@ -88,6 +95,10 @@ struct EmbeddingTable {
 
 struct Signature {
   size_t seq_length = 0;
+  size_t most_rows = 0;   // of a prompt's step
+  bool flexible = false;  // whether a method also takes fewer rows and fewer slots
+  double row_cost = 0;    // a row's time as a share of a call's, where drafts are cut to pay
+  uint64_t body_bytes = 0, head_bytes = 0;  // of the weights that a call reads
   size_t cache_size = 0;
   size_t max_seq_length = 0;
   size_t vocab_size = 0;
@@ -100,6 +111,7 @@ struct Signature {
   size_t hidden = 0;                   // its place among the body's outputs, if there is a head
   std::vector<size_t> logit_parts;     // their places among the head's outputs
   std::optional<size_t> logit_offset;  // likewise
+  std::vector<size_t> logit_starts;    // the first id of each part
 
   // Refuses the file at `path` if its format is older or newer than this release's.
   static void check_version(const Json& all, const std::string& path);
@@ -107,6 +119,16 @@ struct Signature {
 
   const Method& body() const { return methods.front(); }
   const Method& head() const { return methods.back(); }
+  bool has_head() const { return methods.size() > 1; }
+
+  // Of the smallest step that takes that many tokens.
+  size_t rows_for(size_t count) const;
+  // The least, the usual and the most rows. Shapes that are right for these are right for all.
+  std::array<size_t, 3> row_counts() const { return {rows_for(1), seq_length, most_rows}; }
+  bool is_prefill(size_t rows) const { return rows > seq_length && !flexible; }
+  Method with_rows(const Method& method, size_t rows) const;
+  // As the program declares them. A flexible one has its largest shapes.
+  std::vector<Method> program_methods() const;
 };
 
 // For a part of a signature that a later release may have written.

@@ -13,6 +13,7 @@ using Tensors = std::vector<void*>;  // in the method's order
 class Engine {
  public:
   virtual ~Engine() = default;
+  // `method` has this call's shapes.
   // The inputs are borrowed. The outputs are valid until the next call of that method.
   virtual const Tensors& run(const Method& method, const Tensors& inputs) = 0;
 };

@@ -10,7 +10,6 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <deque>
 #include <map>
 #include <mutex>
 
@@ -103,8 +102,7 @@ bool has_backend(bool core_ml) {
 
 // Each method has memory of its own, so that the head leaves the body's outputs as they are.
 struct LoadedMethod {
-  std::deque<std::vector<int32_t>> sizes;
-  std::deque<TensorImpl> inputs;
+  std::vector<int32_t> sizes;  // of the input that is being set
   std::vector<Buffer> buffers;
   std::vector<et::Span<uint8_t>> arenas;
   HeapAllocator allocator, temporary;
@@ -128,7 +126,7 @@ class ExecuTorchEngine : public Engine {
     if (!options.cache_directory.empty())
       core_ml_options_.set_option("cache_dir", options.cache_directory.c_str());
     check(backend_options_.set_options("CoreMLBackend", core_ml_options_.view()), "load");
-    for (const Method& method : signature.methods) load(method, methods_[method.name]);
+    for (const Method& method : signature.program_methods()) load(method, methods_[method.name]);
     loader_.finish();
   }
 
@@ -136,8 +134,11 @@ class ExecuTorchEngine : public Engine {
     const OurCall call;
     LoadedMethod& own = methods_.at(spec.name);
     for (size_t index = 0; index < inputs.size(); ++index) {
-      own.inputs[index].set_data(inputs[index]);
-      check(own.method->set_input(executorch::aten::Tensor(&own.inputs[index]), index), "run");
+      const TensorSpec& input = spec.inputs[index];
+      std::copy(input.shape.begin(), input.shape.end(), own.sizes.begin());
+      TensorImpl tensor(scalar_type(input.dtype), static_cast<ssize_t>(input.shape.size()),
+                        own.sizes.data(), inputs[index]);
+      check(own.method->set_input(executorch::aten::Tensor(&tensor), index), "run");
     }
     check(own.method->execute(), "run");
     for (size_t index = 0; index < own.outputs.size(); ++index) {
@@ -182,9 +183,7 @@ class ExecuTorchEngine : public Engine {
     check_shapes(spec, meta);
     plan_memory(*meta, own);
     for (const TensorSpec& input : spec.inputs) {
-      std::vector<int32_t>& sizes = own.sizes.emplace_back(input.shape.begin(), input.shape.end());
-      own.inputs.emplace_back(scalar_type(input.dtype), static_cast<ssize_t>(sizes.size()),
-                              sizes.data());
+      own.sizes.resize(std::max(own.sizes.size(), input.shape.size()));
     }
     own.outputs.resize(spec.outputs.size());
     own.method = std::make_unique<et::Method>(loaded(program_.load_method(

@@ -10,8 +10,9 @@ namespace ane_llama {
 
 InputManager::InputManager(const Signature& signature)
     : signature_(signature),
-      step_{0, 0, Ids(signature.seq_length), Ids(signature.seq_length), Ids(signature.seq_length)},
-      tokens_(signature.seq_length * sizeof(int32_t)) {
+      method_(signature.body()),
+      step_{0, 0, Ids(signature.most_rows), Ids(signature.most_rows), Ids(signature.most_rows)},
+      tokens_(signature.most_rows * sizeof(int32_t)) {
   for (const TensorSpec& input : signature.body().inputs) {
     inputs_.push_back(input.role == Role::kTokens ? tokens_.data() : nullptr);
   }
@@ -44,9 +45,17 @@ std::unique_ptr<GroupState> InputManager::new_state(const CacheGroup& group) {
 }
 
 size_t InputManager::room() const {
-  size_t room = signature_.seq_length;
+  size_t room = signature_.most_rows;
   for (const auto& state : states_) room = std::min(room, state->room());
   return room;
+}
+
+size_t InputManager::prompt_step(size_t left) const {
+  size_t count = std::min(room(), left);
+  if (ids_.size() < system_end()) count = std::min(count, system_end() - ids_.size());
+  // Where padding costs as tokens do, a wide step must be over half full.
+  const bool is_sparse = !signature_.flexible && 2 * count <= signature_.most_rows;
+  return is_sparse ? std::min(count, signature_.seq_length) : count;
 }
 
 size_t InputManager::evicted_tokens() const {
@@ -86,7 +95,7 @@ size_t InputManager::reuse(const Ids& ids, const Eviction& eviction, bool is_kep
   if (length < ids_.size()) go_back(length);
   choose(eviction);
   const bool is_unmarked = is_kept && length == 0 && system_end() == 0;
-  waypoints_.plan(ids.size(), shared, length, is_unmarked ? signature_.seq_length : 0);
+  waypoints_.plan(ids.size(), shared, length, is_unmarked ? signature_.most_rows : 0);
   return length;
 }
 
@@ -105,14 +114,21 @@ const Tensors& InputManager::prepare(const Rows& rows) {
   auto* tokens = reinterpret_cast<int32_t*>(tokens_.data());
   step_.start = ids_.size();
   step_.count = rows.tokens.size();
-  for (size_t row = 0; row < signature_.seq_length; ++row) {
+  const size_t padded = signature_.rows_for(step_.count);
+  for (Ids* ids : {&step_.tokens, &step_.parents, &step_.depths}) ids->resize(padded);
+  for (size_t row = 0; row < padded; ++row) {
     // Padding repeats row 0, so it computes nothing that could overflow on its own.
     const size_t source = row < step_.count ? row : 0;
     tokens[row] = step_.tokens[row] = rows.tokens[source];
     step_.parents[row] = rows.parents[source];
     step_.depths[row] = source == 0 ? 0 : step_.depths[rows.parents[source]] + 1;
   }
-  for (const auto& state : states_) state->prepare(step_, inputs_);
+  method_.name = signature_.is_prefill(padded) ? kPrefill : signature_.body().name.c_str();
+  method_.resize(signature_.body(), signature_.seq_length, padded);
+  for (const auto& state : states_) {
+    state->prepare(step_, inputs_);
+    state->narrow(method_);
+  }
   return inputs_;
 }
 

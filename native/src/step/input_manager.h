@@ -29,8 +29,12 @@ class InputManager {
   size_t reuse(const Ids& ids, const Eviction& eviction, bool is_kept = false);
   // How many positions the next step may span.
   size_t room() const;
-  // The body's inputs.
+  // How many of a prompt's tokens the next step takes, with that many left to feed.
+  size_t prompt_step(size_t left) const;
+  // The body's inputs, in the smallest shape that the file offers for these rows.
   const Tensors& prepare(const Rows& rows);
+  // The name and the shapes for the last prepared step.
+  const Method& method() const { return method_; }
   // Keeps a path of the prepared rows, from row 0 down. `outputs` is the body's.
   void commit(const Tensors& outputs, const Ids& path);
   // So that no step has to allocate.
@@ -65,6 +69,7 @@ class InputManager {
   void choose(const Eviction& eviction);
 
   const Signature& signature_;
+  Method method_;
   std::vector<std::unique_ptr<GroupState>> states_;
   std::vector<GroupState*> rewinding_;
   Waypoints waypoints_;  // of the others

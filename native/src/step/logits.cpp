@@ -13,6 +13,9 @@ namespace {
 template <class T>
 using Bits = std::conditional_t<sizeof(T) == 2, int16_t, int32_t>;
 
+template <class T>
+constexpr Bits<T> kLowest = std::numeric_limits<Bits<T>>::min();
+
 // An integer that orders as the value does. Integers are scanned in vectors on every CPU, and fp16
 // is not.
 template <class T>
@@ -22,37 +25,32 @@ Bits<T> rank_of(const T& value) {
   return static_cast<Bits<T>>(bits ^ (bits < 0 ? std::numeric_limits<Bits<T>>::max() : 0));
 }
 
-struct Best {
-  std::array<int32_t, kWidth> ranks;
-  Top top;
-
-  template <class T>
-  void scan(const T* values, size_t count, size_t first_id) {
-    constexpr size_t kRun = 128;
-    for (size_t start = 0; start < count; start += kRun) {
-      if (start + kRun <= count) {
-        Bits<T> peak = std::numeric_limits<Bits<T>>::min();
-        for (size_t i = 0; i < kRun; ++i) peak = std::max(peak, rank_of(values[start + i]));
-        if (peak <= ranks.back()) continue;
-      }
-      for (size_t i = start; i < std::min(start + kRun, count); ++i) {
-        if (rank_of(values[i]) > ranks.back()) insert(rank_of(values[i]), values[i], first_id + i);
-      }
+template <class T>
+void scan(const T* values, size_t count, size_t first_id, Leaders& leaders) {
+  constexpr size_t kRun = 64;
+  for (size_t start = 0; start < count; start += kRun) {
+    if (start + kRun <= count) {
+      // One comparison for each value, and one test for all.
+      const auto to_beat = static_cast<Bits<T>>(std::max<int32_t>(leaders.ranks.back(), kLowest<T>));
+      Bits<T> any_beats = 0;
+      for (size_t i = 0; i < kRun; ++i) any_beats |= rank_of(values[start + i]) > to_beat;
+      if (any_beats == 0) continue;
+    }
+    for (size_t i = start; i < std::min(start + kRun, count); ++i) {
+      if (leaders.takes(rank_of(values[i]))) leaders.insert(rank_of(values[i]), first_id + i);
     }
   }
+}
 
-  void insert(int32_t rank, float logit, size_t id) {
-    size_t place = kWidth - 1;
-    for (; place > 0 && ranks[place - 1] < rank; --place) {
-      ranks[place] = ranks[place - 1];
-      top.ids[place] = top.ids[place - 1];
-      top.logits[place] = top.logits[place - 1];
-    }
-    ranks[place] = rank;
-    top.ids[place] = static_cast<int32_t>(id);
-    top.logits[place] = logit;
-  }
-};
+// Calls `work` with the address of that id's logit.
+template <class Work>
+void at_id(const Signature& signature, const Tensors& outputs, size_t row, size_t part, size_t id,
+           Work work) {
+  const size_t place = signature.logit_parts[part];
+  const TensorSpec& spec = signature.head().outputs[place];
+  const size_t index = row * spec.shape.back() + id - signature.logit_starts[part];
+  typed(spec.half(), outputs[place], [&](const auto* values) { work(values + index); });
+}
 
 template <class Work>
 void for_each_part(const Signature& signature, const Tensors& outputs, size_t row, Work work) {
@@ -94,15 +92,36 @@ WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs
               "`ane-llama verify` finds the stage and the op.");
 }
 
-WIDE_VECTORS Top top_logits(const Signature& signature, const Tensors& outputs, size_t row) {
-  Best best{};
-  best.ranks.fill(std::numeric_limits<int32_t>::min());
-  best.top.logits.fill(-std::numeric_limits<float>::infinity());
-  for_each_part(signature, outputs, row,
-                [&best](const auto* values, size_t count, size_t first_id) {
-                  best.scan(values, count, first_id);
-                });
-  return best.top;
+float logit_of(const Signature& signature, const Tensors& outputs, size_t row, size_t id) {
+  const std::vector<size_t>& starts = signature.logit_starts;
+  const size_t part = std::upper_bound(starts.begin(), starts.end(), id) - starts.begin() - 1;
+  float logit = 0;
+  at_id(signature, outputs, row, part, id, [&logit](const auto* value) { logit = *value; });
+  return logit;
+}
+
+WIDE_VECTORS Top top_logits(const Signature& signature, const Tensors& outputs, size_t row,
+                            const std::vector<LogitSpan>& spans) {
+  constexpr int32_t kNone = kLowest<float>;
+  constexpr size_t kFetchedAhead = 12;  // spans; the CPU cannot foresee where they start
+  constexpr size_t kHalfsPerLine = 32;
+  Leaders leaders(kNone);
+  for (size_t index = 0; index < spans.size(); ++index) {
+    const LogitSpan& coming = spans[std::min(index + kFetchedAhead, spans.size() - 1)];
+    at_id(signature, outputs, row, coming.part, coming.start, [](const auto* values) {
+      for (size_t line = 0; line < 3; ++line) __builtin_prefetch(values + line * kHalfsPerLine);
+    });
+    const LogitSpan& span = spans[index];
+    at_id(signature, outputs, row, span.part, span.start,
+          [&](const auto* values) { scan(values, span.end - span.start, span.start, leaders); });
+  }
+  Top top{leaders.places};
+  for (size_t rank = 0; rank < kWidth; ++rank) {
+    top.logits[rank] = leaders.ranks[rank] == kNone
+                           ? -std::numeric_limits<float>::infinity()
+                           : logit_of(signature, outputs, row, top.ids[rank]);
+  }
+  return top;
 }
 
 }  // namespace ane_llama

@@ -4,20 +4,26 @@
 #include <array>
 
 #include "step/engine.h"
+#include "step/top.h"
 
 namespace ane_llama {
-
-constexpr size_t kWidth = 8;
 
 struct Top {
   std::array<int32_t, kWidth> ids{};
   std::array<float, kWidth> logits{};  // the largest first; -inf where the vocabulary is smaller
 };
 
-// `outputs` is the head's, in both.
+// A run of ids within one part of the logits.
+struct LogitSpan {
+  size_t part, start, end;
+};
+
+// `outputs` is the head's, in all of these.
 void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
                  std::vector<float>& logits);
-// Up to a constant: these lack the row's offset.
-Top top_logits(const Signature& signature, const Tensors& outputs, size_t row);
+// Up to a constant: these two lack the row's offset.
+float logit_of(const Signature& signature, const Tensors& outputs, size_t row, size_t id);
+Top top_logits(const Signature& signature, const Tensors& outputs, size_t row,
+               const std::vector<LogitSpan>& spans);
 
 }  // namespace ane_llama

@@ -56,6 +56,21 @@ WIDE_VECTORS double exponentiate(float* values, size_t size, float peak, float t
   return total;
 }
 
+// Most runs have none, which vectors find out quickly.
+WIDE_VECTORS void add_heavier(const float* weights, size_t size, float least, Ids& ids) {
+  constexpr size_t kRun = 64;
+  for (size_t start = 0; start < size; start += kRun) {
+    if (start + kRun <= size) {
+      int32_t heavier = 0;
+      for (size_t i = 0; i < kRun; ++i) heavier += weights[start + i] > least ? 1 : 0;
+      if (heavier == 0) continue;
+    }
+    for (size_t id = start; id < std::min(start + kRun, size); ++id) {
+      if (weights[id] > least) ids.push_back(static_cast<int32_t>(id));
+    }
+  }
+}
+
 }  // namespace
 
 Sampler::Sampler(const ane_llama_params& params, const GenerationDefaults& model, size_t vocab_size,
@@ -95,11 +110,8 @@ void Sampler::keep_candidates(const float* weights, double total) {
   // Tokens this light add up to less than top_p discards, so only the others need sorting.
   const double discarded = params_.top_k > 0 ? 0 : (1 - params_.top_p) * total;
   const auto negligible = static_cast<float>(discarded / 2 / static_cast<double>(vocab_size_));
-  const auto size = static_cast<int32_t>(vocab_size_);
   kept_.clear();
-  for (int32_t id = 0; id < size; ++id) {
-    if (weights[id] > negligible) kept_.push_back(id);
-  }
+  add_heavier(weights, vocab_size_, negligible, kept_);
 }
 
 void Sampler::rank(const float* weights, float total) {

@@ -9,12 +9,12 @@ namespace {
 
 const TensorSpec& checked_conv_input(const Signature& signature, const CacheGroup& group) {
   const TensorSpec& first = first_input(signature.body(), group, 3);
-  const size_t rows = signature.seq_length;
   const size_t channels = first.shape.back();
-  check_shapes(signature.body(), group,
-               {{{1, group.slots, channels}},
-                {{1, rows, channels}},
-                {{Role::kTaps, {1, group.slots * rows, group.slots + rows}}}});
+  check_shapes(signature, group, [&](size_t rows) -> GroupShapes {
+    return {{{1, group.slots, channels}},
+            {{1, rows, channels}},
+            {{Role::kTaps, {1, group.slots * rows, group.slots + rows}}}};
+  });
   return first;
 }
 
@@ -24,10 +24,9 @@ ConvRows::ConvRows(const Signature& signature, const CacheGroup& group)
     : body_(signature.body()),
       group_(group),
       input_(checked_conv_input(signature, group)),
-      rows_(signature.seq_length),
       row_bytes_(input_.shape.back() * input_.value_bytes()),
       held_(group.states.size() * input_.bytes()),
-      taps_(group.slots * rows_ * (group.slots + rows_) * sizeof(float)) {}
+      taps_(group.slots * signature.most_rows * (group.slots + signature.most_rows) * sizeof(float)) {}
 
 void ConvRows::reset() { std::memset(held_.data(), 0, group_.states.size() * input_.bytes()); }
 
@@ -35,13 +34,14 @@ void ConvRows::reset() { std::memset(held_.data(), 0, group_.states.size() * inp
 template <class T>
 void ConvRows::fill_taps(const StepRows& step, T* taps) const {
   const size_t slots = group_.slots;
-  const size_t columns = slots + rows_;
-  std::fill_n(taps, slots * rows_ * columns, T(0.0F));
-  for (size_t row = 0; row < rows_; ++row) {
+  const size_t rows = step.rows();
+  const size_t columns = slots + rows;
+  std::fill_n(taps, slots * rows * columns, T(0.0F));
+  for (size_t row = 0; row < rows; ++row) {
     size_t column = slots + row;
     for (size_t slot = slots; slot-- > 0;) {
       column = column < slots ? column - 1 : slots + step.parents[column - slots];
-      taps[(slot * rows_ + row) * columns + column] = 1.0F;
+      taps[(slot * rows + row) * columns + column] = 1.0F;
     }
   }
 }

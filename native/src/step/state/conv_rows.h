@@ -32,7 +32,7 @@ class ConvRows : public GroupState {
   const Method& body_;
   const CacheGroup& group_;
   const TensorSpec& input_;  // of the first layer
-  size_t rows_, row_bytes_;
+  size_t row_bytes_;
   Buffer held_, taps_;
 };
 

@@ -13,14 +13,14 @@ constexpr float kLeastLogDecay = -40;
 
 const TensorSpec& checked_delta_input(const Signature& signature, const CacheGroup& group) {
   const TensorSpec& first = first_input(signature.body(), group, 4);
-  const size_t rows = signature.seq_length;
   const size_t heads = first.shape[1];
   const size_t key_dim = first.shape[2];
   const size_t value_dim = first.shape[3];
-  check_shapes(signature.body(), group,
-               {{{1, heads, key_dim, value_dim}},
-                {{1, heads, rows, key_dim}, {1, heads, rows, value_dim}, {1, heads, 1, rows}},
-                {{Role::kAncestors, {1, rows, rows}}}});
+  check_shapes(signature, group, [&](size_t rows) -> GroupShapes {
+    return {{{1, heads, key_dim, value_dim}},
+            {{1, heads, rows, key_dim}, {1, heads, rows, value_dim}, {1, heads, 1, rows}},
+            {{Role::kAncestors, {1, rows, rows}}}};
+  });
   return first;
 }
 
@@ -46,7 +46,7 @@ DeltaMatrices::DeltaMatrices(const Signature& signature, const CacheGroup& group
     : body_(signature.body()),
       group_(group),
       input_(checked_delta_input(signature, group)),
-      rows_(signature.seq_length),
+      rows_(signature.most_rows),
       heads_(input_.shape[1]),
       key_dim_(input_.shape[2]),
       value_dim_(input_.shape[3]),
@@ -81,6 +81,7 @@ std::any DeltaMatrices::read(const Arrays& arrays, size_t /*length*/,
 }
 
 void DeltaMatrices::prepare(const StepRows& step, Tensors& inputs) {
+  rows_ = step.rows();
   typed(input_.half(), ancestors_.data(), [&](auto* ancestors) {
     std::fill_n(ancestors, rows_ * rows_, 0.0F);
     for (size_t row = 0; row < rows_; ++row) {

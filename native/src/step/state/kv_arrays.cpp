@@ -82,8 +82,7 @@ std::any KvCache::read(const Arrays& arrays, size_t length, const Eviction& evic
   require(!group_.sinks || eviction.n_sinks < policy_->size, "it has too many sinks");
   require(static_cast<size_t>(arrays.get<int64_t>("length")[0]) == length, "its lengths disagree");
   const std::unique_ptr<Policy> policy = policy_for(eviction);
-  Held held = empty_cache(body_, group_);
-  held.length = length;
+  Held held = empty_cache(length);
   Store& store = held.store;
   const Dtypes::Type type = Dtypes::of_floats(store.half);
   const size_t count = length - policy->evicted(length);

@@ -12,48 +12,57 @@ namespace {
 constexpr float kMasked = -30000;
 constexpr size_t kUndoTokens = 256;
 constexpr size_t kOriginStride = 256;  // as far as export checks fp16 against fp32
+constexpr size_t kSlotRun = 64;  // a flexible network is given the filled slots, rounded up to this
 
-void check_kv_shapes(const Signature& signature, const CacheGroup& group) {
+const CacheGroup& checked_kv_group(const Signature& signature, const CacheGroup& group) {
   const TensorSpec& first = first_input(signature.body(), group, 4);
-  const size_t rows = signature.seq_length;
   const size_t heads = first.shape[1];
   const size_t head_dim = first.shape[3];
-  const Shape held = {1, heads, group.slots, head_dim};
-  const Shape added = {1, heads, rows, head_dim};
-  const Shape rope = {rows, 2 * group.frequencies.size()};
-  const std::map<Role, Shape> shared = {{Role::kCos, rope},
-                                        {Role::kSin, rope},
-                                        {Role::kQueryScale, rope},
-                                        {Role::kMask, {rows, group.slots + rows}}};
-  check_shapes(signature.body(), group, {{held, held}, {added, added}, shared});
+  const size_t rope_width = 2 * group.frequencies.size();
+  check_shapes(signature, group, [&](size_t rows) -> GroupShapes {
+    const Shape held = {1, heads, group.slots, head_dim};
+    const Shape added = {1, heads, rows, head_dim};
+    const Shape rope = {rows, rope_width};
+    const std::map<Role, Shape> shared = {{Role::kCos, rope},
+                                          {Role::kSin, rope},
+                                          {Role::kQueryScale, rope},
+                                          {Role::kMask, {rows, group.slots + rows}}};
+    return {{held, held}, {added, added}, shared};
+  });
   for (const State& state : group.states) {
-    require(!state.rotated || rope.back() == head_dim, kGroupMisfit);
+    require(!state.rotated || rope_width == head_dim, kGroupMisfit);
     require(state.key_offset.empty() || state.key_offset.size() == heads * head_dim, kGroupMisfit);
   }
+  return group;
 }
 
 }  // namespace
 
-KvCache::Held KvCache::empty_cache(const Signature& signature, const CacheGroup& group) {
-  check_kv_shapes(signature, group);
-  return empty_cache(signature.body(), group);
+// The length alone decides, so that a reused text is rounded as a new one.
+size_t KvCache::width_for(size_t length) const {
+  if (!flexible_) return group_.slots;
+  const size_t runs = std::max<size_t>((length + kSlotRun - 1) / kSlotRun, 1);
+  return std::min(runs * kSlotRun, Policy::usable_slots(group_));
 }
 
-KvCache::Held KvCache::empty_cache(const Method& body, const CacheGroup& group) {
+KvCache::Held KvCache::empty_cache(size_t length) const {
   const auto has_offset = [](const State& state) { return !state.key_offset.empty(); };
-  Store store(group.states.size(), body.inputs[group.states.front().inputs[kKeys]],
-              std::any_of(group.states.begin(), group.states.end(), has_offset));
+  const std::vector<State>& states = group_.states;
+  Store store(states.size(), body_.inputs[states.front().inputs[kKeys]],
+              std::any_of(states.begin(), states.end(), has_offset), width_for(length));
   UndoLog log(kUndoTokens, store.entry_bytes());
-  return {std::move(store), std::move(log), 0, {}};
+  return {std::move(store), std::move(log), length, {}};
 }
 
 KvCache::KvCache(const Signature& signature, const CacheGroup& group)
     : body_(signature.body()),
-      group_(group),
-      rows_(signature.seq_length),
+      group_(checked_kv_group(signature, group)),
+      flexible_(signature.flexible),
+      rows_(signature.most_rows),
       // Whole steps, so that a prompt needs no more of them.
-      origin_stride_((kOriginStride + rows_ - 1) / rows_ * rows_),
-      held_(empty_cache(signature, group)),
+      origin_stride_((kOriginStride + signature.seq_length - 1) / signature.seq_length *
+                     signature.seq_length),
+      held_(empty_cache(0)),
       policy_(policy_for({})),
       rotation_(group.frequencies),
       cos_(rows_ * 2 * group.frequencies.size() * sizeof(float)),
@@ -83,6 +92,7 @@ void KvCache::choose(const Eviction& eviction) {
 
 void KvCache::reset() {
   held_.store.clear(0, filled());
+  held_.store.resize(width_for(0));
   held_.log.clear();
   held_.length = 0;
   held_.original_sinks.clear();
@@ -121,7 +131,7 @@ void KvCache::fill_level(int32_t position, T* cos, T* sin, T* mask) const {
   const int32_t oldest = position - static_cast<int32_t>(policy_->window());
   const auto sinks = static_cast<int32_t>(policy_->n_sinks);
   const int32_t* positions = held_.store.positions(0, 0);
-  std::transform(positions, positions + group_.slots, mask, [=](int32_t held) {
+  std::transform(positions, positions + held_.store.width, mask, [=](int32_t held) {
     return held != kEmpty && (held >= oldest || held < sinks) ? seen : hidden;
   });
 }
@@ -129,7 +139,7 @@ void KvCache::fill_level(int32_t position, T* cos, T* sin, T* mask) const {
 // A tree has few levels, and the rows of one level share their window and their RoPE.
 template <class T>
 void KvCache::fill_rows(const StepRows& step, T* mask) {
-  const size_t slots = group_.slots;
+  const size_t slots = held_.store.width;
   const size_t columns = slots + rows_;
   const size_t width = 2 * group_.frequencies.size();
   T* cos = reinterpret_cast<T*>(cos_.data());
@@ -171,6 +181,7 @@ void KvCache::fill_query_scales(const StepRows& step, T* scales) const {
 }
 
 void KvCache::prepare(const StepRows& step, Tensors& inputs) {
+  rows_ = step.rows();
   typed(held_.store.half, mask_.data(), [&](auto* mask) { fill_rows(step, mask); });
   if (group_.query_growth != 0) {
     typed(held_.store.half, query_scales_.data(),
@@ -187,7 +198,18 @@ void KvCache::prepare(const StepRows& step, Tensors& inputs) {
   }
 }
 
+void KvCache::narrow(Method& body) const {
+  const size_t unused = group_.slots - held_.store.width;
+  if (unused == 0) return;
+  for (TensorSpec& input : body.inputs) {
+    if (input.group != group_.name) continue;
+    if (input.role == Role::kState) input.shape[2] -= unused;
+    if (input.role == Role::kMask) input.shape[1] -= unused;
+  }
+}
+
 void KvCache::commit(const Tensors& outputs, const Ids& path) {
+  held_.store.resize(width_for(held_.length + path.size()));
   const size_t origin = origin_at(held_.length);
   const size_t shift = sink_shift();
   for (const int32_t row : path) {
@@ -216,6 +238,7 @@ void KvCache::rewind(size_t length) {
   policy_->bring_back(held_.store, held_.log, evicted_since(length));
   held_.length = length;
   held_.store.clear(filled(), written);
+  held_.store.resize(width_for(length));
   rotate_since(origin, shift);
 }
 

@@ -21,6 +21,7 @@ class KvCache : public GroupState {
   void restore(const std::any& snapshot) override { held_ = std::any_cast<const Held&>(snapshot); }
   void write(const std::any& snapshot, ArrayWriter& arrays) const override;
   std::any read(const Arrays& arrays, size_t length, const Eviction& eviction) const override;
+  void narrow(Method& body) const override;
   size_t room() const override;
   bool can_rewind(size_t length) const override;
   void rewind(size_t length) override;
@@ -43,8 +44,9 @@ class KvCache : public GroupState {
     std::vector<char> original_sinks;  // their keys as the model gave them, while they are moved
   };
 
-  static Held empty_cache(const Signature& signature, const CacheGroup& group);
-  static Held empty_cache(const Method& body, const CacheGroup& group);
+  size_t width_for(size_t length) const;
+  // Sized for a text of that length, which the caller fills in.
+  Held empty_cache(size_t length) const;
   bool moves_origin() const { return held_.store.planes > kOriginalKeys; }
   size_t origin_at(size_t position) const;
   size_t filled() const { return held_.length - policy_->evicted(held_.length); }
@@ -61,7 +63,9 @@ class KvCache : public GroupState {
 
   const Method& body_;
   const CacheGroup& group_;
-  size_t rows_, origin_stride_;
+  bool flexible_;
+  size_t rows_;  // of the last step
+  size_t origin_stride_;
   Held held_;
   std::unique_ptr<Policy> policy_;
   Rotation rotation_;

@@ -10,8 +10,9 @@ constexpr int kNibbleOffset = 8;  // makes a 4-bit code unsigned
 const TensorSpec& checked_lookup_input(const Signature& signature, const CacheGroup& group) {
   const EmbeddingTable& table = signature.table;
   require(table.rows.size != 0 && table.layers == group.states.size(), kGroupMisfit);
-  check_shapes(signature.body(), group,
-               {{{1, signature.seq_length, table.width}}, {}, {}, Role::kLayerInput});
+  check_shapes(signature, group, [&](size_t rows) -> GroupShapes {
+    return {{{1, rows, table.width}}, {}, {}, Role::kLayerInput};
+  });
   return first_input(signature.body(), group, 3);
 }
 
@@ -52,13 +53,14 @@ Lookup::Lookup(const Signature& signature, const CacheGroup& group)
     : table_(signature.table),
       group_(group),
       input_(checked_lookup_input(signature, group)),
-      rows_(group.states.size() * input_.bytes()) {}
+      layer_bytes_(signature.most_rows * table_.width * input_.value_bytes()),
+      rows_(group.states.size() * layer_bytes_) {}
 
 void Lookup::prepare(const StepRows& step, Tensors& inputs) {
   for (size_t layer = 0; layer < table_.layers; ++layer) {
-    char* own = rows_.data() + layer * input_.bytes();
+    char* own = rows_.data() + layer * layer_bytes_;
     typed(input_.half(), own, [&](auto* values) {
-      for (size_t row = 0; row < step.tokens.size(); ++row) {
+      for (size_t row = 0; row < step.rows(); ++row) {
         unpack_row(table_, table_.row(step.tokens[row], layer), values + row * table_.width);
       }
     });

@@ -27,6 +27,7 @@ class Lookup : public GroupState {
   const EmbeddingTable& table_;
   const CacheGroup& group_;
   const TensorSpec& input_;  // of the first layer
+  size_t layer_bytes_;
   Buffer rows_;
 };
 

@@ -1,14 +1,9 @@
 #include "step/state/shapes.h"
 
 namespace ane_llama {
+namespace {
 
-const TensorSpec& first_input(const Method& body, const CacheGroup& group, size_t rank) {
-  const std::vector<size_t>& places = group.states.front().inputs;
-  require(!places.empty() && body.inputs[places.front()].shape.size() == rank, kGroupMisfit);
-  return body.inputs[places.front()];
-}
-
-void check_shapes(const Method& body, const CacheGroup& group, const GroupShapes& shapes) {
+void check_step(const Method& body, const CacheGroup& group, const GroupShapes& shapes) {
   const Dtype dtype = first_input(body, group, shapes.held.front().size()).dtype;
   const auto expect = [&](const TensorSpec& tensor, Role role, const Shape& shape) {
     require(tensor.role == role && tensor.group == group.name, kGroupMisfit);
@@ -33,6 +28,21 @@ void check_shapes(const Method& body, const CacheGroup& group, const GroupShapes
     const auto shape = shapes.shared.find(input.role);
     if (shape == shapes.shared.end()) throw unknown_role(input);
     expect(input, input.role, shape->second);
+  }
+}
+
+}  // namespace
+
+const TensorSpec& first_input(const Method& body, const CacheGroup& group, size_t rank) {
+  const std::vector<size_t>& places = group.states.front().inputs;
+  require(!places.empty() && body.inputs[places.front()].shape.size() == rank, kGroupMisfit);
+  return body.inputs[places.front()];
+}
+
+void check_shapes(const Signature& signature, const CacheGroup& group,
+                  const std::function<GroupShapes(size_t rows)>& shapes_for) {
+  for (const size_t rows : signature.row_counts()) {
+    check_step(signature.with_rows(signature.body(), rows), group, shapes_for(rows));
   }
 }
 

@@ -1,6 +1,7 @@
 // A group's layers share one block of memory, so the signature must give them all one shape.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "file/signature.h"
@@ -18,7 +19,8 @@ struct GroupShapes {
 
 // Of the group's first state. It gives the sizes that all must have.
 const TensorSpec& first_input(const Method& body, const CacheGroup& group, size_t rank);
-void check_shapes(const Method& body, const CacheGroup& group, const GroupShapes& shapes);
+void check_shapes(const Signature& signature, const CacheGroup& group,
+                  const std::function<GroupShapes(size_t rows)>& shapes_for);
 // Points the group's inputs of that role at the values.
 void lend(const Method& body, const CacheGroup& group, Role role, void* values,
           std::vector<void*>& inputs);

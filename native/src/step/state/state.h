@@ -14,6 +14,8 @@ struct StepRows {
   Ids parents;       // -1 for a row that follows the last committed token
   Ids depths;
   Ids tokens;
+
+  size_t rows() const { return tokens.size(); }
 };
 
 // The caller's choice for a cache.
@@ -42,6 +44,8 @@ class GroupState {
   virtual void write(const std::any& snapshot, ArrayWriter& arrays) const = 0;
   virtual std::any read(const Arrays& arrays, size_t length, const Eviction& eviction) const = 0;
 
+  // Takes the slots that a flexible network is not given out of the body's shapes.
+  virtual void narrow(Method& /*body*/) const {}
   // How many positions the next step may span.
   virtual size_t room() const { return SIZE_MAX; }
   // Whether it can go back to its first `length` tokens. One that says no even when it is

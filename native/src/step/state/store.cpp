@@ -5,17 +5,34 @@
 
 namespace ane_llama {
 
-Store::Store(size_t layer_count, const TensorSpec& input, bool keeps_originals)
+Store::Store(size_t layer_count, const TensorSpec& input, bool keeps_originals, size_t first_width)
     : layers(layer_count),
       planes(keeps_originals ? 3 : 2),
       heads(input.shape[1]),
       slots(input.shape[2]),
       head_dim(input.shape[3]),
       head_bytes(head_dim * input.value_bytes()),
+      width(first_width),
       half(input.half()),
       values_(layers * planes * input.bytes()),
       scratch_(slots * std::max(head_bytes, sizeof(int32_t))),
       positions_(layers * heads * slots, kEmpty) {}
+
+void Store::resize(size_t new_width) {
+  if (new_width == width) return;
+  const size_t runs = layers * planes * heads;
+  const size_t old_bytes = width * head_bytes;
+  const size_t new_bytes = new_width * head_bytes;
+  const size_t kept = std::min(old_bytes, new_bytes);
+  for (size_t count = 0; count < runs; ++count) {
+    // In the order in which no run lands on one that has yet to move.
+    const size_t run = new_width > width ? runs - 1 - count : count;
+    char* moved = values_.data() + run * new_bytes;
+    std::memmove(moved, values_.data() + run * old_bytes, kept);
+    std::memset(moved + kept, 0, new_bytes - kept);
+  }
+  width = new_width;
+}
 
 void Store::write(size_t layer, size_t slot, int32_t position, const void* keys, const void* values,
                   size_t row, size_t rows) {
@@ -38,7 +55,7 @@ void Store::take(size_t slot, char* entry) const {
     std::memcpy(entry, &positions_[head * slots + slot], sizeof(int32_t));
   }
   for (size_t head = 0; head < layers * planes * heads; ++head, entry += head_bytes) {
-    std::memcpy(entry, values_.data() + (head * slots + slot) * head_bytes, head_bytes);
+    std::memcpy(entry, at(0, 0, head, slot), head_bytes);
   }
 }
 
@@ -47,7 +64,7 @@ void Store::put(size_t slot, const char* entry) {
     std::memcpy(&positions_[head * slots + slot], entry, sizeof(int32_t));
   }
   for (size_t head = 0; head < layers * planes * heads; ++head, entry += head_bytes) {
-    std::memcpy(values_.data() + (head * slots + slot) * head_bytes, entry, head_bytes);
+    std::memcpy(at(0, 0, head, slot), entry, head_bytes);
   }
 }
 
@@ -58,11 +75,11 @@ int32_t Store::position_in(const char* entry) {
 }
 
 void Store::reorder(size_t layer, size_t head, size_t first, size_t end, const size_t* order) {
-  const auto gather = [&](void* items, size_t width) {
+  const auto gather = [&](void* items, size_t item_bytes) {
     auto* bytes = static_cast<char*>(items);
-    std::memcpy(scratch_.data(), bytes, end * width);
+    std::memcpy(scratch_.data(), bytes, end * item_bytes);
     for (size_t slot = first; slot < end; ++slot) {
-      std::memcpy(bytes + slot * width, scratch_.data() + order[slot] * width, width);
+      std::memcpy(bytes + slot * item_bytes, scratch_.data() + order[slot] * item_bytes, item_bytes);
     }
   };
   for (size_t plane = 0; plane < planes; ++plane) gather(at(layer, plane, head, 0), head_bytes);
@@ -74,8 +91,7 @@ void Store::clear(size_t first, size_t end) {
     std::fill_n(positions_.data() + head * slots + first, end - first, kEmpty);
   }
   for (size_t head = 0; head < layers * planes * heads; ++head) {
-    std::memset(values_.data() + (head * slots + first) * head_bytes, 0,
-                (end - first) * head_bytes);
+    std::memset(at(0, 0, head, first), 0, (end - first) * head_bytes);
   }
 }
 

@@ -13,14 +13,14 @@ constexpr size_t kKeys = 0;
 constexpr size_t kValues = 1;
 constexpr size_t kOriginalKeys = 2;
 
-// One block of [layers, planes, heads, slots, head_dim]. A step's inputs point into it.
+// One block of [layers, planes, heads, width, head_dim]. A step's inputs point into it.
 class Store {
  public:
   // `input` is the K or V of one of the layers.
-  Store(size_t layer_count, const TensorSpec& input, bool keeps_originals);
+  Store(size_t layer_count, const TensorSpec& input, bool keeps_originals, size_t first_width);
 
   char* at(size_t layer, size_t plane, size_t head, size_t slot) const {
-    return values_.data() + (((layer * planes + plane) * heads + head) * slots + slot) * head_bytes;
+    return values_.data() + (((layer * planes + plane) * heads + head) * width + slot) * head_bytes;
   }
   // By slot. Under KeyDiff, the heads differ in what they hold.
   int32_t* positions(size_t layer, size_t head) {
@@ -30,6 +30,8 @@ class Store {
     return &positions_[(layer * heads + head) * slots];
   }
 
+  // In place. The slots that it takes away must be empty.
+  void resize(size_t new_width);
   // Copies one row of a layer's outputs, which have `rows` of them.
   void write(size_t layer, size_t slot, int32_t position, const void* keys, const void* values,
              size_t row, size_t rows);
@@ -44,6 +46,7 @@ class Store {
   void clear(size_t first, size_t end);
 
   size_t layers, planes, heads, slots, head_dim, head_bytes;
+  size_t width;  // how many of the first slots the block has. Any others are empty.
   bool half;
 
  private:
