@@ -27,9 +27,9 @@ Section = tuple[bool, str]  # whether it passed, and its text
 
 REPEATS, STEPS = 10, 32
 PACKAGES = ("ane-llama", "executorch", "coremltools", "torch")
-SHAPES = ["32,992", "16,496", "64,960", "32,2016"]
+SHAPES = ["32,992", "16,496", "64,960", "32,2016", "32,992,128"]
 COLUMNS = (
-    *("seq_length", "cache_size", "Weights", "Engine", "First load, s"),
+    *("seq_length, prefill_length", "cache_size", "Weights", "Engine", "First load, s"),
     *("Call, ms", "Estimated"),
     *("Prefill tokens/s", "Estimated"),
     *("Decode tokens/s", "Estimated"),
@@ -80,19 +80,20 @@ def speed(path: Path, chip: str) -> str:
     session, signature = model.session, model.signature
 
     # A prompt's chunk runs the body alone. Asking for logits runs the head too, as decoding does.
-    chunk_seconds = median_seconds(lambda: session.step([0]))
+    chunk_seconds = median_seconds(lambda: session.step([0] * signature.most_rows))
     call_seconds = median_seconds(lambda: session.step([0]).logits())
     model.generate("Once upon a time,", n_steps=STEPS, seed=0)
     result = model.last
     decoding = (len(result.token_ids) - 1) / result.decode_seconds if result.decode_calls else 0
 
     call_range, prefill_range, decoding_range = estimated(signature, chip)
-    file = (signature.seq_length, signature.cache_size, signature.quantization.linears)
+    rows = ", ".join(map(str, filter(None, (signature.seq_length, signature.prefill_length))))
+    file = (rows, signature.cache_size, signature.quantization.linears)
     return table_line(
         (
             *(*file, session.engine.name, f"{load_seconds:.1f}"),
             *(f"{1000 * call_seconds:.1f}", call_range),
-            *(f"{signature.seq_length / chunk_seconds:.0f}", prefill_range),
+            *(f"{signature.most_rows / chunk_seconds:.0f}", prefill_range),
             *(f"{decoding:.1f}", decoding_range),
         )
     )
@@ -114,8 +115,8 @@ def heading(chip: str) -> str:
 
 
 def export(args: argparse.Namespace, form: str, shape: str, path: Path) -> Section:
-    seq_length, cache_size = shape.split(",")
-    shapes = ["--seq_length", seq_length, "--cache_size", cache_size]
+    named = zip(("seq_length", "cache_size", "prefill_length"), shape.split(","), strict=False)
+    shapes = [f"--{name}={size}" for name, size in named]
     weights = ["--coreml-quantize", form, "--calibration_tokens", args.calibration_tokens]
     target = ["-n", path, "--compute_units", args.compute_units]
     return command("export", "-c", args.checkpoint, *target, *shapes, *weights)
@@ -152,7 +153,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--checkpoint", default=hub("135M-Instruct"))
     parser.add_argument("--compute_units", default="cpu_and_ne")
     parser.add_argument("--calibration_tokens", default=4096)
-    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="SEQ,CACHE")
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="SEQ,CACHE[,PREFILL]")
     parser.add_argument("--forms", nargs="+", default=["c4w", "lut4"])
     parser.add_argument("--chip", help="for the estimates (default: this machine's)")
     parser.add_argument("--report", type=Path, default=Path("device-report.md"))

@@ -62,9 +62,7 @@ def _importance_matrix(model: str) -> Path:
         text.write_text("\n".join(map(tokenizer.spelled, calibration_samples(model))))
         files = ["-m", _float_file(model), "-f", text, "--parse-special", "-o", _unfinished(path)]
         amount = ["-c", CHUNK_TOKENS, "--chunks", CALIBRATION_TOKENS // CHUNK_TOKENS, "--no-ppl"]
-        _run(
-            checkout() / "build/bin/llama-imatrix", *files, *amount, "-t", torch.get_num_threads()
-        )
+        _run(checkout() / "build/bin/llama-imatrix", *files, *amount, "-t", torch.get_num_threads())
         _unfinished(path).rename(path)
     return path
 
@@ -74,8 +72,6 @@ def quantized(model: str, kind: str, importance: bool = True) -> Path:
     if not path.exists():
         flags = ["--imatrix", _importance_matrix(model)] if importance else []
         files = [_float_file(model), _unfinished(path)]
-        _run(
-            checkout() / "build/bin/llama-quantize", *flags, *files, kind, torch.get_num_threads()
-        )
+        _run(checkout() / "build/bin/llama-quantize", *flags, *files, kind, torch.get_num_threads())
         _unfinished(path).rename(path)
     return path

@@ -50,4 +50,6 @@ if __name__ == "__main__":
     ):
         rounds = [(milliseconds(now), milliseconds(released)) for _ in range(ROUNDS)]
     ours, old = map(statistics.median, zip(*rounds, strict=True))
-    table("Host step, ms | At 1411e7d | Ratio", [[f"{ours:.2f}", f"{old:.2f}", f"{ours / old:.2f}"]])
+    table(
+        "Host step, ms | At 1411e7d | Ratio", [[f"{ours:.2f}", f"{old:.2f}", f"{ours / old:.2f}"]]
+    )

@@ -23,8 +23,8 @@ _PHONE = (28, 60)  # implied by published timings of whole models
 _TERAFLOPS = (4, 12)
 _SECONDS_PER_PIECE = 0.25e-3
 _FP16_BITS, _FP16_BYTES = 16, 2
-# Ours, from benchmarks/host.py and native.py: the C++ runner, then the Python one.
-_HOST_SECONDS_PER_LOGIT = (2.4e-10, 5e-10)
+# Ours, from benchmarks/host.py and native_host.py: the C++ runner, then the Python one.
+_HOST_SECONDS_PER_LOGIT = (1.5e-10, 5e-10)
 # Ours, from benchmarks/speculation.py: what each doubling of the rows adds to the tokens per call.
 _TOKENS_PER_DOUBLING = (0.26, 0.31)
 
@@ -129,9 +129,9 @@ def cache_bytes(signature: Signature, cache_size: int, step_rows: int = 0) -> in
     return _FP16_BYTES * values
 
 
-def _attention_products(signature: Signature) -> int:
+def _attention_products(signature: Signature, rows: int) -> int:
     """For each row: scores, then values."""
-    sizes = (signature.cache_size, signature.seq_length)
+    sizes = (signature.cache_size, rows)
     layers = (mixer for mixer in signature.config.mixers() if isinstance(mixer, Attention))
     return sum(2 * layer.mixed_width() * _slots(signature, layer.group, *sizes) for layer in layers)
 
@@ -143,8 +143,8 @@ def check_estimable(quantization: Quantization) -> None:
         )
 
 
-def _body_and_head(signature: Signature) -> tuple[_Work, _Work]:
-    made, rows = signature.quantization, signature.seq_length
+def _body_and_head(signature: Signature, rows: int) -> tuple[_Work, _Work]:
+    made = signature.quantization
     usual_bits = LINEAR_BITS[made.linears] if made.linears else _FP16_BITS
     other_bits = {name: bits for bits, names in made.other_bits.items() for name in names}
     body: list[tuple[int, int]] = []
@@ -155,7 +155,7 @@ def _body_and_head(signature: Signature) -> tuple[_Work, _Work]:
 
     cache, attention = (
         cache_bytes(signature, signature.cache_size, rows),
-        _attention_products(signature),
+        _attention_products(signature, rows),
     )
     return _Work(rows, body, cache, attention, lookups=1), _Work(rows, head)
 
@@ -168,6 +168,9 @@ def _memory(signature: Signature, body: _Work, head: _Work, chip: Chip) -> tuple
     stored = body.weight_bytes() + head.weight_bytes()
     # At the worst, Core ML holds the weights widened, and its own copy of the inputs and outputs.
     widened = body.weight_bytes(chip.widened_bits) + head.weight_bytes(chip.widened_bits)
+    if signature.prefill_length:  # Core ML loads each shape as a model of its own
+        stored += body.weight_bytes()
+        widened += body.weight_bytes(chip.widened_bits)
     return int(table + stored + tensors), int(table + widened + 2 * tensors)
 
 
@@ -175,13 +178,14 @@ def estimate(signature: Signature, chip: Chip) -> Estimate:
     """For the signature's `seq_length` and `cache_size`, whatever shapes its tensors have."""
     check_estimable(signature.quantization)
     rows = signature.seq_length
-    body, head = _body_and_head(signature)
+    body, head = _body_and_head(signature, rows)
     (quick_body, slow_body), (quick_head, slow_head) = body.seconds(chip), head.seconds(chip)
     quick_call, slow_call = quick_body + quick_head, slow_body + slow_head
 
     # A prompt's chunks skip the head, except in a file whose one method always runs it.
     has_head_apart = len(signature.interface.methods) > 1
-    quick_chunk, slow_chunk = (quick_body, slow_body) if has_head_apart else (quick_call, slow_call)
+    chunk, _ = _body_and_head(signature, signature.most_rows)
+    quick_chunk, slow_chunk = chunk.seconds(chip) if has_head_apart else (quick_call, slow_call)
     quick_host, slow_host = (rows * signature.vocab_size * s for s in _HOST_SECONDS_PER_LOGIT)
     few, many = (1 + gain * math.log2(rows) for gain in _TOKENS_PER_DOUBLING)
     return Estimate(
@@ -189,6 +193,6 @@ def estimate(signature: Signature, chip: Chip) -> Estimate:
         call_ms=(1000 * quick_call, 1000 * slow_call),
         tokens_per_call=(few, many),
         tokens_per_s=(few / (slow_call + slow_host), many / (quick_call + quick_host)),
-        prefill_tokens_per_s=(rows / slow_chunk, rows / quick_chunk),
+        prefill_tokens_per_s=(chunk.rows / slow_chunk, chunk.rows / quick_chunk),
         memory_bytes=_memory(signature, body, head, chip),
     )

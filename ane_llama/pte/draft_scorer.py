@@ -26,7 +26,11 @@ TABLE_LENGTHS = (3, 2, 1)
 
 SOURCES = (
     *(f"text, length {length}" for length in TEXT_LENGTHS),
-    *(f"recent, {places}, age {age}" for places, ages in RECENT_AGES.items() for age in range(ages)),
+    *(
+        f"recent, {places}, age {age}"
+        for places, ages in RECENT_AGES.items()
+        for age in range(ages)
+    ),
     *(f"table, length {length}" for length in TABLE_LENGTHS),
     "table, the row of a similar token",
     "table, the likeliest tokens anywhere",

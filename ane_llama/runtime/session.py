@@ -106,6 +106,7 @@ class Session:
         n_sinks: int | None = None,
         cache_size: int | None = None,
         eviction: str | None = None,
+        all_shapes: bool = True,
     ):
         self.meter = _Meter(engine)
         self.signature = engine.signature
@@ -114,7 +115,7 @@ class Session:
             n_sinks=n_sinks,
             cache_size=cache_size,
             eviction=eviction,
-            all_shapes=True,
+            all_shapes=all_shapes,
         )
 
     @property

@@ -135,10 +135,10 @@ def device_check(cli, tiny, tmp_path, monkeypatch):
 
 
 def test_the_device_check_says_that_it_had_no_device(device_check):
-    status, report, steps = device_check("--shapes 8,24 --compute_units cpu_only --chip M4")
+    status, report, steps = device_check("--shapes 8,24,16 --compute_units cpu_only --chip M4")
     assert status == 0 and "Not a device run" in report and report.count("Skipped: device") == 2
     for form in ("c4w", "lut4"):
-        assert re.search(rf"\| 8 \| 24 \| {form} \|.* \d+ to \d+ \|", report)
+        assert re.search(rf"\| 8, 16 \| 24 \| {form} \|.* \d+ to \d+ \|", report)
     assert steps[:2] == ["export", "speed"]  # so the first load is cold
 
 

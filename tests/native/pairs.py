@@ -7,7 +7,10 @@ from native.probe import EVICTIONS, NativeModel
 import ane_llama
 from ane_llama.model.matrix import DTYPES
 
-SAME = ("prompt_token_ids", "token_ids", "text", "stop_reason", "reused_tokens", "evicted_tokens")
+SAME = (
+    *("prompt_token_ids", "token_ids", "text", "stop_reason"),
+    *("reused_tokens", "evicted_tokens", "prefill_calls"),
+)
 
 
 class CheapEngine:
@@ -65,6 +68,8 @@ def assert_same(python, native, prompt, eviction="sinks", **options):
     for key in SAME:
         assert getattr(result, key) == getattr(python.last, key), (key, options)
     assert result.streamed == result.text
+    if result.decode_calls == python.last.decode_calls and not python.signature.flexible:
+        assert result.bytes_read == python.last.bytes_read
     # Ties among draft tokens may fall otherwise.
     assert result.decode_calls == pytest.approx(python.last.decode_calls, rel=0.1, abs=2)
     return result

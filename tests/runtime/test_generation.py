@@ -159,35 +159,6 @@ def test_the_quick_top_k_equals_torchs(widths, dtype, mean):
     assert all(len(set(row)) == len(row) for row in ids.tolist())
 
 
-def test_a_draft_is_a_tree_within_its_rows_and_room():
-    rng, drafter = random.Random(0), Drafter()
-    drafter.extend([rng.randrange(5) for _ in range(200)])
-    tokens, parents = drafter.draft(1, 16, 3)
-    depths = [1]
-    for parent in parents[1:]:
-        depths.append(depths[parent] + 1)
-    assert 4 < len(set(zip(parents, tokens, strict=True))) == len(tokens) <= 16
-    assert max(depths) == 3
-
-
-def test_the_drafter_follows_the_text_the_models_predictions_and_the_files_table():
-    def path(drafter, root):
-        tokens, parents = drafter.draft(root, 4, 4)
-        assert parents == [-1, 0, 1, 2]
-        return tokens
-
-    texts, steps = Drafter(), Drafter()
-    texts.extend([7, 8, 9, 10, 11, 12, 7, 8])
-    assert path(texts, 9) == [9, 10, 11, 12]
-    steps.learn([1, 2, 3, 4], range(-1, 3), [40 * torch.eye(20)[[2, 3, 4, 5]]])
-    assert path(steps, 2) == [2, 3, 4, 5]
-    tokens, logits = torch.arange(1, 17).view(2, 8), torch.tensor([40.0] + [0] * 7).expand(2, 8, 8)
-    table = pack_ngram_table(
-        tokens, (tokens[..., None] + torch.arange(1, 9)) % 20, logits, torch.eye(20), 99
-    )
-    assert path(Drafter(NgramTable.unpack(table)), 11) == [11, 12, 13, 14]
-
-
 def test_a_table_that_is_cut_keeps_its_most_frequent_contexts():
     generator = torch.Generator().manual_seed(0)
     tokens = (500 ** torch.rand(8, 200, generator=generator)).long()

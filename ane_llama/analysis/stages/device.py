@@ -3,6 +3,7 @@
 from collections import Counter
 
 from ane_llama.analysis.stages.long_run import run_past_a_move
+from ane_llama.analysis.stages.other_shapes import has_other_shapes, last_logits
 from ane_llama.analysis.stages.outcome import Failed, Skipped, compare
 from ane_llama.analysis.stages.subject import FEW_TEXTS, Subject
 from ane_llama.coreml.placement import NEURAL_ENGINE_UNITS, placement
@@ -29,12 +30,18 @@ def device(subject: Subject) -> str:
         where = _check_placement(subject)
         logits = subject.logits_on(engine, FEW_TEXTS)
         run = run_past_a_move(engine, subject.long_text)
+        is_wide = has_other_shapes(subject.signature)
+        wide = last_logits(engine, subject.long_text, all_shapes=True) if is_wide else None
     except AneLlamaError as error:
         raise Failed(str(error)) from error
     short = compare(logits, subject.emulated_logits, "the emulator", _DEVICE_KL, _FIX)
     emulated = subject.emulated_long_logits
     long = compare([run.logits], [emulated], "it through eviction", _DEVICE_KL, _FIX)
-    return f"{short}; {long}; {where}"
+    findings = [short, long]
+    if wide is not None:
+        emulated = subject.emulated_wide_logits
+        findings.append(compare([wide], [emulated], "it for a prompt's steps", _DEVICE_KL, _FIX))
+    return "; ".join([*findings, where])
 
 
 def _check_placement(subject: Subject) -> str:

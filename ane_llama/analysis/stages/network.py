@@ -5,6 +5,7 @@ import math
 import torch
 
 from ane_llama.analysis.stages.long_run import LongRun, run_past_a_move
+from ane_llama.analysis.stages.other_shapes import has_other_shapes, last_logits
 from ane_llama.analysis.stages.outcome import EXACT_KL, REPORT, Failed, compare
 from ane_llama.analysis.stages.plain_runner import PlainRunner, visible
 from ane_llama.analysis.stages.subject import FEW_TEXTS, Subject
@@ -105,7 +106,16 @@ def lowered_program(subject: Subject) -> str:
     findings.append(f"evicting from {cache}, {_against_source(subject, run)}")
     if run.plain:
         findings.append(_against_plain_runner(signature, run, run.plain))
+    if has_other_shapes(signature):
+        findings.append(_against_one_shape(subject, engine))
     return "; ".join(findings)
+
+
+def _against_one_shape(subject: Subject, engine: Engine) -> str:
+    ours = subject.emulated_wide_logits = last_logits(engine, subject.long_text, all_shapes=True)
+    expected = last_logits(engine, subject.long_text, all_shapes=False)
+    against = "itself in one shape, for a prompt's steps"
+    return compare([ours], [expected], against, _rounding_limit(subject.signature), REPORT)
 
 
 def _against_source(subject: Subject, run: LongRun) -> str:
@@ -138,9 +148,14 @@ def _against_plain_runner(signature: Signature, run: LongRun, plain: PlainRunner
         ours.append(run.moved[run.after.position])
         expected.append(plain.logits(run.after.tensors, run.after.position, run.sink_shift))
         against += ", past a move of the sinks"
-    rounding = FP16_KL if signature.dtype == "fp16" else EXACT_KL
-    limit = _SINGLE_TOKENS_MARGIN * (rounding + _rounded_inputs_kl(signature))
+    limit = _rounding_limit(signature)
     return compare([torch.stack(ours)], [torch.stack(expected)], against, limit, REPORT)
+
+
+def _rounding_limit(signature: Signature) -> float:
+    """The most KL over a few tokens between two ways to compute the file."""
+    rounding = FP16_KL if signature.dtype == "fp16" else EXACT_KL
+    return _SINGLE_TOKENS_MARGIN * (rounding + _rounded_inputs_kl(signature))
 
 
 def _source_name(subject: Subject) -> str:

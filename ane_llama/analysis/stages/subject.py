@@ -33,6 +33,7 @@ class Subject:
     stored_logits: list[Tensor]  # the file's weights in fp32
     emulated_logits: list[Tensor]  # on the few texts
     emulated_long_logits: Tensor
+    emulated_wide_logits: Tensor  # where the file has other shapes
 
     def __init__(self, inputs: Inputs):
         self.path = FILE.check("model", inputs.model)
