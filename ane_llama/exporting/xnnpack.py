@@ -30,7 +30,8 @@ class _PerChannel(Constant):
     def __init__(self, matrix: Matrix):
         super().__init__(matrix, torch.float32)
         self.top = 2 ** ((matrix.bits or 8) - 1)
-        self.scales, self.zero_points = (x.flatten() for x in (self.scales, self.zero_points))
+        assert self.scales is not None and self.zero_points is not None
+        self.scales, self.zero_points = self.scales.flatten(), self.zero_points.flatten()
 
     def forward(self) -> Tensor:
         return torch.ops.quantized_decomposed.dequantize_per_channel(

@@ -59,7 +59,8 @@ class NgramTable:
         if not is_tables(data):  # a weights folder's, or that of a file before format 4
             return _from_arrays(_read_arrays(data))
         _, arrays = unpack_tables(data)
-        return NgramTable(*(arrays[name] for name in _STORED), Scorer.from_arrays(arrays))
+        stored = {name: arrays[name] for name in _STORED}
+        return NgramTable(**stored, scorer=Scorer.from_arrays(arrays))
 
     def pack(self) -> bytes:
         arrays = {name: getattr(self, name) for name in _STORED}

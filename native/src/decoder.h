@@ -63,7 +63,7 @@ class Decoder {
   Ids stop_ids_;
   size_t vocab_size_;
   Rows rows_;
-  Ids path_;  // the rows to commit
+  Ids path_;     // the rows to commit
   Method head_;  // with the last call's shapes
   Tensors head_inputs_;
   std::vector<float> logits_;

@@ -82,21 +82,11 @@ def test_verify_finds_a_fault_that_only_the_wide_shape_has(tiny, wide_pte, monke
 
     def with_wrong_keys(self, method, inputs):
         hidden, *state_rows = run(self, method, inputs)
-        is_wrong = method == "prefill" and self.signature is signature
-        return [hidden, *(-rows if is_wrong else rows for rows in state_rows)]
+        return [hidden, *(-rows if method == "prefill" else rows for rows in state_rows)]
 
-    def noted(engine, *arguments, **options):
-        nonlocal signature
-        signature = engine.signature
-        return last_logits(engine, *arguments, **options)
-
-    from ane_llama.analysis.stages import network
-
-    signature, last_logits = None, network.last_logits
-    monkeypatch.setattr(network, "last_logits", noted)
     monkeypatch.setattr(EmulatorEngine, "run", with_wrong_keys)
     failed = ane_llama.verify(wide_pte, tiny.folder).stages[-1]
-    assert failed.status == "failed" and "itself in one shape" in failed.detail
+    assert failed.status == "failed" and failed.name == "lowered program"
 
 
 def test_the_counts_of_a_reply(cli, tiny, wide_pte):

@@ -42,7 +42,8 @@ class PatternEngine : public ane_llama::Engine {
       // So that the sanitizers see an input that is missing or too short.
       checksum_ =
           checksum_ + static_cast<const char*>(inputs[index])[method.inputs[index].bytes() - 1];
-      if (method.inputs[index].role == ane_llama::Role::kTokens) predict(inputs[index], method.inputs[index].shape[1]);
+      if (method.inputs[index].role == ane_llama::Role::kTokens)
+        predict(inputs[index], method.inputs[index].shape[1]);
     }
     return outputs_[method.name];
   }

@@ -12,9 +12,7 @@ constexpr size_t kRecentSteps = 128;
 
 BusyIds::BusyIds(const Signature& signature) : last_marked_(signature.vocab_size / kRunLength + 1) {
   for (size_t part = 0; part < signature.logit_parts.size(); ++part) {
-    const size_t start = signature.logit_starts[part];
-    const size_t width = signature.head().outputs[signature.logit_parts[part]].shape.back();
-    all_.push_back({part, start, start + width});
+    all_.push_back(whole_part(signature, part));
   }
   busy_.reserve(last_marked_.size() + all_.size());
   reset();

@@ -18,8 +18,6 @@ class BusyIds {
   const std::vector<LogitSpan>& all() const { return all_; }
 
  private:
-  static constexpr size_t kRunLength = 64;
-
   bool is_busy(size_t run) const;
 
   std::vector<LogitSpan> all_, busy_;

@@ -16,11 +16,11 @@ class Drafter {
 
  private:
   struct Node {
-    Context context;    // through its own token
-    double chance;      // of being reached
-    uint32_t number;    // in the order of their finding
-    uint32_t parent;    // its number
-    uint32_t above;     // its parent's index in the level above
+    Context context;  // through its own token
+    double chance;    // of being reached
+    uint32_t number;  // in the order of their finding
+    uint32_t parent;  // its number
+    uint32_t above;   // its parent's index in the level above
 
     int32_t token() const { return static_cast<int32_t>(context[0] - 1); }
   };
@@ -33,8 +33,8 @@ class Drafter {
   double row_cost_;  // a token gets a row only if its chance is over this
   uint32_t found_ = 0;
   // These keep their memory from step to step.
-  std::vector<Node> best_;   // the likeliest first
-  std::vector<Node> level_;  // the nodes whose children come next
+  std::vector<Node> best_;                                // the likeliest first
+  std::vector<Node> level_;                               // the nodes whose children come next
   std::vector<Alignment> alignments_, alignments_above_;  // of that level, and of the one before
 };
 

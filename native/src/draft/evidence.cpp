@@ -7,7 +7,8 @@ namespace ane_llama {
 namespace {
 
 constexpr float kDraftTemperature = 0.6F;  // sharper than the model's own, as decoding usually is
-constexpr float kLogitUnit = 15;  // a logit's feature runs from -1, two of these below the best, to 1
+constexpr float kLogitUnit =
+    15;  // a logit's feature runs from -1, two of these below the best, to 1
 constexpr float kDeepest = 8;
 constexpr float kMostLogOdds = 30;  // against the unknown
 // Each prediction adds its probability to its token's interest, which loses a sixteenth each step.
@@ -46,7 +47,11 @@ Context after(const Context& context, uint32_t token) {
 }
 
 Evidence::Evidence(const Signature& signature, NgramTable shipped)
-    : signature_(signature), sources_(std::move(shipped)), busy_ids_(signature), contexts_(signature.seq_length), tops_(signature.seq_length) {
+    : signature_(signature),
+      sources_(std::move(shipped)),
+      busy_ids_(signature),
+      contexts_(signature.seq_length),
+      tops_(signature.seq_length) {
   candidates_.reserve(kSources * kWidth);
 }
 
@@ -141,8 +146,10 @@ void Evidence::add_traits(Candidate& candidate, const Context& context, size_t d
   const auto add = [&](CandidateFeature feature, float value) {
     candidate.units.add(sources_.scorer().candidate[feature], value);
   };
-  const float below_best = logit_of(signature_, *outputs_, root_row_, candidate.token) - best_logit_;
-  add(depth == 0 ? kLogitUnderRoot : kLogitFurtherDown, std::max(below_best / kLogitUnit + 1, -1.0F));
+  const float below_best =
+      logit_of(signature_, *outputs_, root_row_, candidate.token) - best_logit_;
+  add(depth == 0 ? kLogitUnderRoot : kLogitFurtherDown,
+      std::max(below_best / kLogitUnit + 1, -1.0F));
   const float interest = static_cast<float>(interest_[candidate.token]) / kFullInterest;
   add(kInterest, std::sqrt(std::sqrt(interest)));
   const uint32_t own = candidate.token + 1;

@@ -26,20 +26,29 @@ Bits<T> rank_of(const T& value) {
 }
 
 template <class T>
-void scan(const T* values, size_t count, size_t first_id, Leaders& leaders) {
-  constexpr size_t kRun = 64;
-  for (size_t start = 0; start < count; start += kRun) {
-    if (start + kRun <= count) {
-      // One comparison for each value, and one test for all.
-      const auto to_beat = static_cast<Bits<T>>(std::max<int32_t>(leaders.ranks.back(), kLowest<T>));
-      Bits<T> any_beats = 0;
-      for (size_t i = 0; i < kRun; ++i) any_beats |= rank_of(values[start + i]) > to_beat;
-      if (any_beats == 0) continue;
-    }
-    for (size_t i = start; i < std::min(start + kRun, count); ++i) {
-      if (leaders.takes(rank_of(values[i]))) leaders.insert(rank_of(values[i]), first_id + i);
-    }
+Bits<T> best_rank(const T* values, size_t count) {
+  Bits<T> best = kLowest<T>;
+  for (size_t i = 0; i < count; ++i) best = std::max(best, rank_of(values[i]));
+  return best;
+}
+
+size_t end_of_run(size_t id) { return (id / kRunLength + 1) * kRunLength; }
+
+// Each run competes with its best value, under its first id.
+template <class T>
+void rank_runs(const T* values, const LogitSpan& span, Leaders& runs) {
+  for (size_t start = span.start; start < span.end; start = end_of_run(start)) {
+    const T* run = values + (start - span.start);
+    const size_t count = std::min(end_of_run(start), span.end) - start;
+    // A loop of a fixed length is unrolled.
+    const int32_t rank = count == kRunLength ? best_rank(run, kRunLength) : best_rank(run, count);
+    if (runs.takes(rank)) runs.insert(rank, start);
   }
+}
+
+size_t part_of(const Signature& signature, size_t id) {
+  const std::vector<size_t>& starts = signature.logit_starts;
+  return std::upper_bound(starts.begin(), starts.end(), id) - starts.begin() - 1;
 }
 
 // Calls `work` with the address of that id's logit.
@@ -73,7 +82,54 @@ float offset_of(const Signature& signature, const Tensors& outputs, size_t row) 
   return offset;
 }
 
+constexpr int32_t kNone = kLowest<float>;
+
+Leaders best_runs(const Signature& signature, const Tensors& outputs, size_t row,
+                  const std::vector<LogitSpan>& spans) {
+  constexpr size_t kFetchedAhead = 12;  // spans; the CPU cannot foresee where they start
+  constexpr size_t kHalfsPerLine = 32;
+  Leaders runs(kNone);
+  for (size_t index = 0; index < spans.size(); ++index) {
+    const LogitSpan& coming = spans[std::min(index + kFetchedAhead, spans.size() - 1)];
+    at_id(signature, outputs, row, coming.part, coming.start, [](const auto* values) {
+      for (size_t line = 0; line < 3; ++line) __builtin_prefetch(values + line * kHalfsPerLine);
+    });
+    const LogitSpan& span = spans[index];
+    at_id(signature, outputs, row, span.part, span.start,
+          [&](const auto* values) { rank_runs(values, span, runs); });
+  }
+  return runs;
+}
+
+// The best ids all lie in the best runs, and none ranks under the last run's best.
+Leaders best_ids(const Signature& signature, const Tensors& outputs, size_t row,
+                 const Leaders& runs) {
+  Leaders by_id(kNone);  // since lower ids win ties
+  size_t found = 0;
+  for (; found < kWidth && runs.ranks[found] != kNone; ++found) {
+    by_id.insert(-runs.places[found], runs.places[found]);
+  }
+  Leaders ids(found == kWidth ? runs.ranks.back() - 1 : kNone);
+  for (size_t index = 0; index < found; ++index) {
+    const size_t start = by_id.places[index];
+    const size_t part = part_of(signature, start);
+    const size_t end = std::min(end_of_run(start), whole_part(signature, part).end);
+    at_id(signature, outputs, row, part, start, [&](const auto* values) {
+      for (size_t id = start; id < end; ++id) {
+        const int32_t rank = rank_of(values[id - start]);
+        if (ids.takes(rank)) ids.insert(rank, id);
+      }
+    });
+  }
+  return ids;
+}
+
 }  // namespace
+
+LogitSpan whole_part(const Signature& signature, size_t part) {
+  const size_t start = signature.logit_starts[part];
+  return {part, start, start + signature.head().outputs[signature.logit_parts[part]].shape.back()};
+}
 
 WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
                               std::vector<float>& logits) {
@@ -93,8 +149,7 @@ WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs
 }
 
 float logit_of(const Signature& signature, const Tensors& outputs, size_t row, size_t id) {
-  const std::vector<size_t>& starts = signature.logit_starts;
-  const size_t part = std::upper_bound(starts.begin(), starts.end(), id) - starts.begin() - 1;
+  const size_t part = part_of(signature, id);
   float logit = 0;
   at_id(signature, outputs, row, part, id, [&logit](const auto* value) { logit = *value; });
   return logit;
@@ -102,19 +157,8 @@ float logit_of(const Signature& signature, const Tensors& outputs, size_t row, s
 
 WIDE_VECTORS Top top_logits(const Signature& signature, const Tensors& outputs, size_t row,
                             const std::vector<LogitSpan>& spans) {
-  constexpr int32_t kNone = kLowest<float>;
-  constexpr size_t kFetchedAhead = 12;  // spans; the CPU cannot foresee where they start
-  constexpr size_t kHalfsPerLine = 32;
-  Leaders leaders(kNone);
-  for (size_t index = 0; index < spans.size(); ++index) {
-    const LogitSpan& coming = spans[std::min(index + kFetchedAhead, spans.size() - 1)];
-    at_id(signature, outputs, row, coming.part, coming.start, [](const auto* values) {
-      for (size_t line = 0; line < 3; ++line) __builtin_prefetch(values + line * kHalfsPerLine);
-    });
-    const LogitSpan& span = spans[index];
-    at_id(signature, outputs, row, span.part, span.start,
-          [&](const auto* values) { scan(values, span.end - span.start, span.start, leaders); });
-  }
+  const Leaders runs = best_runs(signature, outputs, row, spans);
+  const Leaders leaders = best_ids(signature, outputs, row, runs);
   Top top{leaders.places};
   for (size_t rank = 0; rank < kWidth; ++rank) {
     top.logits[rank] = leaders.ranks[rank] == kNone

@@ -13,10 +13,15 @@ struct Top {
   std::array<float, kWidth> logits{};  // the largest first; -inf where the vocabulary is smaller
 };
 
-// A run of ids within one part of the logits.
+// Ids are searched in runs, which start at multiples of this.
+constexpr size_t kRunLength = 64;
+
+// Whole runs, but for where their part of the logits starts or ends.
 struct LogitSpan {
   size_t part, start, end;
 };
+
+LogitSpan whole_part(const Signature& signature, size_t part);
 
 // `outputs` is the head's, in all of these.
 void read_logits(const Signature& signature, const Tensors& outputs, size_t row,

@@ -26,7 +26,8 @@ ConvRows::ConvRows(const Signature& signature, const CacheGroup& group)
       input_(checked_conv_input(signature, group)),
       row_bytes_(input_.shape.back() * input_.value_bytes()),
       held_(group.states.size() * input_.bytes()),
-      taps_(group.slots * signature.most_rows * (group.slots + signature.most_rows) * sizeof(float)) {}
+      taps_(group.slots * signature.most_rows * (group.slots + signature.most_rows) *
+            sizeof(float)) {}
 
 void ConvRows::reset() { std::memset(held_.data(), 0, group_.states.size() * input_.bytes()); }
 

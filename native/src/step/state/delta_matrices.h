@@ -33,7 +33,7 @@ class DeltaMatrices : public GroupState {
   const Method& body_;
   const CacheGroup& group_;
   const TensorSpec& input_;  // of the first layer
-  size_t rows_;  // of the last step
+  size_t rows_;              // of the last step
   size_t heads_, key_dim_, value_dim_;
   Buffer exact_, copy_, ancestors_;
   std::vector<float> keys_, updates_;  // of a path's rows, for one head

@@ -79,7 +79,8 @@ void Store::reorder(size_t layer, size_t head, size_t first, size_t end, const s
     auto* bytes = static_cast<char*>(items);
     std::memcpy(scratch_.data(), bytes, end * item_bytes);
     for (size_t slot = first; slot < end; ++slot) {
-      std::memcpy(bytes + slot * item_bytes, scratch_.data() + order[slot] * item_bytes, item_bytes);
+      std::memcpy(bytes + slot * item_bytes, scratch_.data() + order[slot] * item_bytes,
+                  item_bytes);
     }
   };
   for (size_t plane = 0; plane < planes; ++plane) gather(at(layer, plane, head, 0), head_bytes);
