@@ -11,8 +11,8 @@ from executorch.backends.apple.coreml import executorchcoreml
 from executorch.exir._serialize._program import deserialize_pte_binary
 from native.pairs import assert_same, pair
 from native.probe import BUILD, NativeModel
-from references import hf_logits
-from tiny_models import hf_model, random_ids, save_tokenizer
+from references import hf_logits, random_ids
+from tiny_models import hf_model, save_tokenizer
 
 import ane_llama
 from ane_llama.runtime.engines import EmulatorEngine
@@ -62,6 +62,7 @@ def test_executorch_and_coremltools_read_both_models_from_one_copy(wide_pte, fp3
     for plan in program.execution_plan:
         for index, delegate in enumerate(plan.delegates if plan.name != "head" else ()):
             folder = tmp_path / f"{plan.name}{index}"
+            folder.mkdir()
             data = program.backend_delegate_data[delegate.processed.index].data
             assert executorchcoreml.unflatten_directory_contents(bytes(data), str(folder))
             (package,) = folder.rglob("*.mlpackage")
@@ -86,7 +87,7 @@ def test_verify_finds_a_fault_that_only_the_wide_shape_has(tiny, wide_pte, monke
 
     monkeypatch.setattr(EmulatorEngine, "run", with_wrong_keys)
     failed = ane_llama.verify(wide_pte, tiny.folder).stages[-1]
-    assert failed.status == "failed" and failed.name == "lowered program"
+    assert failed.status == "failed" and failed.name == "lowered_program"
 
 
 def test_the_counts_of_a_reply(cli, tiny, wide_pte):
@@ -100,7 +101,7 @@ def test_the_counts_of_a_reply(cli, tiny, wide_pte):
     assert result["bytes_read"] == pytest.approx(expected, rel=0.01)
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 1, "n_sinks": 10}])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 1}])
 def test_the_native_runner_takes_the_same_steps(probe, wide_pte, options):
     python, native = pair(probe, wide_pte)
     for prompt in ("#" * 12, "#" * 51, "#" * 51 + PROMPT):

@@ -108,5 +108,5 @@ class Subject:
         return [reference_logits(self.weights, text) for text in self.texts]
 
     def logits_on(self, engine: Engine, texts: slice = slice(None)) -> list[Tensor]:
-        session = Session(engine)
+        session = Session(engine, all_shapes=False)
         return [session.logits_after(text, 0) for text in self.texts[texts]]
