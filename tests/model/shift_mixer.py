@@ -84,7 +84,7 @@ class LastRow(GroupState):
 
     def inputs(self, step):
         spec = self.spec.inputs["taps"]
-        taps = torch.nn.functional.one_hot(torch.tensor(step.parents) + 1, spec.shape[1])
+        taps = torch.nn.functional.one_hot(torch.tensor(step.parents) + 1, 1 + step.rows)
         return {"taps": taps.to(DTYPES[spec.dtype]), **self.rows}
 
     def commit(self, outputs, path):

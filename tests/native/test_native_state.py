@@ -16,6 +16,8 @@ TRACES = json.loads((ROOT / "docs/traces.json").read_text())
 
 
 class RecordingEngine:
+    name = "mock"
+
     def __init__(self, signature):
         self.signature, self.inputs = signature, []
 

@@ -95,5 +95,6 @@ def test_a_copy_is_found_again_after_an_edit(edit):
         copies.add(token)
     for token in [*range(35, edit[0]), *edit]:
         copies.follow(token)
-    best, second = copies.propose(copies.scores)[0, :, 0] >> 8
-    assert (second if edit == [49, 52] else best) == 53  # that one also reads as a swap
+    proposed = [int(each) >> 8 for each in copies.propose(copies.scores).ravel() if each]
+    # Two tokens left out also read as one swapped or put in, until the next one tells.
+    assert 53 in proposed[: 3 if edit == [49, 52] else 1]
