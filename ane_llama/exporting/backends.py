@@ -50,6 +50,6 @@ XNNPACK = Backend(
     max_splits=1,
     prefill_length=128,
     fixed_rows=4,
-    row_cost=0.1,
+    row_cost=0.2,
 )
 BACKENDS = {backend.name: backend for backend in (CORE_ML, XNNPACK)}

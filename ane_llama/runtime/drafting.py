@@ -14,6 +14,7 @@ from ane_llama.runtime.draft_evidence import Evidence, Level
 from ane_llama.runtime.grammar import Grammar
 
 _MOST_LOG_ODDS = 30  # against the unknown
+_TILE = 4  # rows that a CPU's kernels compute at once, so that fewer take as long
 
 # Where a grammar allows only this many tokens, all are drafted, each with a share of the chance
 # that no source accounts for.
@@ -44,7 +45,8 @@ class _Tree:
         """Add the next level. Returns the index of each of its nodes' parent in the level above."""
         parents = self.level[children.nodes]
         chances = children.chances * self._chances[parents]
-        to_beat = self._chances[self._best[-1]] if len(self._best) == self._rows else self._row_cost
+        is_full = len(self._best) == self._rows
+        to_beat = self._chances[self._best[-1]] if is_full else self._row_cost / _TILE
         added = np.flatnonzero(chances > to_beat)
 
         first_added = len(self.tokens)
@@ -59,18 +61,25 @@ class _Tree:
         self.level = self._best[self._best >= first_added][:widest_level]
         return children.nodes[added[self.level - first_added]]
 
+    def _paying(self) -> np.ndarray:
+        """The first tile, and those that are expected to give more tokens than they cost."""
+        count = _TILE
+        while self._chances[self._best[count : count + _TILE]].sum() > _TILE * self._row_cost:
+            count += _TILE
+        return self._best[:count]
+
     def as_rows(self) -> tuple[list[int], list[int]]:
+        nodes = self._paying()
         row_of_node = np.full(len(self.tokens) + 1, -1)  # the spare last one is the root's parent
-        row_of_node[self._best] = np.arange(len(self._best))
-        parent_rows = row_of_node[self._parents[self._best]]
-        return self.tokens[self._best].tolist(), parent_rows.tolist()
+        row_of_node[nodes] = np.arange(len(nodes))
+        return self.tokens[nodes].tolist(), row_of_node[self._parents[nodes]].tolist()
 
 
 class Drafter:
     """Its `evidence` is shown the prompt and every step."""
 
     def __init__(self, shipped: NgramTable | None = None, row_cost: float = 0.0):
-        """A token gets a row only if its chance is over `row_cost`."""
+        """With a `row_cost`, a draft has only the rows that are likely to pay."""
         self._scorer = shipped.scorer if shipped else fitted_scorer()
         self._row_cost = row_cost
         self.evidence = Evidence(shipped)

@@ -80,7 +80,7 @@ def test_rows_that_cost_are_left_out_of_a_guess():
     prompt, reply = text[:340], text[340:]
     assert {rows for rows, _ in steps_to_write(reply, prompt, Drafter())} == {32}
     costly = steps_to_write(reply, prompt, Drafter(row_cost=0.2))
-    assert np.mean([rows for rows, _ in costly]) < 4
+    assert np.mean([rows for rows, _ in costly]) <= 4
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ namespace ane_llama {
 namespace {
 
 constexpr uint32_t kNoParent = UINT32_MAX;
+constexpr size_t kTile =
+    4;  // rows that a CPU's kernels compute at once, so that fewer take as long
 
 // The children of a level's least likely nodes would seldom get a row.
 size_t widest_level(size_t rows) { return std::max<size_t>(rows / 3, 2); }
@@ -32,6 +34,7 @@ void Drafter::draft(int32_t root, size_t room, Rows& rows) {
     first_of_level = found_;
     for (uint32_t index = 0; index < level_.size(); ++index) add_children(index, depth);
   }
+  keep_paying_tiles();
   rows.tokens.clear();
   rows.parents.clear();
   for (const Node& node : best_) {
@@ -49,7 +52,9 @@ void Drafter::choose_level(uint32_t first_number) {
 }
 
 void Drafter::add_children(uint32_t index, size_t depth) {
-  const auto to_beat = [this] { return best_.size() == rows_ ? best_.back().chance : row_cost_; };
+  const auto to_beat = [this] {
+    return best_.size() == rows_ ? best_.back().chance : row_cost_ / kTile;
+  };
   const Node& parent = level_[index];
   if (parent.chance <= to_beat()) return;
   Alignment& alignment = alignments_[index];
@@ -63,6 +68,17 @@ void Drafter::add_children(uint32_t index, size_t depth) {
     const Context context = after(parent.context, candidate.token);
     best_.insert(place, {context, chance, found_++, parent.number, index});
     if (best_.size() > rows_) best_.pop_back();
+  }
+}
+
+// The first, and those that are expected to give more tokens than they cost.
+void Drafter::keep_paying_tiles() {
+  for (size_t start = kTile; start < best_.size(); start += kTile) {
+    double expected = 0;
+    for (size_t row = start; row < std::min(start + kTile, best_.size()); ++row) {
+      expected += best_[row].chance;
+    }
+    if (expected <= kTile * row_cost_) best_.resize(start);
   }
 }
 

@@ -26,6 +26,7 @@ class Drafter {
   };
   void choose_level(uint32_t first_number);
   void add_children(uint32_t index, size_t depth);
+  void keep_paying_tiles();
   int32_t row_of(uint32_t number) const;
 
   Evidence evidence_;

@@ -126,6 +126,10 @@ class ExecuTorchEngine : public Engine {
     if (!options.cache_directory.empty())
       core_ml_options_.set_option("cache_dir", options.cache_directory.c_str());
     check(backend_options_.set_options("CoreMLBackend", core_ml_options_.view()), "load");
+    // Otherwise each layer has scratch memory of its own, which is never in the CPU's cache.
+    constexpr int kOneForEachModel = 1;
+    xnnpack_options_.set_option("workspace_sharing_mode", kOneForEachModel);
+    check(backend_options_.set_options("XnnpackBackend", xnnpack_options_.view()), "load");
     for (const Method& method : signature.program_methods()) load(method, methods_[method.name]);
     loader_.finish();
   }
@@ -195,6 +199,7 @@ class ExecuTorchEngine : public Engine {
   MappedLoader loader_;
   et::Program program_;
   et::BackendOptions<2> core_ml_options_;
+  et::BackendOptions<1> xnnpack_options_;
   et::LoadBackendOptionsMap backend_options_;
   std::map<std::string, LoadedMethod> methods_;
 };
