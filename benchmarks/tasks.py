@@ -26,9 +26,9 @@ ALL_TASKS = "All tasks"
 FP16_BYTES = 2
 # The best comes first in each list.
 LOOKAHEAD = [
-    Settings(5, 4, 4, reads_prompt=True),
-    Settings(5, 4, 4, reads_prompt=False),  # ExecuTorch's example
     Settings(3, 8, 8, reads_prompt=True),
+    Settings(5, 4, 4, reads_prompt=False),  # ExecuTorch's example
+    Settings(5, 4, 4, reads_prompt=True),
     Settings(4, 5, 5, reads_prompt=True),
     Settings(5, 2, 6, reads_prompt=True),
     Settings(9, 1, 3, reads_prompt=True),
@@ -37,9 +37,9 @@ PLAIN = ["-fa on", "-fa off"]
 _SIMPLE = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
 _MOD = "--spec-type ngram-mod --spec-ngram-mod-n-match {} --spec-ngram-mod-n-max {}"
 SPECULATING = [
-    _SIMPLE.format(3, 7),
-    _SIMPLE.format(2, 3),
     _SIMPLE.format(3, 3),
+    _SIMPLE.format(2, 3),
+    _SIMPLE.format(3, 7),
     _SIMPLE.format(4, 15),
     _MOD.format(3, 7) + " --spec-ngram-mod-n-min 1",
     "--spec-type ngram-cache",

@@ -76,13 +76,14 @@ void Evidence::extend(int32_t token) {
 
 void Evidence::read_tops(const Tensors& outputs, size_t rows, const Ids& path) {
   for (const int32_t row : path) {
-    tops_[row] = top_logits(signature_, outputs, row, busy_ids_.all());
+    tops_[row] = top_logits(signature_, outputs, row, row, busy_ids_.all());
     for (const int32_t id : tops_[row].ids) busy_ids_.mark(id);
   }
   const std::vector<LogitSpan>& busy = busy_ids_.take_spans();
   for (size_t row = 0; row < rows; ++row) {
     const bool is_kept = std::binary_search(path.begin(), path.end(), static_cast<int32_t>(row));
-    if (!is_kept) tops_[row] = top_logits(signature_, outputs, row, busy);
+    const size_t next_row = std::min(row + 1, rows - 1);
+    if (!is_kept) tops_[row] = top_logits(signature_, outputs, row, next_row, busy);
   }
 }
 

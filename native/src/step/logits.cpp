@@ -36,10 +36,13 @@ size_t end_of_run(size_t id) { return (id / kRunLength + 1) * kRunLength; }
 
 // Each run competes with its best value, under its first id.
 template <class T>
-void rank_runs(const T* values, const LogitSpan& span, Leaders& runs) {
+void rank_runs(const T* values, size_t to_next_row, const LogitSpan& span, Leaders& runs) {
+  constexpr size_t kLine = 64 / sizeof(T);
   for (size_t start = span.start; start < span.end; start = end_of_run(start)) {
     const T* run = values + (start - span.start);
     const size_t count = std::min(end_of_run(start), span.end) - start;
+    for (size_t i = 0; i < count; i += kLine) __builtin_prefetch(run + to_next_row + i, 0, 2);
+    __builtin_prefetch(run + to_next_row + count - 1, 0, 2);
     // A loop of a fixed length is unrolled.
     const int32_t rank = count == kRunLength ? best_rank(run, kRunLength) : best_rank(run, count);
     if (runs.takes(rank)) runs.insert(rank, start);
@@ -84,19 +87,14 @@ float offset_of(const Signature& signature, const Tensors& outputs, size_t row) 
 
 constexpr int32_t kNone = kLowest<float>;
 
-Leaders best_runs(const Signature& signature, const Tensors& outputs, size_t row,
+Leaders best_runs(const Signature& signature, const Tensors& outputs, size_t row, size_t next_row,
                   const std::vector<LogitSpan>& spans) {
-  constexpr size_t kFetchedAhead = 12;  // spans; the CPU cannot foresee where they start
-  constexpr size_t kHalfsPerLine = 32;
   Leaders runs(kNone);
-  for (size_t index = 0; index < spans.size(); ++index) {
-    const LogitSpan& coming = spans[std::min(index + kFetchedAhead, spans.size() - 1)];
-    at_id(signature, outputs, row, coming.part, coming.start, [](const auto* values) {
-      for (size_t line = 0; line < 3; ++line) __builtin_prefetch(values + line * kHalfsPerLine);
-    });
-    const LogitSpan& span = spans[index];
+  for (const LogitSpan& span : spans) {
+    const LogitSpan whole = whole_part(signature, span.part);
+    const size_t to_next_row = (next_row - row) * (whole.end - whole.start);
     at_id(signature, outputs, row, span.part, span.start,
-          [&](const auto* values) { rank_runs(values, span, runs); });
+          [&](const auto* values) { rank_runs(values, to_next_row, span, runs); });
   }
   return runs;
 }
@@ -156,8 +154,8 @@ float logit_of(const Signature& signature, const Tensors& outputs, size_t row, s
 }
 
 WIDE_VECTORS Top top_logits(const Signature& signature, const Tensors& outputs, size_t row,
-                            const std::vector<LogitSpan>& spans) {
-  const Leaders runs = best_runs(signature, outputs, row, spans);
+                            size_t next_row, const std::vector<LogitSpan>& spans) {
+  const Leaders runs = best_runs(signature, outputs, row, next_row, spans);
   const Leaders leaders = best_ids(signature, outputs, row, runs);
   Top top{leaders.places};
   for (size_t rank = 0; rank < kWidth; ++rank) {

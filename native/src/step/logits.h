@@ -28,7 +28,8 @@ void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
                  std::vector<float>& logits);
 // Up to a constant: these two lack the row's offset.
 float logit_of(const Signature& signature, const Tensors& outputs, size_t row, size_t id);
-Top top_logits(const Signature& signature, const Tensors& outputs, size_t row,
+// Meanwhile it fetches the same ids of `next_row`, since the CPU cannot foresee where spans start.
+Top top_logits(const Signature& signature, const Tensors& outputs, size_t row, size_t next_row,
                const std::vector<LogitSpan>& spans);
 
 }  // namespace ane_llama

@@ -27,10 +27,13 @@ inline float exp_of(float x) {
   const auto power = static_cast<int32_t>(clamped * kLog2OfE - 0.5F);
   const auto whole = static_cast<float>(power);
   const float rest = clamped - whole * kLn2High - whole * kLn2Low;
-  float taylor_series = 1.0F / 5040;
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    taylor_series = taylor_series * rest + term;
-  }
+  // In pairs of terms, which do not wait for each other.
+  const float square = rest * rest;
+  const float second = 0.5F + rest * (1.0F / 6);
+  const float fourth = 1.0F / 24 + rest * (1.0F / 120);
+  const float sixth = 1.0F / 720 + rest * (1.0F / 5040);
+  const float taylor_series =
+      1 + (rest + square * second + square * square * (fourth + square * sixth));
   const int32_t bits = x < kUnderflow ? 0 : (power + kExponentBias) * kExponentUnit;
   float scale = 0;
   std::memcpy(&scale, &bits, sizeof(scale));
@@ -46,13 +49,11 @@ WIDE_VECTORS float largest(const float* values, size_t size) {
 
 // Turns logits into weights, and returns their sum.
 WIDE_VECTORS double exponentiate(float* values, size_t size, float peak, float temperature) {
+#pragma omp simd
+  for (size_t id = 0; id < size; ++id) values[id] = exp_of((values[id] - peak) / temperature);
   double total = 0;
 #pragma omp simd reduction(+ : total)
-  for (size_t id = 0; id < size; ++id) {
-    const float weight = exp_of((values[id] - peak) / temperature);
-    values[id] = weight;
-    total += weight;
-  }
+  for (size_t id = 0; id < size; ++id) total += values[id];
   return total;
 }
 
