@@ -105,6 +105,7 @@ OPTIONS: dict[str, Rule] = {
     "params": PATH,
     "tokenizer": PATH,
     "adapter": PATH,
+    "draft_model": PATH,
     "output_name": PATH,
     "rope_scale_factor": real("greater than 1 and at most 1000000", lambda x: 1 < x <= 1e6),
     # Shapes

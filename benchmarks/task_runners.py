@@ -1,13 +1,14 @@
 """Runners of a whole task: our C++ library, and llama.cpp's server."""
 
+import math
 import socket
 import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import httpx
@@ -16,12 +17,15 @@ from harness import ROOT
 from llama_cpp_files import checkout
 from task_prompts import ANSWER_TOKENS, Turns
 
+from ane_llama.model.interface import HEAD
 from ane_llama.pte.container import read_contents
+from ane_llama.runtime.engines import open_engine
 from ane_llama.tokenizers import Tokenizer, unpack_tokenizer
 
 sys.path.insert(0, str(ROOT / "tests"))
 from native.probe import BUILD, NativeModel, Probe
 
+FP16_BYTES = 2
 Messages = list[dict[str, str]]
 
 
@@ -60,9 +64,9 @@ class Runner(ABC):
 
 
 class Ours(Runner):
-    def __init__(self, path: Path):
+    def __init__(self, path: Path, draft_model: Path | None = None):
         (library,) = (file for file in BUILD.glob("libane_llama.*") if file.suffix != ".a")
-        self._model = NativeModel(Probe(library), path)
+        self._model = NativeModel(Probe(library), path, draft_model=draft_model)
 
     def reply(self, messages: Messages) -> Reply:
         if len(messages) == 1:
@@ -81,6 +85,35 @@ class Ours(Runner):
             last.prefill_seconds,
             last.decode_seconds,
         )
+
+
+class CoreMlMeter:
+    """Runs an XNNPACK file, and counts what a Core ML file of the same shapes would read."""
+
+    def __init__(self, path: Path):
+        self.signature, self.bytes_read = read_contents(path).signature, 0
+        self._engine = open_engine(path, self.signature)
+        states = (spec for spec in self.signature.interface.step.inputs if spec.role == "state")
+        cache = FP16_BYTES * sum(math.prod(spec.shape) for spec in states)
+        self.body_bytes = self.signature.weight_bytes.body + cache
+        self.head_bytes = self.signature.weight_bytes.head
+
+    def run(self, method: str, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        self.bytes_read += self.head_bytes if method == HEAD else self.body_bytes
+        return self._engine.run(method, inputs)
+
+
+class OursInCoreMlBytes(Ours):
+    def __init__(self, meter: CoreMlMeter, path: Path, draft_model: Path | None = None):
+        small = CoreMlMeter(draft_model) if draft_model else None
+        self._meters = [meter, small] if small else [meter]
+        self._model = NativeModel(Probe(), path, meter, draft_model, small)
+
+    def reply(self, messages: Messages) -> Reply:
+        for meter in self._meters:
+            meter.bytes_read = 0
+        reply = super().reply(messages)
+        return replace(reply, bytes_read=sum(meter.bytes_read for meter in self._meters))
 
 
 class LlamaCpp(Runner):

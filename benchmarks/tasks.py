@@ -1,14 +1,14 @@
 """Whole tasks from one file, beside ExecuTorch's lookahead decoding and llama.cpp.
 
-make native; python benchmarks/tasks.py question.jsonl bytes|time [--model M] [--tuning]
+make native-tests; python benchmarks/tasks.py question.jsonl bytes|time [--model M] [--tuning]
 
 The peers' settings below are the best ones on the tuning prompts. `--tuning` tries them all again.
 """
 
 import argparse
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from statistics import mean
 
@@ -16,14 +16,11 @@ import llama_cpp_files
 from harness import shaped, table
 from lookahead_peer import Lookahead, Settings
 from task_prompts import Turns, loops, tasks
-from task_runners import Ours, Reply, llama_cpp
+from task_runners import CoreMlMeter, Ours, OursInCoreMlBytes, Reply, llama_cpp
 
-from ane_llama.pte.container import read_contents
 from ane_llama.pte.limits import SEQ_LENGTH
-from ane_llama.pte.signature import Signature
 
 ALL_TASKS = "All tasks"
-FP16_BYTES = 2
 # The best comes first in each list.
 LOOKAHEAD = [
     Settings(3, 8, 8, reads_prompt=True),
@@ -54,6 +51,8 @@ def by_task(
 ) -> Iterator[tuple[str, list[Replies]]]:
     """Runners take turns, so that all meet the same noise. Prompts that loop in any are skipped."""
     for task, prompts in tasks(arguments.questions, arguments.tuning).items():
+        if arguments.task and task not in arguments.task:
+            continue
         kept = []
         for turns in prompts:
             our_reply = ours.last_reply(turns)
@@ -82,39 +81,44 @@ def report(
     table(f"Task (prompts) | {header}", [[task, *cells(*row)] for task, row in means.items()])
 
 
-def core_ml_bytes(signature: Signature) -> tuple[int, int]:
-    """What the body and the head read in a Core ML file of these shapes."""
-    states = [tensor for tensor in signature.interface.step.inputs if tensor.role == "state"]
-    cache = FP16_BYTES * sum(math.prod(tensor.shape) for tensor in states)
-    return signature.weight_bytes.body + cache, signature.weight_bytes.head
-
-
 def report_bytes(arguments: argparse.Namespace) -> None:
     """In Core ML's default shapes. XNNPACK runs the calls, since the emulator is slow."""
     shapes = f"--seq_length {SEQ_LENGTH} --prefill_length {SEQ_LENGTH}"
     path = arguments.file or shaped(arguments.model, f"--backend xnnpack {shapes}")
-    body, head = core_ml_bytes(read_contents(path).signature)
-    lookahead, tried = Lookahead(path), LOOKAHEAD if arguments.tuning else LOOKAHEAD[:1]
+    meter, lookahead = CoreMlMeter(path), Lookahead(path)
+    tried = LOOKAHEAD if arguments.tuning else LOOKAHEAD[: arguments.lookaheads]
+    small = arguments.draft_model
+    helped = [OursInCoreMlBytes(meter, path, small)] if small else []
+
+    def peers(turns: Turns, ours: Reply) -> Replies:
+        replies = [runner.last_reply(turns) for runner in helped]
+        for settings in tried:
+            reply = lookahead.reply(ours, settings)
+            calls = reply.prefill_calls + reply.decode_calls
+            replies.append(replace(reply, bytes_read=calls * (meter.body_bytes + meter.head_bytes)))
+        return replies
+
+    def scaled(reply: Reply, tokens: int) -> list[float]:
+        """Its decode calls and its bytes, for a text of that length."""
+        share = reply.share_for(tokens)
+        decoding = reply.decode_calls / (reply.prefill_calls + reply.decode_calls)
+        return [reply.decode_calls * share, reply.bytes_read * (1 + decoding * (share - 1))]
 
     def figures(replies: Replies) -> list[float]:
-        ours, *peers = replies
-        own = [ours.tokens, ours.tokens - 1, ours.prefill_calls, ours.decode_calls]
-        own.append(body * (ours.prefill_calls + ours.decode_calls) + head * (1 + ours.decode_calls))
-        return own + [p.prefill_calls + p.decode_calls * p.share_for(ours.tokens) for p in peers]
+        ours = replies[0]
+        each = (figure for reply in replies for figure in scaled(reply, ours.tokens))
+        return [ours.tokens, ours.tokens - 1, ours.prefill_calls, *each]
 
-    def cells(tokens, decoded, prefill_calls, decode_calls, read, *peer_calls) -> list[str]:
-        row = [f"{tokens:.0f}", f"{prefill_calls:.1f} + {decode_calls:.1f}"]
-        row += [f"{decoded / decode_calls:.2f}", f"{read / tokens / 1e6:.0f}"]
-        for calls in peer_calls:
-            row += [f"{calls:.1f}", f"{read / (calls * (body + head)):.2f}"]
+    def cells(tokens, decoded, prefill_calls, *each) -> list[str]:
+        row = [f"{tokens:.0f}", f"{prefill_calls:.1f}"]
+        for calls, read in zip(each[::2], each[1::2], strict=True):
+            row += [f"{calls:.1f}", f"{decoded / calls:.2f}", f"{read / tokens / 1e6:.1f}"]
         return row
 
-    def peers(_: Turns, ours: Reply) -> Replies:
-        return [lookahead.reply(ours, settings) for settings in tried]
-
-    header = "Tokens | Calls | Tokens per decode call | MB per token"
-    header += "".join(f" | Calls of lookahead {tuple(each)} | Bytes against it" for each in tried)
-    report(header, by_task(arguments, Ours(path), peers), figures, cells)
+    names = ["Ours", *["With the draft model"] * len(helped), *map(tuple, tried)]
+    columns = (f"{name}: decode calls | Tokens per call | MB per token" for name in names)
+    found = by_task(arguments, OursInCoreMlBytes(meter, path), peers)
+    report(" | ".join(["Tokens", "Prefill calls", *columns]), found, figures, cells)
 
 
 def _peer_flags(arguments: argparse.Namespace) -> Sequence[str]:
@@ -143,7 +147,7 @@ def report_time(arguments: argparse.Namespace) -> None:
     header += "".join(f" | With {flags}" for flags in tried) + " | Against the best"
     with ExitStack() as running:
         servers = [running.enter_context(llama_cpp(gguf, flags, path)) for flags in tried]
-        ours = Ours(path)
+        ours = Ours(path, arguments.draft_model)
         for runner in (ours, *servers):
             runner.last_reply(["Say hello."])  # so that no first call's set-up is timed
         found = by_task(arguments, ours, lambda turns, _: [s.last_reply(turns) for s in servers])
@@ -157,6 +161,9 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="135M-Instruct")
     parser.add_argument("--file", type=Path, help="our export of it, in place of the default one")
     parser.add_argument("--prompts", type=int, default=5, help="for each task, at most")
+    parser.add_argument("--draft_model", type=Path, help="a small model's file, in the same shapes")
+    parser.add_argument("--lookaheads", type=int, default=2, help="how many of its settings")
+    parser.add_argument("--task", action="append", help="only this one; may be repeated")
     parser.add_argument("--tuning", action="store_true")
     given = parser.parse_args()
     (report_bytes if given.measure == "bytes" else report_time)(given)

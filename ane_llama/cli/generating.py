@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ane_llama.cli import flags
@@ -39,6 +40,12 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--eviction",
         choices=CHOICES["eviction"],
         help="what a full cache drops (default: sinks, the oldest)",
+    )
+    add(
+        "--draft_model",
+        type=flags.path,
+        metavar="FILE",
+        help="a much smaller .pte of the same family, for more tokens per call",
     )
     add("--no_speculation", action="store_true", help="one token per model call")
 
@@ -105,9 +112,13 @@ def note_unused(options: "DecodingOptions", model: "Model") -> None:
 
 
 def open_model(args: argparse.Namespace) -> "Model":
-    if args.use_eager or args.engine == "eager":
-        return _open_checkpoint(args)
-    return _open_file(args)
+    is_eager = args.use_eager or args.engine == "eager"
+    if args.no_speculation:
+        flags.refuse(args, ("draft_model",), "with --no_speculation")
+    model = _open_checkpoint(args) if is_eager else _open_file(args)
+    if args.draft_model:
+        model.draft_with(Path(args.draft_model), None if is_eager else args.engine)
+    return model
 
 
 def _open_checkpoint(args: argparse.Namespace) -> "Model":

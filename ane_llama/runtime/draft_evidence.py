@@ -23,7 +23,7 @@ from ane_llama.runtime.draft_copies import Copies
 from ane_llama.runtime.draft_sources import CONTEXT_LENGTH, Sources
 from ane_llama.runtime.top_logits import top_logits
 
-_TOKEN_BITS = 24
+TOKEN_BITS = 24
 _LOGIT_UNIT = 15  # a logit's feature runs from -1, two of these below the best, to 1
 _DEEPEST = 8
 # Each prediction adds its probability to its token's interest, which loses a sixteenth each step.
@@ -76,7 +76,7 @@ class Evidence:
         """Remember a step's logits, and add the rows that were kept to the text."""
         logits, ids = top_logits(parts, WIDTH)
         proposals = as_proposals(ids.numpy(), draft_probs(logits).nan_to_num(0).numpy())
-        self._sources.add_predictions(self._contexts_of(tokens, parents), proposals)
+        self._sources.add_predictions(self.contexts_of(tokens, parents), proposals)
         self._root_logits = torch.cat([part[path[-1]] for part in parts]).numpy()
         self._best_logit = float(logits[path[-1], 0])
         self._add_interest(proposals.ravel().astype(np.int64))
@@ -84,7 +84,7 @@ class Evidence:
             self._add_to_context(tokens[row])
             self._copies.follow(tokens[row])
 
-    def _contexts_of(self, tokens: Sequence[int], parents: Sequence[int]) -> np.ndarray:
+    def contexts_of(self, tokens: Sequence[int], parents: Sequence[int]) -> np.ndarray:
         # The text's last tokens go before the rows, as the root's ancestors.
         nodes = np.concatenate([self._context[0, ::-1], np.add(tokens, 1)])
         text_parents = np.arange(-1, CONTEXT_LENGTH - 1)
@@ -115,9 +115,9 @@ class Evidence:
         proposals = np.concatenate(found, axis=1)
         strengths = (proposals & FULL_STRENGTH).astype(np.float32) / FULL_STRENGTH
         proposed = nodes, sources, _ = strengths.nonzero()
-        pairs = nodes << _TOKEN_BITS | proposals[proposed] >> STRENGTH_BITS
+        pairs = nodes << TOKEN_BITS | proposals[proposed] >> STRENGTH_BITS
         pairs, candidate_of = np.unique(pairs, return_inverse=True)
-        nodes, tokens = np.divmod(pairs, 1 << _TOKEN_BITS)
+        nodes, tokens = np.divmod(pairs, 1 << TOKEN_BITS)
 
         features = np.zeros((len(pairs), len(CANDIDATE_FEATURES)), np.float32)
         np.add.at(features.ravel(), candidate_of * features.shape[1] + sources, strengths[proposed])

@@ -1,7 +1,8 @@
-"""A tree of draft tokens for the rows that a decode step would leave idle. No draft model.
+"""A tree of draft tokens for the rows that a decode step would leave idle.
 
 A small network weighs the evidence on what follows each node, and the tree holds the nodes that
-are likeliest to be reached. A wrong draft token costs nothing but its row.
+are likeliest to be reached. A wrong draft token costs nothing but its row. A draft model, if
+there is one, looks over that tree in one call, and the tree is grown again with its forecasts.
 """
 
 from typing import NamedTuple
@@ -10,11 +11,14 @@ import numpy as np
 
 from ane_llama.pte.draft_scorer import fitted_scorer
 from ane_llama.pte.ngram_table import NgramTable
-from ane_llama.runtime.draft_evidence import Evidence, Level
+from ane_llama.runtime.draft_evidence import TOKEN_BITS, Evidence, Level
+from ane_llama.runtime.draft_model import DraftModel
 from ane_llama.runtime.grammar import Grammar
 
 _MOST_LOG_ODDS = 30  # against the unknown
 _TILE = 4  # rows that a CPU's kernels compute at once, so that fewer take as long
+_MODEL_SHARE = 0.7  # of a chance, where the draft model has a forecast
+_ENOUGH_TOKENS = 8  # a tree that is expected to give more, as in a copy, needs no forecast
 
 # Where a grammar allows only this many tokens, all are drafted, each with a share of the chance
 # that no source accounts for.
@@ -28,6 +32,10 @@ class _Children(NamedTuple):
     nodes: np.ndarray  # the parent's index in its level
     tokens: np.ndarray
     chances: np.ndarray  # of following the parent
+
+
+# By a node's depth and context: the ids that the draft model expects next, and their chances.
+_Forecasts = dict[tuple[int, bytes], tuple[np.ndarray, np.ndarray]]
 
 
 class _Tree:
@@ -61,6 +69,10 @@ class _Tree:
         self.level = self._best[self._best >= first_added][:widest_level]
         return children.nodes[added[self.level - first_added]]
 
+    @property
+    def expected_tokens(self) -> float:
+        return self._chances[self._paying()].sum()
+
     def _paying(self) -> np.ndarray:
         """The first tile, and those that are expected to give more tokens than they cost."""
         count = _TILE
@@ -78,11 +90,21 @@ class _Tree:
 class Drafter:
     """Its `evidence` is shown the prompt and every step."""
 
-    def __init__(self, shipped: NgramTable | None = None, row_cost: float = 0.0):
+    def __init__(
+        self,
+        shipped: NgramTable | None = None,
+        row_cost: float = 0.0,
+        model: DraftModel | None = None,
+    ):
         """With a `row_cost`, a draft has only the rows that are likely to pay."""
         self._scorer = shipped.scorer if shipped else fitted_scorer()
-        self._row_cost = row_cost
+        self._row_cost, self._model = row_cost, model
         self.evidence = Evidence(shipped)
+
+    @property
+    def bytes_read(self) -> int:
+        """A count that its draft model's calls add to."""
+        return self._model.bytes_read if self._model else 0
 
     def draft(
         self, root: int, rows: int, room: int, grammar: Grammar | None = None
@@ -91,11 +113,30 @@ class Drafter:
 
         `grammar` is the state after the root. The tokens that it forces cannot miss.
         """
+        tree = self._grown(root, rows, room, grammar, {})
+        if self._model and min(rows, room) > 1 and tree.expected_tokens < _ENOUGH_TOKENS:
+            forecasts = self._forecasts(self._model, *tree.as_rows())
+            tree = self._grown(root, rows, room, grammar, forecasts)
+        return tree.as_rows()
+
+    def _forecasts(self, model: DraftModel, tokens: list[int], parents: list[int]) -> _Forecasts:
+        depths = [0]
+        for parent in parents[1:]:
+            depths.append(depths[parent] + 1)
+        contexts = (context.tobytes() for context in self.evidence.contexts_of(tokens, parents))
+        nodes = zip(depths, contexts, strict=True)
+        return dict(zip(nodes, zip(*model.forecast(tokens, parents), strict=True), strict=False))
+
+    def _grown(
+        self, root: int, rows: int, room: int, grammar: Grammar | None, forecasts: _Forecasts
+    ) -> _Tree:
         tree = _Tree(root, rows, self._row_cost)
         level = self.evidence.root(root)
         states = [grammar]
         for _ in range(min(room, rows) - 1):
             children = self._children(level)
+            if forecasts:
+                children = _blended(children, level, forecasts)
             if grammar:
                 children = _constrained(children, states)
             above = tree.grow(children)
@@ -106,13 +147,27 @@ class Drafter:
             if grammar:
                 steps = zip(above.tolist(), tokens.tolist(), strict=True)
                 states = [_advanced(states[node], token) for node, token in steps]
-        return tree.as_rows()
+        return tree
 
     def _children(self, level: Level) -> _Children:
         nodes, tokens, features, node_features = self.evidence.candidates(level)
         scores, of_unknown = self._scorer.scores(features, nodes, node_features)
         odds = np.exp(np.minimum(scores - of_unknown[nodes], _MOST_LOG_ODDS))
         return _Children(nodes, tokens, odds / (np.bincount(nodes, odds)[nodes] + 1))
+
+
+def _blended(children: _Children, level: Level, forecasts: _Forecasts) -> _Children:
+    shares, found = np.ones(len(level.contexts)), []
+    for node, context in enumerate(level.contexts):
+        forecast = forecasts.get((level.depth, context.tobytes()))
+        if forecast:
+            ids, chances = forecast
+            shares[node] -= _MODEL_SHARE
+            found.append(_Children(np.full(len(ids), node), ids, _MODEL_SHARE * chances))
+    own = children._replace(chances=children.chances * shares[children.nodes])
+    nodes, tokens, chances = map(np.concatenate, zip(own, *found, strict=True))
+    pairs, places = np.unique(nodes << TOKEN_BITS | tokens, return_inverse=True)
+    return _Children(*np.divmod(pairs, 1 << TOKEN_BITS), np.bincount(places, chances))
 
 
 def _advanced(state: Grammar | None, token: int) -> Grammar | None:

@@ -71,7 +71,7 @@ def decode(
     start, emitted = time.perf_counter(), len(result.token_ids)
     prompt = result.prompt_token_ids + result.token_ids
     result.stop_reason = None
-    with _counting(session, result):
+    with _counting(session, drafter, result):
         last_step = _prefill(session, prompt, result, cancelled)
         if last_step is None:
             return
@@ -85,7 +85,7 @@ def decode(
         _show_prompt(drafter, prompt, last_step)
     while result.stop_reason is None and not cancelled():
         emitted = len(result.token_ids)
-        with _counting(session, result):
+        with _counting(session, drafter, result):
             _decode_step(session, result.token_ids[-1], sampler, drafter, sample)
         result.decode_calls += 1
         result.decode_seconds += time.perf_counter() - start
@@ -94,10 +94,13 @@ def decode(
 
 
 @contextmanager
-def _counting(session: Session, result: Generation) -> Iterator[None]:
-    before = session.meter.bytes_read
+def _counting(session: Session, drafter: Drafter | None, result: Generation) -> Iterator[None]:
+    def bytes_read() -> int:
+        return session.meter.bytes_read + (drafter.bytes_read if drafter else 0)
+
+    before = bytes_read()
     yield
-    result.bytes_read += session.meter.bytes_read - before
+    result.bytes_read += bytes_read() - before
     result.evicted_tokens = session.manager.evicted_tokens
 
 

@@ -17,6 +17,7 @@ from ane_llama.pte.container import read_contents
 from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.pte.signature import Signature
 from ane_llama.runtime.chat import checked_messages, checked_variables
+from ane_llama.runtime.draft_model import DraftModel
 from ane_llama.runtime.drafting import Drafter
 from ane_llama.runtime.engines import Engine, open_engine
 from ane_llama.runtime.generation import Generation
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 _NO_OPTIONS = DecodingOptions()
 _NO_HOOKS = Hooks()
 _PINNED_SHARE = 0.75  # of the cache, at most: beyond it a conversation has no room
+_SAMPLE_TEXT = "Drafts need 12 ids that mean the same: größer, 小さい."
 
 
 class Model:
@@ -61,6 +63,7 @@ class Model:
         self._own_files, self._checksum = files, checksum
         self._engine_for = engine_for
         self._ngram_table = ngram_table
+        self._draft_model: Model | None = None
         self._eviction = eviction
         self._n_sinks = default_sinks(signature.cache_size) if n_sinks is None else n_sinks
         self._stop_ids = frozenset((*signature.stop_ids, *tokenizer.stop_ids))
@@ -106,14 +109,32 @@ class Model:
             self._checksum,
         )
 
+    def draft_with(self, path: Path, engine: str | None = None) -> None:
+        """Let a smaller model help with the drafts. It cannot change which tokens are right."""
+        contents = read_contents(path)
+        tokenizer = unpack_tokenizer(contents.tokenizer) if contents.tokenizer else self.tokenizer
+        if tokenizer.encode(_SAMPLE_TEXT) != self.tokenizer.encode(_SAMPLE_TEXT):
+            raise AneLlamaError(
+                f"the draft model {path} has another vocabulary than the model. Give a smaller "
+                "model of the same family as `draft_model`, or leave that out."
+            )
+        engine_for = partial(open_engine, path, name=engine)
+        self._draft_model = Model(contents.signature, self.tokenizer, engine_for)
+        self.files = (*self.files, path)
+
     def drafter(self) -> Drafter:
-        """One that knows only the file's table."""
-        return Drafter(self._ngram_table, self.signature.row_cost)
+        """One that has seen nothing of the text."""
+        small, helper = self._draft_model, None
+        if small:
+            helper = DraftModel(small.session, self.session.manager, self.signature.vocab_size)
+        return Drafter(self._ngram_table, self.signature.row_cost, helper)
 
     def reset(self) -> None:
         """Become as if just loaded. A stream that is still open cannot go on."""
         self.last = None
         self.session.manager.reset(n_sinks=self._n_sinks)
+        if self._draft_model:
+            self._draft_model.reset()
 
     def save_state(self, path: str | Path) -> None:
         """Write all that the cache holds. It replaces no file but a saved prompt."""
@@ -309,6 +330,7 @@ def load(
     engine: str | None = None,
     n_sinks: int | None = None,
     eviction: str | None = None,
+    draft_model: str | Path | None = None,
 ) -> Model:
     """Open a .pte. `tokenizer` is needed only when the file carries none."""
     model = from_file(
@@ -318,5 +340,7 @@ def load(
         n_sinks=optional("n_sinks", n_sinks),
         eviction=optional("eviction", eviction),
     )
+    if draft_model is not None:
+        model.draft_with(Path(checked("draft_model", draft_model)), engine)
     model.reset()  # a file that cannot load fails here, and not at the first prompt
     return model

@@ -64,6 +64,8 @@ typedef struct ane_llama_open_options {
   /* Only for a file that something else vouches for, as in a signed app. A damaged file can then
    * crash the program. */
   bool skip_checksum;
+  /* The path of a much smaller file of the same family, for more tokens per call. Or NULL. */
+  const char* draft_model;
 } ane_llama_open_options;
 
 /* options may be NULL. */

@@ -26,9 +26,12 @@ void check(ane_llama_status status) {
   if (status != ANE_LLAMA_OK) throw std::runtime_error(ane_llama_error());
 }
 
-OpenModel open_model(const std::string& path) {
+OpenModel open_model(const Options& options) {
+  ane_llama_open_options given = {};
+  given.size = sizeof(given);
+  given.draft_model = options.draft_model;
   ane_llama_model* model = nullptr;
-  check(ane_llama_open(path.c_str(), &model));
+  check(ane_llama_open_with(options.model.c_str(), &given, &model));
   return {model, ane_llama_close};
 }
 
@@ -103,7 +106,7 @@ void generate(const Options& options, const std::string& schema, ane_llama_model
 int run(const Options& options) {
   const std::string schema = options.json_schema != nullptr ? read_file(options.json_schema) : "";
   ane_llama_install_executorch_hooks();
-  const OpenModel model = open_model(options.model);
+  const OpenModel model = open_model(options);
   warn_of_unused_flags(options, model.get());
   static_cast<void>(std::signal(SIGINT, note_interrupt));
   load_prompt_cache(options, model.get());

@@ -30,6 +30,7 @@ const char* const kUsage = R"(usage: ane-llama-run -m FILE [options]
   --stop TEXT               end before this text; may be repeated
   --json_schema FILE        allow only JSON that fits this schema
   --prompt_cache FILE       start from this saved prompt, and save the new one
+  --draft_model FILE        a much smaller .pte of the same family, for more tokens per call
   --no_speculation          one token per model call
   --json                    print the result as JSON
 )";
@@ -92,6 +93,7 @@ std::map<std::string, Reader> readers_for(Options& options) {
       {"--system", [&](const char* text) { options.system = text; }},
       {"--json_schema", [&](const char* text) { options.json_schema = text; }},
       {"--prompt_cache", [&](const char* text) { options.prompt_cache = text; }},
+      {"--draft_model", [&](const char* text) { options.draft_model = text; }},
       {"--stop", [&](const char* text) { options.stops.push_back(text); }},
       {"--seed", seed(params.seed)},
       {"--n_steps", count(params.n_steps, 1)},
@@ -162,6 +164,9 @@ Options parse_options(const std::vector<const char*>& words) {
   if (options.model.empty() && !options.help) throw std::runtime_error("name a .pte with -m.");
   if (options.system != nullptr && !options.chat) {
     throw std::runtime_error("--system needs --chat. Add that, or leave it out.");
+  }
+  if (options.draft_model != nullptr && !options.params.speculation) {
+    throw std::runtime_error("--draft_model has no effect with --no_speculation. Leave it out.");
   }
   return options;
 }

@@ -11,6 +11,7 @@ struct Options {
   std::string prompt = "Once upon a time,";
   const char* system = nullptr;
   const char* json_schema = nullptr;  // a path
+  const char* draft_model = nullptr;
   const char* prompt_cache = nullptr;
   std::vector<const char*> stops;
   bool chat = false;

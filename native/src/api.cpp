@@ -7,19 +7,40 @@
 #include "model.h"
 #include "params.h"
 
+namespace {
+
+std::unique_ptr<ane_llama::Model> open_model(const std::string& path,
+                                             const ane_llama::OpenOptions& options,
+                                             std::unique_ptr<ane_llama::Model> draft_model) {
+  return std::make_unique<ane_llama::Model>(
+      path, [&](const std::string& file) { return ane_llama::read_contents(file, options); },
+      [&](const std::string& file, const ane_llama::Signature& signature) {
+        return ane_llama::open_executorch(file, signature, options);
+      },
+      std::move(draft_model));
+}
+
+// It is small, so it has no share of the progress. It can still be cancelled.
+std::unique_ptr<ane_llama::Model> open_draft_model(const ane_llama::OpenOptions& options) {
+  if (options.draft_model.empty()) return nullptr;
+  ane_llama::OpenOptions own = options;
+  own.progress = [&options](double /*fraction*/) { return options.progress(0); };
+  return open_model(options.draft_model, own, nullptr);
+}
+
+}  // namespace
+
 struct ane_llama_model {
   ane_llama_model(const char* path, const ane_llama::OpenOptions& options)
-      : model(
-            path, [&](const std::string& file) { return ane_llama::read_contents(file, options); },
-            [&](const std::string& file, const ane_llama::Signature& signature) {
-              return ane_llama::open_executorch(file, signature, options);
-            }),
+      : owned(open_model(path, options, open_draft_model(options))),
+        model(*owned),
         compute_units(options.compute_units.empty() ? model.signature().compute_units
                                                     : options.compute_units) {
     if (model.signature().backend != "coreml") compute_units = "cpu_only";
   }
 
-  ane_llama::Model model;
+  std::unique_ptr<ane_llama::Model> owned;
+  ane_llama::Model& model;
   std::string compute_units;
   std::atomic<bool> busy = false;
 };

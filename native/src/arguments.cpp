@@ -33,6 +33,7 @@ OpenOptions open_options_of(const ane_llama_open_options* options) {
   if (found.cache_directory.size() > kLongestOption) {
     throw bad_argument("cache_directory is over 255 bytes long. Choose a shorter path.");
   }
+  if (given.draft_model != nullptr) found.draft_model = given.draft_model;
   found.skips_checksum = given.skip_checksum;
   if (given.progress != nullptr) {
     found.progress = [given](double fraction) { return given.progress(fraction, given.context); };

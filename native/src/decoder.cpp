@@ -46,40 +46,21 @@ size_t expected_tokens(const ane_llama_params& params) {
 Decoder::Decoder(const Signature& signature, std::unique_ptr<Engine> engine, NgramTable table,
                  Ids stop_ids, size_t vocab_size)
     : signature_(signature),
-      engine_(std::move(engine)),
-      manager_(signature),
+      session_(signature, std::move(engine)),
       drafter_(signature, std::move(table)),
       stop_ids_(std::move(stop_ids)),
       vocab_size_(vocab_size),
-      head_(signature.head()),
-      head_inputs_(signature.head().inputs.size()),
       logits_(signature.vocab_size) {
   for (Ids* ids : {&path_, &rows_.tokens, &rows_.parents}) ids->reserve(signature.most_rows);
 }
 
 size_t Decoder::sure_window(const ane_llama_params& params) const {
-  return manager_.sure_window(eviction_of(params));
+  return session_.manager().sure_window(eviction_of(params));
 }
 
-const Tensors& Decoder::run_body(Generation& result) {
-  const Tensors& inputs = manager_.prepare(rows_);
-  result.bytes_read += signature_.body_bytes;
-  if (!signature_.has_head()) result.bytes_read += signature_.head_bytes;
-  for (const TensorSpec& input : manager_.method().inputs) {
-    if (input.role == Role::kState) result.bytes_read += input.bytes();
-  }
-  return engine_->run(manager_.method(), inputs);
-}
-
-const Tensors& Decoder::run_head(const Tensors& body_outputs, size_t first, Generation& result) {
-  if (!signature_.has_head()) return body_outputs;
-  const TensorSpec& hidden = signature_.body().outputs[signature_.hidden];
-  const size_t skipped = first * hidden.shape.back() * hidden.value_bytes();
-  std::fill(head_inputs_.begin(), head_inputs_.end(),
-            static_cast<char*>(body_outputs[signature_.hidden]) + skipped);
-  head_.resize(signature_.head(), signature_.seq_length, signature_.rows_for(rows_.tokens.size()));
-  result.bytes_read += signature_.head_bytes;
-  return engine_->run(head_, head_inputs_);
+uint64_t Decoder::bytes_read() {
+  const std::optional<DraftModel>& small = drafter_.model();
+  return session_.bytes_read() + (small ? small->bytes_read() : 0);
 }
 
 // Makes those of the prompt's tokens the rows, and the path too.
@@ -100,10 +81,10 @@ const Tensors* Decoder::prefill(const ane_llama_params& params, const Listener& 
   const Tensors* body_outputs = nullptr;
   while (fed < prompt.size()) {
     if (!listener.goes_on()) return nullptr;
-    take_chain(prompt, fed, fed + manager_.prompt_step(prompt.size() - fed));
+    take_chain(prompt, fed, fed + manager().prompt_step(prompt.size() - fed));
     fed += path_.size();
-    body_outputs = &run_body(result);
-    manager_.commit(*body_outputs, path_);
+    body_outputs = &session_.run_body(rows_);
+    manager().commit(*body_outputs, path_);
     ++result.prefill_calls;
   }
   // The drafter learns from the head's other rows, where they are free.
@@ -111,24 +92,26 @@ const Tensors* Decoder::prefill(const ane_llama_params& params, const Listener& 
   const size_t window = signature_.row_cost > 0 ? 1 : std::min(last_rows, signature_.seq_length);
   const size_t window_start = prompt.size() - window;
   take_chain(prompt, window_start, prompt.size());
-  const Tensors& outputs = run_head(*body_outputs, last_rows - window, result);
+  const Tensors& outputs = session_.run_head(*body_outputs, last_rows - window, window);
   if (params.speculation) {
     Evidence& evidence = drafter_.evidence();
     evidence.reset();
     const size_t first = window_start - std::min(window_start, kLookBack);
     for (size_t index = first; index < window_start; ++index) evidence.extend(prompt[index]);
     evidence.learn(outputs, rows_, path_);
+    if (auto& small = drafter_.model()) small->start(expected_tokens(params));
   }
   return &outputs;
 }
 
 void Decoder::decode(const ane_llama_params& params, const Listener& listener, Generation& result) {
   double start = seconds();
+  const uint64_t read_before = bytes_read();
   Sampler sampler(params, signature_.generation, vocab_size_, result.prompt);
   result.reused_tokens =
-      manager_.reuse(result.prompt, eviction_of(params), listener.after_prompt != nullptr);
+      manager().reuse(result.prompt, eviction_of(params), listener.after_prompt != nullptr);
   result.tokens.reserve(expected_tokens(params));
-  manager_.reserve(result.prompt.size() + expected_tokens(params));
+  manager().reserve(result.prompt.size() + expected_tokens(params));
 
   Constraint* constraint = listener.constraint;
   // Samples a token and records it, and says whether to go on.
@@ -152,9 +135,9 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
   if (outputs != nullptr && listener.after_prompt) listener.after_prompt();
   while (outputs != nullptr && result.stop_reason == nullptr && listener.goes_on()) {
     start = seconds();
-    drafter_.draft(result.tokens.back(), params.speculation ? manager_.room() : 1, rows_);
-    const Tensors& body_outputs = run_body(result);
-    outputs = &run_head(body_outputs, 0, result);
+    drafter_.draft(result.tokens.back(), params.speculation ? manager().room() : 1, rows_);
+    const Tensors& body_outputs = session_.run_body(rows_);
+    outputs = &session_.run_head(body_outputs, 0, rows_.tokens.size());
     // Each token is sampled from the model's own row. The draft only decides whether the next row
     // is at hand.
     path_.assign(1, 0);
@@ -163,13 +146,14 @@ void Decoder::decode(const ane_llama_params& params, const Listener& listener, G
       if (child < 0) break;
       path_.push_back(child);
     }
-    manager_.commit(body_outputs, path_);
+    manager().commit(body_outputs, path_);
     if (params.speculation) drafter_.evidence().learn(*outputs, rows_, path_);
     ++result.decode_calls;
     result.decode_seconds += seconds() - start;
   }
   if (result.stop_reason == nullptr) result.stop_reason = "cancelled";
-  result.evicted_tokens = manager_.evicted_tokens();
+  result.bytes_read = bytes_read() - read_before;
+  result.evicted_tokens = manager().evicted_tokens();
 }
 
 }  // namespace ane_llama

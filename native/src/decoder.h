@@ -4,8 +4,8 @@
 #include <functional>
 
 #include "draft/drafter.h"
-#include "step/input_manager.h"
 #include "step/logit_rules.h"
+#include "step/session.h"
 
 namespace ane_llama {
 
@@ -44,28 +44,25 @@ class Decoder {
 
   // How many of the latest tokens are certain to be held, with these sinks and this eviction.
   size_t sure_window(const ane_llama_params& params) const;
-  InputManager& manager() { return manager_; }
+  // `small` must outlive this.
+  void draft_with(Decoder& small) { drafter_.model().emplace(small.session_, manager()); }
+  InputManager& manager() { return session_.manager(); }
   const Ids& stop_ids() const { return stop_ids_; }
   size_t vocab_size() const { return vocab_size_; }
 
  private:
-  const Tensors& run_body(Generation& result);
-  // For the step's rows from `first` on, which are `seq_length` at most.
-  const Tensors& run_head(const Tensors& body_outputs, size_t first, Generation& result);
+  uint64_t bytes_read();
   void take_chain(const Ids& prompt, size_t start, size_t end);
   const Tensors* prefill(const ane_llama_params& params, const Listener& listener,
                          Generation& result);
 
   const Signature& signature_;
-  std::unique_ptr<Engine> engine_;
-  InputManager manager_;
+  Session session_;
   Drafter drafter_;
   Ids stop_ids_;
   size_t vocab_size_;
   Rows rows_;
-  Ids path_;     // the rows to commit
-  Method head_;  // with the last call's shapes
-  Tensors head_inputs_;
+  Ids path_;  // the rows to commit
   std::vector<float> logits_;
 };
 

@@ -60,8 +60,9 @@ ReplyRules rules_of(const Request& request) {
 
 }  // namespace
 
-Model::Model(std::string path, const Reader& read, const EngineFactory& open_engine)
-    : path_(std::move(path)) {
+Model::Model(std::string path, const Reader& read, const EngineFactory& open_engine,
+             std::unique_ptr<Model> draft_model)
+    : path_(std::move(path)), draft_model_(std::move(draft_model)) {
   try {
     open(read(path_), open_engine);
   } catch (const Damage& how) {
@@ -77,12 +78,22 @@ void Model::open(Contents contents, const EngineFactory& open_engine) {
   tokenizer_ =
       std::make_unique<Tokenizer>(usable_digest(contents.digest, path_), signature_.vocab_size);
   NgramTable table(Tables(contents.drafter), signature_.vocab_size);
+  if (draft_model_) check_draft_model();
 
   Ids stop_ids = signature_.stop_ids;
   stop_ids.insert(stop_ids.end(), tokenizer_->stop_ids.begin(), tokenizer_->stop_ids.end());
   const size_t vocab_size = std::min(tokenizer_->vocab_size, signature_.vocab_size);
   decoder_ = std::make_unique<Decoder>(signature_, open_engine(path_, signature_), std::move(table),
                                        std::move(stop_ids), vocab_size);
+  if (draft_model_) decoder_->draft_with(*draft_model_->decoder_);
+}
+
+void Model::check_draft_model() const {
+  constexpr std::string_view kSampleText = "Drafts need 12 ids that mean the same: größer, 小さい.";
+  if (draft_model_->tokenize(kSampleText, false) == tokenize(kSampleText, false)) return;
+  throw bad_argument("the draft model " + draft_model_->path_ +
+                     " has another vocabulary than the model. Give a smaller model of the same "
+                     "family as `draft_model`, or leave that out.");
 }
 
 Error Model::damaged(const Damage& how) const {
@@ -116,6 +127,7 @@ std::string Model::detokenize(const Ids& ids) const try {
 
 void Model::reset() {
   decoder_->manager().reset();
+  if (draft_model_) draft_model_->decoder_->manager().reset();
   last_ = {};
 }
 

@@ -27,7 +27,8 @@ class Model {
       std::function<std::unique_ptr<Engine>(const std::string& path, const Signature&)>;
   using Callback = std::function<bool(const Fragment&)>;
 
-  Model(std::string path, const Reader& read, const EngineFactory& open_engine);
+  Model(std::string path, const Reader& read, const EngineFactory& open_engine,
+        std::unique_ptr<Model> draft_model = nullptr);
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
 
@@ -47,6 +48,7 @@ class Model {
 
  private:
   void open(Contents contents, const EngineFactory& open_engine);
+  void check_draft_model() const;
   void check_pinned(size_t pinned) const;
   // The most new tokens that cannot evict any of the question.
   int32_t room_for_a_reply(const Conversation& conversation, const ane_llama_params& params) const;
@@ -64,6 +66,7 @@ class Model {
   bool has_tools_ = false;
   Signature signature_;
   std::unique_ptr<Tokenizer> tokenizer_;
+  std::unique_ptr<Model> draft_model_;  // or null
   std::unique_ptr<Decoder> decoder_;
   Generation last_;
   struct {

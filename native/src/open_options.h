@@ -13,6 +13,7 @@ constexpr double kChecksumShare = 0.1;
 
 struct OpenOptions {
   std::string compute_units, cache_directory;  // empty for the file's, and for ExecuTorch's
+  std::string draft_model;                     // a path, or empty
   bool skips_checksum = false;
   std::function<bool(double)> progress = [](double /*fraction*/) { return true; };
 

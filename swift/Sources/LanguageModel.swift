@@ -33,13 +33,15 @@ public final class LanguageModel: Sendable {
 
   /// Core ML's first load compiles the model, which can take minutes.
   /// - Parameters:
+  ///   - draftModel: A much smaller file of the same family, for more tokens per call.
   ///   - computeUnits: Nil is the file's.
   ///   - cacheDirectory: For the compiled pieces. Nil is in the app's caches.
   ///   - verifiesChecksum: False only for a file that the app's signature covers.
   ///   - progress: Gets a fraction from 0 to 1, off the main thread.
   public init(
-    contentsOf url: URL, computeUnits: ComputeUnits? = nil, cacheDirectory: URL? = nil,
-    verifiesChecksum: Bool = true, progress: (@Sendable (Double) -> Void)? = nil
+    contentsOf url: URL, draftModel: URL? = nil, computeUnits: ComputeUnits? = nil,
+    cacheDirectory: URL? = nil, verifiesChecksum: Bool = true,
+    progress: (@Sendable (Double) -> Void)? = nil
   ) async throws {
     typealias Progress = Context<(@Sendable (Double) -> Void)?>
     let path = try url.filePath()
@@ -53,6 +55,7 @@ public final class LanguageModel: Sendable {
       options.compute_units = try strings.copy(computeUnits?.rawValue)
       options.cache_directory = try strings.copy(pieces.filePath())
       options.skip_checksum = !verifiesChecksum
+      options.draft_model = try strings.copy(draftModel?.filePath())
       options.context = context.pointer
       options.progress = { fraction, context in Progress.notify(context) { $0?(fraction) } }
       var opened: OpaquePointer?

@@ -61,14 +61,15 @@ def pair(probe, path, engine=None, **options):
     return python, NativeModel(probe, path, engine(python.signature))
 
 
-def assert_same(python, native, prompt, eviction="sinks", **options):
+def assert_same(python, native, prompt, eviction="sinks", same_bytes=True, **options):
     """`eviction` is the one that Python's model was loaded with."""
     (python.chat if isinstance(prompt, list) else python.generate)(prompt, **options)
     result = native.generate(prompt, eviction=EVICTIONS[eviction], **options)
     for key in SAME:
         assert getattr(result, key) == getattr(python.last, key), (key, options)
     assert result.streamed == result.text
-    if result.decode_calls == python.last.decode_calls and not python.signature.flexible:
+    has_same_calls = result.decode_calls == python.last.decode_calls
+    if same_bytes and has_same_calls and not python.signature.flexible:
         assert result.bytes_read == python.last.bytes_read
     # Ties among draft tokens may fall otherwise.
     assert result.decode_calls == pytest.approx(python.last.decode_calls, rel=0.1, abs=2)

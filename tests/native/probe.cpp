@@ -4,6 +4,7 @@
 #include <chrono>
 #include <map>
 #include <random>
+#include <utility>
 
 #include "file/json.h"
 #include "model.h"
@@ -20,6 +21,7 @@ using ane_llama::Tensors;
 // `sizes` has the inputs' shapes, one after the other.
 using Call = void (*)(const char* method, const size_t* sizes, void* const* inputs, void** outputs);
 Call next_engine = nullptr;
+Call draft_engine = nullptr;  // serves once, since a draft model is opened first
 
 class LentEngine : public ane_llama::Engine {
  public:
@@ -35,7 +37,7 @@ class LentEngine : public ane_llama::Engine {
   }
 
  private:
-  Call call_ = next_engine;
+  Call call_ = draft_engine != nullptr ? std::exchange(draft_engine, nullptr) : next_engine;
   std::map<std::string, Tensors> outputs_;
 };
 
@@ -106,6 +108,18 @@ std::unique_ptr<ane_llama::Engine> ane_llama::open_executorch(const std::string&
 extern "C" {
 
 ANE_LLAMA_API void probe_lend_engine(Call call) { next_engine = call; }
+
+// The engine that was lent last.
+ANE_LLAMA_API void probe_keep_for_draft_model() { draft_engine = next_engine; }
+
+// The ids of a row's largest logits.
+ANE_LLAMA_API const char* probe_top_ids(const char* signature_json, void** outputs, size_t row) {
+  return answer([=] {
+    const auto signature = ane_llama::Signature::parse(Json::parse(signature_json));
+    const Tensors head(outputs, outputs + signature.head().outputs.size());
+    return line(top_logits(signature, head, row, row, whole_parts(signature)).ids);
+  });
+}
 
 ANE_LLAMA_API const char* probe_struct_sizes() {
   return answer(

@@ -84,6 +84,16 @@ class Request(Sized):
     )
 
 
+class OpenOptions(Sized):
+    _fields_ = (
+        ("size", c.c_size_t),
+        *fields(c.c_char_p, "compute_units cache_directory"),
+        *fields(c.c_void_p, "progress context"),
+        ("skip_checksum", c.c_bool),
+        ("draft_model", c.c_char_p),
+    )
+
+
 class Reply(Sized):
     _fields_ = (
         ("size", c.c_size_t),
@@ -179,10 +189,14 @@ class Loan:
 
 
 class NativeModel:
-    def __init__(self, probe, path, engine=None):
+    def __init__(self, probe, path, engine=None, draft_model=None, draft_engine=None):
         self.probe, self.engine, self.handle = probe, engine, c.c_void_p()
+        if draft_engine:
+            self._draft_loan = Loan(probe, draft_engine)
+            probe.library.probe_keep_for_draft_model()
         self._loan = engine and Loan(probe, engine)
-        probe.check(probe.library.ane_llama_open(bytes(path), c.byref(self.handle)))
+        options = c.byref(OpenOptions(draft_model=draft_model))
+        probe.check(probe.library.ane_llama_open_with(bytes(path), options, c.byref(self.handle)))
 
     def __del__(self):
         self.probe.library.ane_llama_close(self.handle)

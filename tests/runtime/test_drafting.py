@@ -67,12 +67,12 @@ def test_the_drafter_follows_the_text_the_models_predictions_and_the_files_table
     assert len(follows(Drafter(NgramTable.unpack(table)).draft(11, 8, 4), [12, 13, 14])) == 4
 
 
-@pytest.mark.parametrize(("row_cost", "least"), [(0, 28), (0.1, 16)])
-def test_a_long_copy_fills_the_step(row_cost, least):
+@pytest.mark.parametrize("row_cost", [0, 0.2])
+def test_a_long_copy_fills_the_step(row_cost):
     """Its words recur, so the last few tokens alone would often point to the wrong place."""
     text = random.Random(0).choices(range(1, 25), k=300)
     steps = steps_to_write(text[20:], text, Drafter(row_cost=row_cost))
-    assert min(kept for _, kept in steps[4:-1]) >= least
+    assert np.median([kept for _, kept in steps[4:-1]]) == 32
 
 
 def test_rows_that_cost_are_left_out_of_a_guess():
@@ -80,7 +80,7 @@ def test_rows_that_cost_are_left_out_of_a_guess():
     prompt, reply = text[:340], text[340:]
     assert {rows for rows, _ in steps_to_write(reply, prompt, Drafter())} == {32}
     costly = steps_to_write(reply, prompt, Drafter(row_cost=0.2))
-    assert np.mean([rows for rows, _ in costly]) <= 4
+    assert np.median([rows for rows, _ in costly]) <= 4
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,8 @@ constexpr size_t kRecentSteps = 128;
 
 }  // namespace
 
-BusyIds::BusyIds(const Signature& signature) : last_marked_(signature.vocab_size / kRunLength + 1) {
-  for (size_t part = 0; part < signature.logit_parts.size(); ++part) {
-    all_.push_back(whole_part(signature, part));
-  }
+BusyIds::BusyIds(const Signature& signature)
+    : all_(whole_parts(signature)), last_marked_(signature.vocab_size / kRunLength + 1) {
   busy_.reserve(last_marked_.size() + all_.size());
   reset();
 }

@@ -10,22 +10,29 @@ constexpr float kDraftTemperature = 0.6F;  // sharper than the model's own, as d
 constexpr float kLogitUnit =
     15;  // a logit's feature runs from -1, two of these below the best, to 1
 constexpr float kDeepest = 8;
-constexpr float kMostLogOdds = 30;  // against the unknown
+constexpr float kModelShare = 0.7F;  // of a chance, where the draft model has a forecast
+constexpr float kMostLogOdds = 30;   // against the unknown
 // Each prediction adds its probability to its token's interest, which loses a sixteenth each step.
 constexpr unsigned kInterestShift = 22;  // from a strength's fourth power
 constexpr uint32_t kFadingShare = 16;
 constexpr float kFullInterest = 1 << 14;
 
-Proposals proposals_of(const Top& top) {
-  std::array<float, kWidth> weights{};
+std::array<float, kWidth> chances_of(const Top& top) {
+  std::array<float, kWidth> chances{};
   float total = 0;
   for (size_t rank = 0; rank < kWidth; ++rank) {
-    weights[rank] = std::exp((top.logits[rank] - top.logits[0]) / kDraftTemperature);
-    total += weights[rank];
+    chances[rank] = std::exp((top.logits[rank] - top.logits[0]) / kDraftTemperature);
+    total += chances[rank];
   }
+  for (float& chance : chances) chance /= total;
+  return chances;
+}
+
+Proposals proposals_of(const Top& top) {
+  const std::array<float, kWidth> chances = chances_of(top);
   Proposals proposals;
   for (size_t rank = 0; rank < kWidth; ++rank) {
-    proposals[rank] = as_proposal(top.ids[rank], weights[rank] / total);
+    proposals[rank] = as_proposal(top.ids[rank], chances[rank]);
   }
   return proposals;
 }
@@ -52,7 +59,7 @@ Evidence::Evidence(const Signature& signature, NgramTable shipped)
       busy_ids_(signature),
       contexts_(signature.seq_length),
       tops_(signature.seq_length) {
-  candidates_.reserve(kSources * kWidth);
+  candidates_.reserve((kSources + 1) * kWidth);
 }
 
 void Evidence::reset() {
@@ -159,9 +166,19 @@ void Evidence::add_traits(Candidate& candidate, const Context& context, size_t d
   if (context[2] == own || context[3] == own || context[4] == own) add(kRepeatsEarlier, 1);
 }
 
+void Evidence::blend(const Top& forecast) {
+  for (Candidate& candidate : candidates_) candidate.chance *= 1 - kModelShare;
+  const std::array<float, kWidth> chances = chances_of(forecast);
+  for (size_t rank = 0; rank < kWidth; ++rank) {
+    const auto token = static_cast<uint32_t>(forecast.ids[rank]);
+    // The draft model may have spare ids that this one lacks.
+    if (token < signature_.vocab_size) candidate_for(token).chance += kModelShare * chances[rank];
+  }
+}
+
 WIDE_VECTORS const std::vector<Candidate>& Evidence::candidates(const Context& context,
                                                                 const Alignment& alignment,
-                                                                size_t depth) {
+                                                                size_t depth, const Top* forecast) {
   const Scorer& scorer = sources_.scorer();
   Units of_node = gather(context, alignment);
   of_node.add(scorer.node[kHitRate], copies_.hit_rate());
@@ -177,6 +194,7 @@ WIDE_VECTORS const std::vector<Candidate>& Evidence::candidates(const Context& c
     total += candidate.chance;
   }
   for (Candidate& candidate : candidates_) candidate.chance /= total;
+  if (forecast != nullptr) blend(*forecast);
   return candidates_;
 }
 

@@ -30,9 +30,10 @@ class Evidence {
 
   const Context& text() const { return text_; }
   Copies& copies() { return copies_; }
-  // Every token that a source proposes after a node. Valid until the next call.
+  // Every token that a source proposes after a node, or the draft model does if it has a
+  // `forecast`. Valid until the next call.
   const std::vector<Candidate>& candidates(const Context& context, const Alignment& alignment,
-                                           size_t depth);
+                                           size_t depth, const Top* forecast);
 
  private:
   static constexpr size_t kCandidateSlotBits = 9;  // over twice as many as can be proposed
@@ -43,6 +44,7 @@ class Evidence {
   // Returns the node's part of the hidden layer.
   Units gather(const Context& context, const Alignment& alignment);
   void add_traits(Candidate& candidate, const Context& context, size_t depth) const;
+  void blend(const Top& forecast);
 
   const Signature& signature_;
   Sources sources_;

@@ -49,6 +49,11 @@ void rank_runs(const T* values, size_t to_next_row, const LogitSpan& span, Leade
   }
 }
 
+LogitSpan whole_part(const Signature& signature, size_t part) {
+  const size_t start = signature.logit_starts[part];
+  return {part, start, start + signature.head().outputs[signature.logit_parts[part]].shape.back()};
+}
+
 size_t part_of(const Signature& signature, size_t id) {
   const std::vector<size_t>& starts = signature.logit_starts;
   return std::upper_bound(starts.begin(), starts.end(), id) - starts.begin() - 1;
@@ -124,9 +129,10 @@ Leaders best_ids(const Signature& signature, const Tensors& outputs, size_t row,
 
 }  // namespace
 
-LogitSpan whole_part(const Signature& signature, size_t part) {
-  const size_t start = signature.logit_starts[part];
-  return {part, start, start + signature.head().outputs[signature.logit_parts[part]].shape.back()};
+std::vector<LogitSpan> whole_parts(const Signature& signature) {
+  std::vector<LogitSpan> spans(signature.logit_parts.size());
+  for (size_t part = 0; part < spans.size(); ++part) spans[part] = whole_part(signature, part);
+  return spans;
 }
 
 WIDE_VECTORS void read_logits(const Signature& signature, const Tensors& outputs, size_t row,

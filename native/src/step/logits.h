@@ -21,7 +21,7 @@ struct LogitSpan {
   size_t part, start, end;
 };
 
-LogitSpan whole_part(const Signature& signature, size_t part);
+std::vector<LogitSpan> whole_parts(const Signature& signature);
 
 // `outputs` is the head's, in all of these.
 void read_logits(const Signature& signature, const Tensors& outputs, size_t row,
