@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from task_prompts import ANSWER_TOKENS, OPEN_CHAT, loops, tasks
+from task_prompts import ANSWER_TOKENS, OPEN_CHAT, loops, more_chat, tasks
 
 from ane_llama.pte.container import read_contents
 from ane_llama.pte.draft_scorer import CANDIDATE_FEATURES, FITTED, NODE_FEATURES, UNITS, Scorer
@@ -59,7 +59,7 @@ class Recorder(Evidence):
 
 def tuning_prompts(questions: Path) -> list[str]:
     by_task = tasks(questions, tuning=True)
-    chat = by_task.pop(OPEN_CHAT)
+    chat = by_task.pop(OPEN_CHAT) + more_chat(questions)
     others = (prompts[:PROMPTS_PER_TASK] for prompts in by_task.values())
     return [turns[0] for turns in chain(chat, *others)]
 

@@ -57,11 +57,22 @@ def _question_on_passage(prompt: str) -> str:
     return f"{_first_sentences(passage, _PASSAGE_WORDS)}\n\nAnswer from the text: {question}"
 
 
-def tasks(questions: Path, tuning: bool = False) -> dict[str, list[Turns]]:
+def _by_category(questions: Path) -> dict[str, list[Turns]]:
     by_category: dict[str, list[Turns]] = defaultdict(list)
     for line in questions.read_text().splitlines():
         question = json.loads(line)
         by_category[question["category"]].append(question["turns"])
+    return by_category
+
+
+def more_chat(questions: Path) -> list[Turns]:
+    """For tuning. No task takes these categories."""
+    by_category = _by_category(questions)
+    return by_category["writing"] + by_category["roleplay"] + by_category["qa"][:30]
+
+
+def tasks(questions: Path, tuning: bool = False) -> dict[str, list[Turns]]:
+    by_category = _by_category(questions)
 
     def own_half(*categories: str) -> list[Turns]:
         return [turns for name in categories for turns in by_category[name][tuning::2]]

@@ -20,9 +20,11 @@ TEXT_LENGTHS = (5, 3, 2, 1)
 # What the model lately predicted on any row, rejected ones too. The key lists the places of the
 # context that must match, where 0 is the latest token: without 0, a wrong draft token shows what
 # follows the right one. The value is how many predictions are kept, the newest first.
-RECENT_AGES = {(0, 1, 2): 1, (0, 1): 3, (0,): 3, (1, 2, 3): 3, (1, 2): 1, (0, 2, 3): 1}
+RECENT_AGES = {(0, 1, 2): 1, (0, 1): 3, (0,): 3, (1, 2, 3): 3, (1, 2): 1, (0, 2, 3): 1, (1,): 2}
 # The file's n-gram table, by the length of the context.
 TABLE_LENGTHS = (3, 2, 1)
+# What the last step predicted for the token's place in the text, and for those beside it.
+PLACE_SHIFTS = (-1, 0, 1)
 
 SOURCES = (
     *(f"text, length {length}" for length in TEXT_LENGTHS),
@@ -34,6 +36,7 @@ SOURCES = (
     *(f"table, length {length}" for length in TABLE_LENGTHS),
     "table, the row of a similar token",
     "table, the likeliest tokens anywhere",
+    *(f"last step, {shift} places on" for shift in PLACE_SHIFTS),
     "copy, the best aligned place",
     "copy, other places",
 )

@@ -26,7 +26,7 @@ _COMMON_WIDTH = 32
 _CERTAIN = 255  # a stored chance of 1
 _ROW_BYTES = 28  # compressed, erring high
 _STORED_ROW_BYTES = 8 + 4 * WIDTH  # in a .pte
-_FIXED_BYTES = 4900  # the arrays' headers, the common tokens and the scorer
+_FIXED_BYTES = 5600  # the arrays' headers, the common tokens and the scorer
 _SHARE_OF_WEIGHTS = 0.028
 _ALWAYS_ALLOWED_BYTES = 10**6
 
@@ -132,7 +132,7 @@ def pack_ngram_table(
     ids = top_ids.numpy()
     probs = draft_probs(top_logits).numpy()
     table = _most_frequent(_rows_by_length(tokens.numpy(), ids, probs), rows)
-    common = _average_by_context(np.zeros(tokens.shape, np.int64), ids, probs, _COMMON_WIDTH)
+    common = average_by_context(np.zeros(tokens.shape, np.int64), ids, probs, _COMMON_WIDTH)
     chances = (table.probs * _CERTAIN).round().astype(np.uint8)
     arrays = {
         "contexts": table.contexts,
@@ -153,11 +153,11 @@ def _rows_by_length(tokens: np.ndarray, ids: np.ndarray, probs: np.ndarray) -> l
     length = tokens.shape[1]
     for back in range(max(TABLE_LENGTHS)):
         keys[:, back:] |= (tokens[:, : length - back] + 1) << (TOKEN_BITS * back)
-        found.append(_average_by_context(keys[:, back:], ids[:, back:], probs[:, back:], WIDTH))
+        found.append(average_by_context(keys[:, back:], ids[:, back:], probs[:, back:], WIDTH))
     return found
 
 
-def _average_by_context(keys: np.ndarray, ids: np.ndarray, probs: np.ndarray, width: int) -> _Rows:
+def average_by_context(keys: np.ndarray, ids: np.ndarray, probs: np.ndarray, width: int) -> _Rows:
     """`ids` and `probs` hold a list of predictions for each of `keys`."""
     contexts, row_of_key, counts = np.unique(keys.ravel(), return_inverse=True, return_counts=True)
 

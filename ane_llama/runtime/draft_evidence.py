@@ -20,6 +20,7 @@ from ane_llama.pte.ngram_table import (
     draft_probs,
 )
 from ane_llama.runtime.draft_copies import Copies
+from ane_llama.runtime.draft_places import Places
 from ane_llama.runtime.draft_sources import CONTEXT_LENGTH, Sources
 from ane_llama.runtime.top_logits import top_logits
 
@@ -49,7 +50,7 @@ class Candidates(NamedTuple):
 
 class Evidence:
     def __init__(self, table: NgramTable | None):
-        self._sources, self._copies = Sources(table), Copies()
+        self._sources, self._places, self._copies = Sources(table), Places(), Copies()
         self._context = np.zeros((1, CONTEXT_LENGTH), np.int64)
         # For each id, once a step has shown how many there are.
         self._interest: np.ndarray | None = None
@@ -75,7 +76,9 @@ class Evidence:
     ) -> None:
         """Remember a step's logits, and add the rows that were kept to the text."""
         logits, ids = top_logits(parts, WIDTH)
-        proposals = as_proposals(ids.numpy(), draft_probs(logits).nan_to_num(0).numpy())
+        probs = draft_probs(logits).nan_to_num(0).numpy()
+        proposals = as_proposals(ids.numpy(), probs)
+        self._places.learn(parents, ids.numpy(), probs, len(path))
         self._sources.add_predictions(self.contexts_of(tokens, parents), proposals)
         self._root_logits = torch.cat([part[path[-1]] for part in parts]).numpy()
         self._best_logit = float(logits[path[-1], 0])
@@ -111,7 +114,11 @@ class Evidence:
 
     def candidates(self, level: Level) -> Candidates:
         """Every token that a source proposes after one of the nodes."""
-        found = (self._sources.propose(level.contexts), self._copies.propose(level.alignments))
+        found = (
+            self._sources.propose(level.contexts),
+            self._places.propose(level.depth)[None].repeat(len(level.contexts), axis=0),
+            self._copies.propose(level.alignments),
+        )
         proposals = np.concatenate(found, axis=1)
         strengths = (proposals & FULL_STRENGTH).astype(np.float32) / FULL_STRENGTH
         proposed = nodes, sources, _ = strengths.nonzero()

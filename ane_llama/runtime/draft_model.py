@@ -25,7 +25,7 @@ class DraftModel:
     def forecast(
         self, tokens: Sequence[int], parents: Sequence[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """For the tree's first rows, as many as fit one call: the likeliest ids and their chances."""
+        """For as many of the tree's rows as fit one call: the likeliest ids and their chances."""
         session, lead = self._session, self._catch_up(tokens[0])
         count = min(len(tokens), self._step_rows() - len(lead))
         step = session.step(

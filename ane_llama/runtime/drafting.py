@@ -13,6 +13,7 @@ from ane_llama.pte.draft_scorer import fitted_scorer
 from ane_llama.pte.ngram_table import NgramTable
 from ane_llama.runtime.draft_evidence import TOKEN_BITS, Evidence, Level
 from ane_llama.runtime.draft_model import DraftModel
+from ane_llama.runtime.draft_places import depths_of
 from ane_llama.runtime.grammar import Grammar
 
 _MOST_LOG_ODDS = 30  # against the unknown
@@ -120,11 +121,8 @@ class Drafter:
         return tree.as_rows()
 
     def _forecasts(self, model: DraftModel, tokens: list[int], parents: list[int]) -> _Forecasts:
-        depths = [0]
-        for parent in parents[1:]:
-            depths.append(depths[parent] + 1)
         contexts = (context.tobytes() for context in self.evidence.contexts_of(tokens, parents))
-        nodes = zip(depths, contexts, strict=True)
+        nodes = zip(depths_of(parents), contexts, strict=True)
         return dict(zip(nodes, zip(*model.forecast(tokens, parents), strict=True), strict=False))
 
     def _grown(

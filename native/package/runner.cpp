@@ -12,6 +12,7 @@
 #include "draft/drafter.cpp"
 #include "draft/evidence.cpp"
 #include "draft/ngram_table.cpp"
+#include "draft/places.cpp"
 #include "draft/scorer.cpp"
 #include "draft/sources.cpp"
 #include "file/container.cpp"

@@ -56,9 +56,11 @@ Context after(const Context& context, uint32_t token) {
 Evidence::Evidence(const Signature& signature, NgramTable shipped)
     : signature_(signature),
       sources_(std::move(shipped)),
+      places_(signature.seq_length),
       busy_ids_(signature),
       contexts_(signature.seq_length),
-      tops_(signature.seq_length) {
+      tops_(signature.seq_length),
+      proposals_(signature.seq_length) {
   candidates_.reserve((kSources + 1) * kWidth);
 }
 
@@ -104,13 +106,14 @@ void Evidence::learn(const Tensors& outputs, const Rows& rows, const Ids& path) 
   for (size_t row = 0; row < rows.tokens.size(); ++row) {
     const Context& before = row == 0 ? text_ : contexts_[rows.parents[row]];
     contexts_[row] = after(before, rows.tokens[row]);
-    const Proposals proposals = proposals_of(tops_[row]);
-    sources_.add_prediction(contexts_[row], proposals);
-    for (const uint32_t proposal : proposals) {
+    proposals_[row] = proposals_of(tops_[row]);
+    sources_.add_prediction(contexts_[row], proposals_[row]);
+    for (const uint32_t proposal : proposals_[row]) {
       const uint32_t square = (proposal & kFullStrength) * (proposal & kFullStrength);
       interest_[proposal >> kStrengthBits] += square * square >> kInterestShift;
     }
   }
+  places_.learn(rows, proposals_, path.size());
   for (const int32_t row : path) {
     add_to_context(rows.tokens[row]);
     copies_.follow(rows.tokens[row]);
@@ -129,16 +132,20 @@ Candidate& Evidence::candidate_for(uint32_t token) {
   return candidates_.back();
 }
 
-Units Evidence::gather(const Context& context, const Alignment& alignment) {
+Units Evidence::gather(const Context& context, const Alignment& alignment, size_t depth) {
   const Scorer& scorer = sources_.scorer();
-  const std::array<const Proposals*, kTokenSources> matched = sources_.propose(context);
-  const std::array<Proposals, 2> copied = copies_.propose(alignment);
+  const std::array<Proposals, kCopySources> copied = copies_.propose(alignment);
+  std::array<const Proposals*, kSources> proposed{};
+  size_t count = 0;
+  for (const Proposals* matched : sources_.propose(context)) proposed[count++] = matched;
+  for (size_t place = 0; place < kPlaceSources; ++place)
+    proposed[count++] = places_.propose(depth, place);
+  for (const Proposals& copy : copied) proposed[count++] = &copy;
   candidates_.clear();
   slots_.fill(0);
   Units of_node = scorer.bias;
   for (size_t source = 0; source < kSources; ++source) {
-    const Proposals* proposals =
-        source < kTokenSources ? matched[source] : &copied[source - kTokenSources];
+    const Proposals* proposals = proposed[source];
     if (proposals == nullptr) continue;
     of_node.add(scorer.node[source], share_of_full(proposals->front()));
     for (const uint32_t proposal : *proposals) {
@@ -180,7 +187,7 @@ WIDE_VECTORS const std::vector<Candidate>& Evidence::candidates(const Context& c
                                                                 const Alignment& alignment,
                                                                 size_t depth, const Top* forecast) {
   const Scorer& scorer = sources_.scorer();
-  Units of_node = gather(context, alignment);
+  Units of_node = gather(context, alignment, depth);
   of_node.add(scorer.node[kHitRate], copies_.hit_rate());
   of_node.add(scorer.node[kIsRoot], static_cast<float>(depth == 0));
   of_node.add(scorer.node[kDepth], std::min(static_cast<float>(depth) / kDeepest, 1.0F));

@@ -4,6 +4,7 @@
 
 #include "draft/busy_ids.h"
 #include "draft/copies.h"
+#include "draft/places.h"
 #include "draft/sources.h"
 #include "step/input_manager.h"
 
@@ -42,12 +43,13 @@ class Evidence {
   void read_tops(const Tensors& outputs, size_t rows, const Ids& path);
   Candidate& candidate_for(uint32_t token);
   // Returns the node's part of the hidden layer.
-  Units gather(const Context& context, const Alignment& alignment);
+  Units gather(const Context& context, const Alignment& alignment, size_t depth);
   void add_traits(Candidate& candidate, const Context& context, size_t depth) const;
   void blend(const Top& forecast);
 
   const Signature& signature_;
   Sources sources_;
+  Places places_;
   Copies copies_;
   BusyIds busy_ids_;
   Context text_{};
@@ -59,6 +61,7 @@ class Evidence {
   // These keep their memory from step to step.
   std::vector<Context> contexts_;
   std::vector<Top> tops_;
+  std::vector<Proposals> proposals_;
   std::vector<Candidate> candidates_;
   std::array<uint8_t, 1U << kCandidateSlotBits> slots_{};  // a candidate's index plus 1, by hash
 };

@@ -8,8 +8,10 @@
 
 namespace ane_llama {
 
-constexpr size_t kTokenSources = 21;  // those that match the last few tokens
-constexpr size_t kSources = kTokenSources + 2;
+constexpr size_t kTokenSources = 23;  // those that match the last few tokens
+constexpr size_t kPlaceSources = 3;
+constexpr size_t kCopySources = 2;
+constexpr size_t kSources = kTokenSources + kPlaceSources + kCopySources;
 
 // The features after one for each source.
 enum CandidateFeature : uint8_t {

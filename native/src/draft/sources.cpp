@@ -11,7 +11,7 @@ struct HashTable {
   unsigned places;  // a bit for each place that must match; the lowest is the latest token
   size_t ages;      // how many of a slot's lists of proposals are sources
 };
-constexpr std::array<HashTable, 10> kHashTables = {{
+constexpr std::array<HashTable, 11> kHashTables = {{
     // The text so far.
     {0b11111, 1},
     {0b111, 1},
@@ -24,6 +24,7 @@ constexpr std::array<HashTable, 10> kHashTables = {{
     {0b1110, 3},
     {0b110, 1},
     {0b1101, 1},
+    {0b10, 2},
 }};
 constexpr size_t kTextTables = 4;
 // A newer context takes an older one's slot, so an endless generation needs no more memory.
