@@ -68,6 +68,17 @@ final class ModelTests: XCTestCase {
     XCTAssertThrowsError(try model.detokenize([-1]))
   }
 
+  func testADraftModelKeepsTheIdsAndItsBytesCount() async throws {
+    let expected = try Expected.load()
+    let model = try await LanguageModel(contentsOf: expected.url, draftModel: expected.url)
+    let helped = try await model.generate(expected.prompt, options: expected.options)
+    let alone = try await open().generate(expected.prompt, options: expected.options)
+    XCTAssertEqual(helped.tokens, expected.tokens)
+    XCTAssertEqual(helped.prefillCalls, alone.prefillCalls)
+    XCTAssertGreaterThan(
+      helped.bytesRead / UInt64(helped.decodeCalls), alone.bytesRead / UInt64(alone.decodeCalls))
+  }
+
   func testOpeningReportsProgressOffTheMainThreadAndCanBeCancelled() async throws {
     let (url, fractions) = (try Expected.load().url, Log<Double>())
     let model = try await LanguageModel(contentsOf: url, verifiesChecksum: false) {
