@@ -72,7 +72,7 @@ CASES = {
 }
 
 SEEDS = 10
-EXPORT_FLAGS = "--coreml-quantize c4w --backend xnnpack --max_seq_length 256"
+EXPORT_FLAGS = "--coreml-quantize c4w --backend xnnpack --seq_length 32 --max_seq_length 256"
 
 
 def counts(model: Model, prompt: str, schema: dict) -> list[int]:

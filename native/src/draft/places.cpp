@@ -7,7 +7,7 @@
 namespace ane_llama {
 namespace {
 
-constexpr float kRanksPerChance = 1 << 30;
+constexpr float kRanksPerChance = 0x1p30F;
 
 float chance_of(uint32_t proposal) {
   const float root = static_cast<float>(proposal & kFullStrength) / kFullStrength;
