@@ -26,6 +26,9 @@ TABLE_LENGTHS = (3, 2, 1)
 # What the last step predicted for the token's place in the text, and for those beside it.
 PLACE_SHIFTS = (-1, 0, 1)
 
+BEST_COPY = "copy, the best aligned place"
+HIT_RATE = "how often copying was right lately"
+
 SOURCES = (
     *(f"text, length {length}" for length in TEXT_LENGTHS),
     *(
@@ -37,7 +40,7 @@ SOURCES = (
     "table, the row of a similar token",
     "table, the likeliest tokens anywhere",
     *(f"last step, {shift} places on" for shift in PLACE_SHIFTS),
-    "copy, the best aligned place",
+    BEST_COPY,
     "copy, other places",
 )
 # A source's feature is the strength that it gives the candidate.
@@ -51,7 +54,7 @@ CANDIDATE_FEATURES = (
     "it repeats one of the three before that",
 )
 # A source's feature is the strength of its first proposal.
-NODE_FEATURES = (*SOURCES, "how often copying was right lately", "it is the root", "its depth")
+NODE_FEATURES = (*SOURCES, HIT_RATE, "it is the root", "its depth")
 
 
 class Scorer(NamedTuple):

@@ -9,15 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ane_llama.pte.draft_scorer import fitted_scorer
+from ane_llama.pte.draft_scorer import (
+    BEST_COPY,
+    CANDIDATE_FEATURES,
+    HIT_RATE,
+    NODE_FEATURES,
+    fitted_scorer,
+)
 from ane_llama.pte.ngram_table import NgramTable
-from ane_llama.runtime.draft_evidence import TOKEN_BITS, Evidence, Level
+from ane_llama.runtime.draft_evidence import TOKEN_BITS, Candidates, Evidence, Level
 from ane_llama.runtime.draft_model import DraftModel
 from ane_llama.runtime.draft_places import depths_of
 from ane_llama.runtime.grammar import Grammar
 
 _MOST_LOG_ODDS = 30  # against the unknown
 _TILE = 4  # rows that a CPU's kernels compute at once, so that fewer take as long
+_TRUST_POWER = 4  # a copy then has half of the chance after about 26 hits
 _MODEL_SHARE = 0.7  # of a chance, where the draft model has a forecast
 _ENOUGH_TOKENS = 8  # a tree that is expected to give more, as in a copy, needs no forecast
 
@@ -148,10 +155,22 @@ class Drafter:
         return tree
 
     def _children(self, level: Level) -> _Children:
-        nodes, tokens, features, node_features = self.evidence.candidates(level)
+        nodes, tokens, features, node_features = found = self.evidence.candidates(level)
         scores, of_unknown = self._scorer.scores(features, nodes, node_features)
         odds = np.exp(np.minimum(scores - of_unknown[nodes], _MOST_LOG_ODDS))
-        return _Children(nodes, tokens, odds / (np.bincount(nodes, odds)[nodes] + 1))
+        chances = odds / (np.bincount(nodes, odds)[nodes] + 1)
+        trust = _trust_in_copy(found)
+        return _Children(nodes, tokens, chances * (1 - np.bincount(nodes, trust)[nodes]) + trust)
+
+
+def _trust_in_copy(found: Candidates) -> np.ndarray:
+    """The share of each node's chances that goes to a long copy, whatever the scorer says.
+
+    The scorer believes a model that is sure on rejected rows, even against a hundred hits.
+    """
+    strengths = found.features[:, CANDIDATE_FEATURES.index(BEST_COPY)]
+    hit_rates = found.node_features[found.nodes, NODE_FEATURES.index(HIT_RATE)]
+    return (strengths * hit_rates) ** _TRUST_POWER
 
 
 def _blended(children: _Children, level: Level, forecasts: _Forecasts) -> _Children:

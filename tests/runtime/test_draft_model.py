@@ -69,7 +69,8 @@ def test_the_native_runner_drafts_alike_over_several_prompts(probe, fp32_pte, tw
 
 
 def test_both_commands_take_it(probe, cli, twin):
-    flags = ["-m", twin, "--prompt", PROMPT, "--n_steps", 24, "--temperature", 0, "--json"]
+    flags = ["-m", twin, "--prompt", PROMPT, "--json"]
+    flags += [f"--{name}={value}" for name, value in LONG.items()]
     alone = cli("run", *flags).json
     flags += ["--draft_model", twin]
     command = list(map(str, [BUILD / "ane-llama-run", *flags]))

@@ -67,12 +67,14 @@ def test_the_drafter_follows_the_text_the_models_predictions_and_the_files_table
     assert len(follows(Drafter(NgramTable.unpack(table)).draft(11, 8, 4), [12, 13, 14])) == 4
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("row_cost", [0, 0.2])
-def test_a_long_copy_fills_the_step(row_cost):
+def test_a_long_copy_fills_the_step(row_cost, seed):
     """Its words recur, so the last few tokens alone would often point to the wrong place."""
-    text = random.Random(0).choices(range(1, 25), k=300)
-    steps = steps_to_write(text[20:], text, Drafter(row_cost=row_cost))
-    assert np.median([kept for _, kept in steps[4:-1]]) == 32
+    text = random.Random(seed).choices(range(1, 25), k=300)
+    _, kept = np.transpose(steps_to_write(text[20:], text, Drafter(row_cost=row_cost)))
+    copied_before = kept.cumsum() - kept
+    assert set(kept[copied_before >= 40][:-1]) == {32}
 
 
 def test_rows_that_cost_are_left_out_of_a_guess():

@@ -132,9 +132,8 @@ Candidate& Evidence::candidate_for(uint32_t token) {
   return candidates_.back();
 }
 
-Units Evidence::gather(const Context& context, const Alignment& alignment, size_t depth) {
+Units Evidence::gather(const Context& context, const Copied& copied, size_t depth) {
   const Scorer& scorer = sources_.scorer();
-  const std::array<Proposals, kCopySources> copied = copies_.propose(alignment);
   std::array<const Proposals*, kSources> proposed{};
   size_t count = 0;
   for (const Proposals* matched : sources_.propose(context)) proposed[count++] = matched;
@@ -173,6 +172,15 @@ void Evidence::add_traits(Candidate& candidate, const Context& context, size_t d
   if (context[2] == own || context[3] == own || context[4] == own) add(kRepeatsEarlier, 1);
 }
 
+// A long copy has a share of the chances, whatever the scorer says.
+void Evidence::trust_copy(uint32_t proposal) {
+  if ((proposal & kFullStrength) == 0) return;
+  const float root = share_of_full(proposal) * copies_.hit_rate();
+  const float trust = root * root * root * root;
+  for (Candidate& candidate : candidates_) candidate.chance *= 1 - trust;
+  candidate_for(proposal >> kStrengthBits).chance += trust;
+}
+
 void Evidence::blend(const Top& forecast) {
   for (Candidate& candidate : candidates_) candidate.chance *= 1 - kModelShare;
   const std::array<float, kWidth> chances = chances_of(forecast);
@@ -187,7 +195,8 @@ WIDE_VECTORS const std::vector<Candidate>& Evidence::candidates(const Context& c
                                                                 const Alignment& alignment,
                                                                 size_t depth, const Top* forecast) {
   const Scorer& scorer = sources_.scorer();
-  Units of_node = gather(context, alignment, depth);
+  const Copied copied = copies_.propose(alignment);
+  Units of_node = gather(context, copied, depth);
   of_node.add(scorer.node[kHitRate], copies_.hit_rate());
   of_node.add(scorer.node[kIsRoot], static_cast<float>(depth == 0));
   of_node.add(scorer.node[kDepth], std::min(static_cast<float>(depth) / kDeepest, 1.0F));
@@ -201,6 +210,7 @@ WIDE_VECTORS const std::vector<Candidate>& Evidence::candidates(const Context& c
     total += candidate.chance;
   }
   for (Candidate& candidate : candidates_) candidate.chance /= total;
+  trust_copy(copied.front().front());
   if (forecast != nullptr) blend(*forecast);
   return candidates_;
 }

@@ -37,14 +37,16 @@ class Evidence {
                                            size_t depth, const Top* forecast);
 
  private:
+  using Copied = std::array<Proposals, kCopySources>;
   static constexpr size_t kCandidateSlotBits = 9;  // over twice as many as can be proposed
 
   void add_to_context(int32_t token);
   void read_tops(const Tensors& outputs, size_t rows, const Ids& path);
   Candidate& candidate_for(uint32_t token);
   // Returns the node's part of the hidden layer.
-  Units gather(const Context& context, const Alignment& alignment, size_t depth);
+  Units gather(const Context& context, const Copied& copied, size_t depth);
   void add_traits(Candidate& candidate, const Context& context, size_t depth) const;
+  void trust_copy(uint32_t proposal);
   void blend(const Top& forecast);
 
   const Signature& signature_;
