@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 from harness import CLI, exported
 
-GRANITE_FLAGS = "--backend xnnpack --coreml-quantize c8w --cache_size 1024 --max_seq_length 2048"
+GRANITE_FLAGS = (
+    "--backend xnnpack --coreml-quantize c8w"
+    " --seq_length 32 --prefill_length 32 --cache_size 1024 --max_seq_length 2048"
+)
 
 
 def model_path() -> str:
