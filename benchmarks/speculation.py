@@ -13,7 +13,7 @@ from ane_llama.runtime.generation import Generation
 from ane_llama.runtime.model import load
 
 PROMPTS = [prompt for (prompt,) in own_prompts(tuning=False)]
-CASES = ("135M-Instruct,32,0", "135M-Instruct,64,0", "135M-Instruct,32,0.6", "granite,32,0")
+CASES = ("135M-Instruct,32,0", "135M-Instruct,64,0", "135M-Instruct,32,0.6")
 # The figures must not move with a model's own sampling settings.
 PLAIN_SAMPLING = {"top_p": 0.9, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
