@@ -5,6 +5,7 @@ It tokenizes, cuts and stops as the harness's Hugging Face model does.
 
 import io
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from itertools import islice
@@ -191,6 +192,8 @@ def run_tasks(
     model: Model, manager: TaskManager, names: Sequence[str], limit: int | None
 ) -> dict[str, dict[str, Any]]:
     """The harness's results: by task, a value for each "metric,filter"."""
+    # Its pool for standard errors forks a process that has threads, and can then hang.
+    os.environ["DISABLE_MULTIPROC"] = "1"
     try:
         with redirect_stdout(io.StringIO()):  # the harness prints its progress there
             report = simple_evaluate(
